@@ -1,0 +1,1 @@
+"""The built-in backends: one module each, saying which kernel serves which activation."""

@@ -1,0 +1,182 @@
+"""oneDNN's C API through ctypes. The constants are those of the 3.x headers."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parity.backend import Absent, Array, Call, Failed, Unsupported
+
+LIB_OPTION = {"lib": "another libdnnl.so.3, or its folder"}
+
+DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 7}
+ISAS = {
+    "sse41": 0x1,
+    "avx": 0x3,
+    "avx2": 0x7,
+    "avx2_vnni": 0xF,
+    "avx2_vnni_2": 0x1F,
+    "avx512_core": 0x27,
+    "avx512_core_vnni": 0x67,
+    "avx512_core_bf16": 0xE7,
+    "avx512_core_fp16": 0x1EF,
+    "avx512_core_amx": 0xFEF,
+    "avx512_core_amx_fp16": 0x1FEF,
+    "avx10_2": 0x201FF,
+    "avx10_2_amx_2": 0x22FFF,
+}
+_ELTWISE = (
+    "relu tanh elu square abs sqrt linear soft_relu hardsigmoid logistic exp gelu_tanh swish log "
+    "clip clip_v2 pow gelu_erf round mish hardswish"
+)
+ALGORITHMS = {name: 0x20 + index for index, name in enumerate(_ELTWISE.split())}
+ALGORITHMS_FROM_DST = {
+    name: 0x100 + index
+    for index, name in enumerate(["relu", "tanh", "elu", "sqrt", "logistic", "exp", "clip_v2"])
+}
+SRC, DST, WEIGHTS, DIFF_SRC, DIFF_DST, DIFF_WEIGHTS = 1, 17, 33, 129, 145, 161
+FORWARD_TRAINING = 64
+_CPU, _IN_ORDER, _QUERY_IMPL_INFO, _MAX_NDIMS = 1, 1, 8, 12
+_INVALID_ARGUMENTS, _UNIMPLEMENTED = 2, 3
+
+
+class _Version(ctypes.Structure):
+    _fields_ = (("major", c_int), ("minor", c_int), ("patch", c_int))
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (("index", c_int), ("memory", c_void_p))
+
+
+def find_library(options: Mapping[str, str]) -> Path:
+    """The library that `lib=` names, or else onednn-cpu-gomp's."""
+    if "lib" in options:
+        given = Path(options["lib"]).expanduser().absolute()
+        for path in (given, given / "libdnnl.so.3", given / "lib" / "libdnnl.so.3"):
+            if path.is_file():
+                return path
+        raise Absent(f"there is no oneDNN library at lib={options['lib']}")
+    try:
+        files = metadata.files("onednn-cpu-gomp") or []
+    except metadata.PackageNotFoundError:
+        files = []
+    for file in files:
+        if file.name == "libdnnl.so.3" and (path := Path(file.locate())).is_file():
+            return path.resolve()
+    raise Absent(
+        "oneDNN is not installed: on Linux x86-64 run `pip install onednn-cpu-gomp`, "
+        "elsewhere name a library with lib="
+    )
+
+
+def require_float32_params(call: Call) -> None:
+    """oneDNN's alpha and beta, like ONNX's attributes, are float32."""
+    for name, value in call.params.items():
+        if value and not 0 < abs(c_float(value).value) < np.inf:
+            raise Unsupported(f"its parameters are float32, which cannot hold {name}={value:g}")
+
+
+def traced(run: Callable[[], object]) -> list[str]:
+    """The implementations that oneDNN's verbose mode, once switched on, reports during `run`."""
+    saved = os.dup(1)
+    with tempfile.TemporaryFile() as log:
+        os.dup2(log.fileno(), 1)
+        try:
+            run()
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(saved, 1)
+            os.close(saved)
+        log.seek(0)
+        lines = re.findall(r",exec,cpu,(\w+),([^,]+),", log.read().decode(errors="replace"))
+    return list(dict.fromkeys(name for primitive, name in lines if primitive != "reorder"))
+
+
+class Library:
+    """One loaded libdnnl."""
+
+    def __init__(self, path: str, mode: int = ctypes.DEFAULT_MODE) -> None:
+        try:
+            self._dll = ctypes.CDLL(path, mode)
+            self._dll.dnnl_version.restype = ctypes.POINTER(_Version)
+        except (OSError, AttributeError) as error:
+            raise Absent(f"cannot load oneDNN: {error}") from None
+        version = self._dll.dnnl_version().contents
+        self.version = f"{version.major}.{version.minor}.{version.patch}"
+        if version.major != 3:
+            raise Absent(f"this is oneDNN {self.version}; only the C API of 3.x is supported")
+
+    @property
+    def isa(self) -> str:
+        """The widest instruction set that the library will use."""
+        code = self._dll.dnnl_get_effective_cpu_isa()
+        return next((name for name, value in ISAS.items() if value == code), hex(code))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        status = getattr(self._dll, f"dnnl_{name}")(*arguments)
+        if status in (_UNIMPLEMENTED, _INVALID_ARGUMENTS) and "primitive_desc_create" in name:
+            why = "has no such kernel" if status == _UNIMPLEMENTED else "refuses these parameters"
+            raise Unsupported(f"oneDNN {self.version} {why} on {self.isa}")
+        if status:
+            raise Failed(f"dnnl_{name} failed with status {status}")
+
+    def create(self, owner: ExitStack, kind: str, constructor: str, *arguments: Any) -> c_void_p:
+        """A new object of `kind`, which is destroyed when `owner` closes."""
+        handle = c_void_p()
+        self.call(constructor, byref(handle), *arguments)
+        owner.callback(self.call, f"{kind}_destroy", handle)
+        return handle
+
+
+class Workspace(ExitStack):
+    """A CPU engine and stream, and every object made on them, for one call of a kernel."""
+
+    def __init__(self, library: Library, dtype: str) -> None:
+        super().__init__()
+        self._library, self._data_type = library, DATA_TYPES[dtype]
+        self._engine = library.create(self, "engine", "engine_create", _CPU, c_size_t(0))
+        self._stream = library.create(
+            self, "stream", "stream_create", self._engine, c_uint(_IN_ORDER)
+        )
+
+    def layout(self, size: int, dtype: str | None = None) -> c_void_p:
+        """The memory descriptor of a dense vector."""
+        dims = (c_int64 * _MAX_NDIMS)(size)
+        data_type = DATA_TYPES[dtype] if dtype else self._data_type
+        constructor = "memory_desc_create_with_strides"
+        return self._library.create(self, "memory_desc", constructor, 1, dims, data_type, None)
+
+    def descriptor(self, primitive: str, *arguments: Any) -> c_void_p:
+        """A primitive descriptor without attributes, such as `eltwise_forward`'s."""
+        constructor = f"{primitive}_primitive_desc_create"
+        return self._library.create(
+            self, "primitive_desc", constructor, self._engine, *arguments, None
+        )
+
+    def implementation(self, descriptor: c_void_p) -> str:
+        name = c_char_p()
+        self._library.call("primitive_desc_query", descriptor, _QUERY_IMPL_INFO, 0, byref(name))
+        return (name.value or b"").decode()
+
+    def execute(self, descriptor: c_void_p, arrays: Mapping[int, Array]) -> None:
+        arguments = (_Argument * len(arrays))()
+        for argument, (index, array) in zip(arguments, arrays.items()):  # noqa: B905
+            layout = self.layout(array.size, "float32" if array.dtype == np.float32 else None)
+            address = c_void_p(array.ctypes.data)
+            argument.index = index
+            argument.memory = self._library.create(
+                self, "memory", "memory_create", layout, self._engine, address
+            )
+        primitive = self._library.create(self, "primitive", "primitive_create", descriptor)
+        self._library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
+        self._library.call("stream_wait", self._stream)

@@ -1,0 +1,48 @@
+"""Where a built-in backend runs: its interpreter, and the family of this CPU."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Mapping
+
+import numpy as np
+
+from parity.backend import Absent, Launch
+
+PYTHON_OPTION = {"python": "another interpreter, which needs numpy and the framework"}
+
+
+def launch_python(options: Mapping[str, str]) -> Launch:
+    python = shutil.which(os.path.expanduser(options.get("python", sys.executable)))
+    if python is None:
+        raise Absent(f"python={options.get('python')} is not a program that can be run")
+    # Threads cut an array at machine-dependent places, and each cut ends in a scalar tail.
+    return Launch((python,), {"OMP_NUM_THREADS": "1"})
+
+
+def target_of(isa: str) -> str:
+    """The family of an instruction set, in any library's spelling; "" if it is none we know."""
+    isa = isa.lower()
+    if "avx512_core_fp16" in isa or "amx" in isa or "avx10" in isa:
+        return "avx512_fp16"
+    if "avx512" in isa or "x86_v4" in isa:
+        return "avx512"
+    if "avx2_vnni_2" in isa:
+        return "avx2_vnni_2"
+    if "avx2" in isa or "x86_v3" in isa:
+        return "avx2"
+    return "pre_avx2" if "avx" in isa or "sse" in isa else ""
+
+
+def cpu_target() -> str:
+    """The widest family that this CPU has."""
+    simd = np.show_config(mode="dicts")["SIMD Extensions"]
+    return target_of(" ".join(simd.get("baseline", []) + simd.get("found", []))) or plain_target()
+
+
+def plain_target() -> str:
+    """The family of code that uses no vector extension that we know."""
+    return "pre_avx2" if platform.machine() == "x86_64" else platform.machine()

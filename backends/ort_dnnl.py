@@ -1,0 +1,74 @@
+"""oneDNN through onnxruntime's DNNL provider."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from parity.backend import Absent, Array, Failed, Kernel, Launch
+
+from . import debian, dnnl
+from .host import launch_python, plain_target, target_of
+from .ort import Ort
+
+_LIBRARY_VARIABLE = "PARITY_WORKER_LIBDNNL"  # a foreign interpreter cannot find the library itself
+
+
+class OrtDnnl(Ort):
+    summary = "oneDNN through onnxruntime's DNNL provider"
+    options = {  # noqa: RUF012
+        "python": "an interpreter whose onnxruntime has the DNNL provider",
+        **dnnl.LIB_OPTION,
+    }
+    provider = "DnnlExecutionProvider"
+
+    @classmethod
+    def set_up(cls) -> Path:
+        return debian.unpack()
+
+    @classmethod
+    def launch(cls, options: Mapping[str, str]) -> Launch:
+        library = dnnl.find_library(options)
+        launch = launch_python(options)
+        if "python" not in options:
+            if not debian.is_unpacked():
+                raise Absent(
+                    "onnxruntime's wheel has no DNNL provider: run `parity setup ort-dnnl` to "
+                    "fetch Debian's build, or name your own with ort-dnnl:python=PATH"
+                )
+            launch = debian.launch(launch, library.parent)
+        return replace(launch, environment={**launch.environment, _LIBRARY_VARIABLE: str(library)})
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        # Loaded first and globally, its symbols win over those of the provider's own oneDNN.
+        self._library = dnnl.Library(os.environ[_LIBRARY_VARIABLE], os.RTLD_GLOBAL)
+        super().__init__(options)
+        self._host = f"through the DNNL provider of onnxruntime {self.provenance.version}"
+        self.provenance = replace(
+            self.provenance,
+            library="oneDNN",
+            version=self._library.version,
+            target=target_of(self._library.isa) or plain_target(),
+        )
+
+    def _ready(self, kernel: Kernel, sample: Array) -> Kernel:
+        """Hear from the library itself that it, and not another oneDNN, runs the node."""
+        self._library.call("set_verbose", 1)
+        try:
+            ran = dnnl.traced(lambda: kernel.run(sample))
+        finally:
+            self._library.call("set_verbose", 0)
+        if not ran:
+            raise Failed(
+                f"the provider ran, but not on the oneDNN {self._library.version} that was loaded "
+                "for it: name the build's own library with lib="
+            )
+        provenance = replace(
+            kernel.provenance,
+            kernel=" ".join(ran),
+            details=(self._host, *kernel.provenance.details),
+            portable=sample.dtype == "float32",
+        )
+        return replace(kernel, provenance=provenance)

@@ -1,0 +1,61 @@
+"""A user's own kernel: `file.py:function[,grad=function]`."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from parity.errors import UsageError, unknown
+from parity.running.function import Function, FunctionBackend
+
+_FORM = re.compile(r"(?P<file>.+\.py)(?::(?P<rest>[^/]*))?", re.DOTALL)
+_FUNCTIONS = re.compile(r"\s*(?P<function>\w+)\s*(?:,\s*grad\s*=\s*(?P<grad>\w+)\s*)?")
+
+
+class PythonFile(FunctionBackend):
+    summary = "your own function of a numpy array; add ,grad=g for a gradient g(x, y, dy)"
+
+    @classmethod
+    def claim(cls, text: str) -> tuple[str, dict[str, str]] | None:
+        form = _FORM.fullmatch(text)
+        if form is None:
+            return None
+        names = _FUNCTIONS.fullmatch(form["rest"] or "")
+        if names is None:
+            raise UsageError(f"write {text!r} as file.py:function or file.py:function,grad=g")
+        path = Path(form["file"]).expanduser()
+        if not path.is_file():
+            raise UsageError(f"there is no file {path}")
+        options = {key: name for key, name in names.groupdict().items() if name}
+        return f"{path.name}:{names['function']}", {"file": str(path.absolute()), **options}
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        path = Path(options["file"])
+        module = _import(path)
+        gradient = _function(module, options["grad"], path) if "grad" in options else None
+        super().__init__(_function(module, options["function"], path), gradient)
+
+
+def _import(path: Path) -> ModuleType:
+    import ml_dtypes  # noqa: F401  (before the user's folder can shadow it)
+
+    sys.path.insert(0, str(path.parent))
+    sys.dont_write_bytecode = True  # Cached bytecode misses an edit made within the same second.
+    name = "_parity_kernel" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None  # the name ends in .py
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _function(module: ModuleType, name: str, path: Path) -> Function:
+    function: Function | None = getattr(module, name, None)
+    if not callable(function):
+        known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise unknown(f"function in {path.name}", name, known)
+    return function

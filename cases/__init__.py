@@ -1,0 +1,10 @@
+"""The built-in catalogue: activations as data, one module for each family."""
+
+from . import exponential, gated, linear, saturating
+
+ACTIVATIONS = (
+    *linear.ACTIVATIONS,
+    *exponential.ACTIVATIONS,
+    *saturating.ACTIVATIONS,
+    *gated.ACTIVATIONS,
+)

@@ -1,0 +1,107 @@
+"""Smooth rectifiers: the ELU and softplus families, and exp itself."""
+
+from math import inf
+
+from parity.activation import UNBOUNDED, Activation, Math, Params, Real
+
+from .saturating import sigmoid
+
+# SELU's constants are part of its definition, not parameters: rounding them is a kernel's error.
+_SELU_SCALE = "1.0507009873554804934193349852946"
+_SELU_ALPHA = "1.6732632423543772848170429916717"
+
+
+def softplus(m: Math, x: Real) -> Real:
+    return m.if_positive(x, x, 0) + m.log1p(m.exp(-abs(x)))
+
+
+def _elu(m: Math, x: Real, alpha: Real) -> Real:
+    return m.if_positive(x, x, alpha * m.expm1(x))
+
+
+def _elu_slope(m: Math, x: Real, alpha: Real) -> Real:
+    return m.if_positive(x, 1, alpha * m.exp(x))
+
+
+def _squareplus(m: Math, x: Real, p: Params) -> Real:
+    # (x + sqrt(x*x + b)) / 2 cancels for negative x; its conjugate does not.
+    total = m.sqrt(x * x + p.b) + abs(x)
+    return m.if_positive(x, total / 2, m.if_positive(total, p.b / (2 * total), 0))
+
+
+def _squareplus_slope(m: Math, x: Real, p: Params) -> Real:
+    root = m.sqrt(x * x + p.b)
+    return m.if_positive(root, _squareplus(m, x, p) / root, 0)
+
+
+ACTIVATIONS = (
+    Activation(
+        "elu",
+        value=lambda m, x, p: _elu(m, x, p.alpha),
+        gradient=lambda m, x, p: _elu_slope(m, x, p.alpha),
+        params={"alpha": "1"},
+        range=lambda p: (min(-p.alpha, 0), inf),
+        gradient_range=lambda p: (0, inf) if p.alpha >= 0 else UNBOUNDED,
+        kinks=[0],
+    ),
+    Activation(
+        "celu",
+        value=lambda m, x, p: m.if_positive(x, x, p.alpha * m.expm1(x / p.alpha)),
+        gradient=lambda m, x, p: m.if_positive(x, 1, m.exp(x / p.alpha)),
+        params={"alpha": "1"},
+        refuses=lambda p: None if p.alpha else "it divides by alpha",
+        range=lambda p: (-p.alpha, inf) if p.alpha > 0 else UNBOUNDED,
+        gradient_range=(0, inf),
+        kinks=[0],
+        scale=lambda p: 1 / p.alpha,
+    ),
+    Activation(
+        "selu",
+        value=lambda m, x, p: m.number(_SELU_SCALE) * _elu(m, x, m.number(_SELU_ALPHA)),
+        gradient=lambda m, x, p: m.number(_SELU_SCALE) * _elu_slope(m, x, m.number(_SELU_ALPHA)),
+        gradient_range=(0, inf),
+        kinks=[0],
+    ),
+    Activation(
+        "softplus",
+        value=lambda m, x, p: softplus(m, p.beta * x) / p.beta,
+        gradient=lambda m, x, p: sigmoid(m, p.beta * x),
+        params={"beta": "1"},
+        refuses=lambda p: None if p.beta else "it divides by beta",
+        range=lambda p: (0, inf) if p.beta > 0 else (-inf, 0),
+        gradient_range=(0, 1),
+        scale=lambda p: p.beta,
+    ),
+    Activation(
+        "softrelu",
+        value=lambda m, x, p: m.if_positive(x - 20, x, softplus(m, x)),
+        gradient=lambda m, x, p: sigmoid(m, x),
+        range=(0, inf),
+        gradient_range=(0, 1),
+    ),
+    Activation(
+        "logsigmoid",
+        value=lambda m, x, p: -softplus(m, -x),
+        gradient=lambda m, x, p: sigmoid(m, -x),
+        range=(-inf, 0),
+        gradient_range=(0, 1),
+    ),
+    Activation(
+        "squareplus",
+        value=_squareplus,
+        gradient=_squareplus_slope,
+        params={"b": "4"},
+        refuses=lambda p: "a negative b has no real root near x = 0" if p.b < 0 else None,
+        range=(0, inf),
+        gradient_range=(0, 1),
+        kinks=lambda p: [] if p.b else [0],
+    ),
+    Activation(
+        "exp",
+        value=lambda m, x, p: m.exp(x),
+        gradient=lambda m, x, p: m.exp(x),
+        range=(0, inf),
+        gradient_range=(0, inf),
+        aliases=("exponential",),
+    ),
+)

@@ -1,0 +1,122 @@
+"""The golden inputs. Integer and exact arithmetic only, so every machine gets the same bits."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.activation import Case
+from parity.floats import TYPES, Floats, FloatType
+
+_LN2 = Fraction("0.6931471805599453094172321214581765680755")
+
+# Inputs at which a released library has been seen to fail, or was once reported to.
+OBSERVED = ("-86.65", "-20", "-18", "-17", "-12.3392", "-6", "-1e-8", "17.844", "20", "100", "3e38")
+
+# Lattices as (half-width, points per unit), and inputs per binade. Each float64 input costs a
+# call of Arb, so that type has fewer.
+_LATTICES = {32: ((24, 1024), (128, 32)), 64: ((24, 256), (128, 4), (768, 1))}
+_PER_BINADE = {32: 16, 64: 1}
+_PER_MIDDLE_BINADE = {32: 96, 64: 16}
+_MIDDLE_BINADES = range(-56, 16)
+_NEIGHBOURS = 16
+
+
+def golden_inputs(case: Case, ftype: FloatType) -> NDArray[Any]:
+    """The inputs on which `case` is graded: an array of `ftype`, ascending, with NaNs last."""
+    if ftype.bits == 16:
+        every = np.arange(1 << 16, dtype=np.uint16).view(ftype.dtype)
+        return every[np.argsort(ftype.unpack(every), kind="stable")]
+    parts = [_for_every_activation(ftype), _around(case.kinks + case.landmarks, ftype)]
+    if abs(case.scale) not in (0, 1):
+        parts.append(_around([edge / case.scale for edge in _exp_edges(ftype)], ftype))
+        stretch = ftype.nearest(1 / case.scale)
+        with np.errstate(over="ignore", invalid="ignore"):
+            parts.append(ftype.round(_lattice(24, 16, ftype) * stretch))
+    values = np.unique(np.concatenate(parts))
+    values = values[np.isfinite(values)]
+    zeros = [-0.0, 0.0]
+    ordered = np.concatenate([[-np.inf], values[values < 0], zeros, values[values > 0], [np.inf]])
+    return np.concatenate([ftype.pack(ordered), _nans(ftype)])
+
+
+@cache
+def _for_every_activation(ftype: FloatType) -> Floats:
+    # 2**k around the precision is where x + 1 stops differing from x.
+    sizes = [ftype.smallest_normal, ftype.largest, 1.0, 20.0, 2.0**ftype.precision]
+    marks = [Fraction(0), *(sign * Fraction(size) for size in sizes for sign in (-1, 1))]
+    magnitudes = _binades(ftype)
+    return np.unique(
+        np.concatenate(
+            [
+                magnitudes,
+                -magnitudes,
+                *(_lattice(*lattice, ftype) for lattice in _LATTICES[ftype.bits]),
+                ftype.round(np.arange(-240, 241) / 10),
+                _around(marks + _exp_edges(ftype), ftype),
+                [ftype.read(text) for text in OBSERVED],
+            ]
+        )
+    )
+
+
+def _exp_edges(ftype: FloatType) -> list[Fraction]:
+    """Where exp overflows, turns subnormal, underflows, or vanishes beside 1, at either sign.
+
+    float64 has float32's edges too, since kernels inherit constants from their float32 twins.
+    """
+    powers = {
+        power
+        for t in (TYPES["float32"], ftype)
+        for power in (
+            2 - t.min_exponent,
+            -t.min_exponent,
+            t.precision - t.min_exponent,
+            t.precision,
+        )
+    }
+    return [sign * power * _LN2 for power in sorted(powers) for sign in (-1, 1)]
+
+
+def _around(marks: list[Fraction], ftype: FloatType) -> Floats:
+    """Each mark's nearest floats, then floats at doubling distances up to a binade away."""
+    distances = np.concatenate([np.arange(_NEIGHBOURS), 1 << np.arange(4, ftype.precision)])
+    centres = np.array([ftype.nearest(mark) for mark in marks], np.float64)
+    centres = np.clip(centres, -ftype.largest, ftype.largest)
+    return ftype.step(centres[:, None], np.concatenate([-distances, distances])).ravel()
+
+
+def _lattice(half_width: int, density: int, ftype: FloatType) -> Floats:
+    """Evenly spaced points. Most get noise in their low bits: short numbers hide rounding."""
+    steps = np.arange(-half_width * density, half_width * density + 1)
+    noise = np.where(steps % 8 == 0, 0.0, _noise(steps) / 4)
+    return ftype.round((steps + noise) / density)
+
+
+def _binades(ftype: FloatType) -> Floats:
+    """Every power of two, and points spread through the binade above it."""
+    parts = []
+    for exponent in range(ftype.min_exponent - ftype.precision + 1, 2 - ftype.min_exponent):
+        count = (_PER_MIDDLE_BINADE if exponent in _MIDDLE_BINADES else _PER_BINADE)[ftype.bits]
+        steps = np.arange(count)
+        mantissas = 1 + (steps + _noise(steps + exponent * count)) / count
+        parts.append(np.ldexp(np.append(mantissas, 1.0), exponent))
+    return ftype.round(np.concatenate(parts))
+
+
+def _noise(keys: NDArray[np.int64]) -> Floats:
+    """A fixed number in [0, 1) for each integer, by multiplicative hashing."""
+    mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def _nans(ftype: FloatType) -> NDArray[Any]:
+    """Quiet NaNs of each sign, and the one whose bits carry over when a kernel rounds by hand."""
+    sign = 1 << (ftype.bits - 1)
+    quiet = sign - (1 << (ftype.precision - 2))
+    return np.array([quiet, sign | quiet, sign - 1], f"u{ftype.dtype.itemsize}").view(ftype.dtype)

@@ -1,0 +1,23 @@
+"""Grades activation functions on real backends against certified true values.
+
+Workers import this package in interpreters that have only numpy, so its names load on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import assert_accurate, check, compare
+    from .errors import UsageError
+    from .results import Results
+
+__all__ = ["Results", "UsageError", "assert_accurate", "check", "compare"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = {"Results": "results", "UsageError": "errors"}.get(name, "api")
+    return getattr(importlib.import_module(f".{module}", __name__), name)

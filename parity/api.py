@@ -1,0 +1,111 @@
+"""The questions that can be asked, from Python and from the command line alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Unpack
+
+from . import registry
+from .errors import UsageError
+from .floats import read_number
+from .plan import Options, Plan
+from .results import Results
+from .running.function import Function
+from .running.spec import BackendLike, backends
+from .session import VECTOR
+
+Activations = str | Sequence[str] | None
+
+_LONGEST_VECTOR = 1 << 24
+
+
+def check(
+    backend: BackendLike | Sequence[BackendLike],
+    activation: Activations = None,
+    *,
+    grad: Function | None = None,
+    **options: Unpack[Options],
+) -> Results:
+    """Grade a backend, or a list of them, against the truth.
+
+    A backend is a name as on the command line, or a function of a numpy array, whose gradient is
+    `grad(x, y, dy)`. Without `activation`, the whole catalogue is graded.
+    """
+    plan = Plan(_with_gradient(backend, grad), activation, **options)
+    with plan.session() as session:
+        results = [r for rule in plan.rules for r in session.check(rule, plan.inputs(rule))]
+    return plan.conclude("check", results=results)
+
+
+def compare(
+    first: BackendLike,
+    second: BackendLike,
+    activation: Activations = None,
+    **options: Unpack[Options],
+) -> Results:
+    """Find where two backends differ, and which is to blame. A pair (f, g) gives f a gradient."""
+    plan = Plan([first, second], activation, **options)
+    with plan.session() as session:
+        comparisons = [session.compare(rule, plan.inputs(rule)) for rule in plan.rules]
+    results = [side for comparison in comparisons for side in comparison.sides]
+    return plan.conclude("compare", results=results, comparisons=comparisons)
+
+
+def assert_accurate(
+    backend: BackendLike,
+    activation: str | Sequence[str],
+    *,
+    grad: Function | None = None,
+    **options: Unpack[Options],
+) -> Results:
+    """Raise AssertionError, with the report, unless everything asked for is graded and passes.
+
+    A backend without gradients is graded forward only, unless `direction` asks for them.
+    """
+    __tracebackhide__ = True  # for pytest
+    found = check(backend, activation, grad=grad, **options)
+    if not found.passed:
+        raise AssertionError(registry.load("reports", "terminal")(found))
+    for result in found.results:
+        asked_for = result.cell.direction == "forward" or options.get("direction")
+        if asked_for and not result.graded:
+            raise AssertionError(f"{result.cell} was not graded: {result.reason}")
+    return found
+
+
+def evaluate(
+    activation: str,
+    numbers: Sequence[str],
+    names: Sequence[str] = (),
+    length: int = VECTOR,
+    **options: Unpack[Options],
+) -> Results:
+    """Grade single inputs, each run as a vector of `length` copies."""
+    if not 1 <= length <= _LONGEST_VECTOR:
+        raise UsageError(f"the length must be from 1 to {_LONGEST_VECTOR:,}")
+    exact = [read_number(number) for number in numbers]
+    names = names or [name for name, backend in backends().items() if backend.reference]
+    plan = Plan(names, activation, **options)
+    values, remarks = [], []
+    with plan.session() as session:
+        for rule in plan.rules:
+            for text, number in zip(numbers, exact, strict=True):
+                x = rule.ftype.read(text)
+                if isinstance(number, Fraction) and x != number:
+                    remarks.append(f"{text.strip()} is {x!r} in {rule.ftype.name}")
+                values += session.evaluate(rule, x, length)
+    return plan.conclude("eval", values=values, remarks=dict.fromkeys(remarks))
+
+
+def _with_gradient(
+    backend: BackendLike | Sequence[BackendLike], grad: Function | None
+) -> list[BackendLike]:
+    if grad is not None:
+        if not callable(backend):
+            raise UsageError("grad= goes with one function; a file takes 'file.py:f,grad=g'")
+        return [(backend, grad)]
+    is_pair = isinstance(backend, tuple) and len(backend) == 2 and callable(backend[0])
+    if isinstance(backend, list | tuple) and not is_pair:
+        return list(backend)  # type: ignore[arg-type]
+    return [backend]  # type: ignore[list-item]

@@ -1,0 +1,122 @@
+"""What a backend implements. Workers import this, so it needs nothing but numpy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+"""A contiguous 1-D array of the call's type. bfloat16, which numpy lacks, comes as uint16 bits."""
+
+
+class Absent(Exception):
+    """The backend is not on this machine. The message says why, and how to get it."""
+
+
+class Unsupported(Exception):
+    """The backend has no such kernel. The message says what is missing."""
+
+
+class Failed(Exception):
+    """The backend is here but did not do as asked. The message is shown as it stands."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """Which kernel is wanted."""
+
+    activation: str
+    params: dict[str, float]
+    dtype: str
+    direction: str
+    prepared: Any = None
+    """Whatever `Backend.prepare` returned for this call."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What really ran, as read back from the library."""
+
+    library: str = ""
+    version: str = ""
+    kernel: str = ""
+    target: str = ""
+    """The family of instruction sets or devices. A baseline entry can be limited to it."""
+    details: tuple[str, ...] = ()
+    """Device, driver, inserted casts, a graph that stands in for a missing operator."""
+    portable: bool = True
+    """False if the library has this kernel on some targets only."""
+    in_process: bool = False
+    """It ran in the caller's process, so no command line can repeat it."""
+
+    @property
+    def in_brief(self) -> str:
+        return ", ".join(filter(None, (f"{self.library} {self.version}", self.target)))
+
+    def __str__(self) -> str:
+        target = "" if self.target in self.kernel else self.target
+        parts = (f"{self.library} {self.version}".strip(), self.kernel, target, *self.details)
+        return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel ready to call: `run(x)` forward, `run(x, dy)` for the gradient."""
+
+    run: Callable[..., Array]
+    provenance: Provenance
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The interpreter that hosts a worker, and what it adds to the environment."""
+
+    command: tuple[str, ...] = (sys.executable,)
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Backend:
+    """Class methods run in the grading process; an instance lives in a worker.
+
+    So import the framework in `__init__`, never at the top of the module.
+    """
+
+    summary: ClassVar[str] = ""
+    options: ClassVar[Mapping[str, str]] = {}
+    """Each option's name and meaning."""
+    reference: ClassVar[bool] = False
+    """Whether `parity eval` uses it when no backend is named."""
+    catalogued: ClassVar[bool] = True
+    """False for a user's own kernel, which must be told its activation and is not listed."""
+
+    @classmethod
+    def claim(cls, text: str) -> tuple[str, dict[str, str]] | None:
+        """The stable label and options, if `text` is of a form of this backend's own."""
+        return None
+
+    @classmethod
+    def launch(cls, options: Mapping[str, str]) -> Launch:
+        """How to start the worker. Raises Absent if that is plainly impossible."""
+        return Launch()
+
+    @classmethod
+    def prepare(cls, call: Call) -> Any:
+        """Anything JSON can carry that the worker needs and cannot make itself."""
+        return None
+
+    @classmethod
+    def set_up(cls) -> Path | None:
+        """Fetch what the backend needs and return its folder; None if it needs nothing."""
+        return None
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self.provenance = Provenance()
+
+    def kernel(self, call: Call) -> Kernel:
+        """The kernel for `call`. Raises Unsupported if there is none."""
+        raise NotImplementedError

@@ -1,0 +1,147 @@
+"""The baseline as sorted text, one entry a line. docs/baseline.md gives the format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from .. import files, registry
+from ..activation import DIRECTIONS
+from ..errors import UsageError, unknown
+from ..floats import FLOAT64, TYPES, float_type
+from ..grading.grades import Symptom
+from ..grading.summary import bin_of
+from ..results import Cell
+from .entries import Baseline, Entry, Key, Targets
+
+FORMAT = 1
+_HEADER = "activation-parity baseline, format "
+_MOST_BYTES = 64 << 20
+_LINE = re.compile(r'("(?:[^"\\]|\\.)*"|[^\s"]\S*)\s+([^#]*)(?:#(.*))?')
+_FIELDS = ("x", "ulp", "abs", "witness")
+_SYMPTOMS = {symptom.word: symptom for symptom in Symptom if symptom}
+
+
+def read(path: Path) -> Baseline:
+    entries: dict[Key, tuple[Entry, ...]] = defaultdict(tuple)
+    graded: dict[Key, Targets] = {}
+    comments = []
+    has_header = False
+    lines = files.decode(files.read_bytes(path, "baseline", _MOST_BYTES), path)
+    for count, line in enumerate(map(str.strip, lines), start=1):
+        try:
+            if line.startswith("#"):
+                comments.append(line)
+            elif line and not has_header:
+                has_header = _read_header(line)
+            elif line:
+                label, words, options, remark = _split(line)
+                only = frozenset(filter(None, options.pop("only", "").split(",")))
+                if words[1:2] == ["graded"] and not options:
+                    for cell in words[2:]:
+                        graded[label, _cell(words[0], *cell.partition("/")[::2])] = only
+                    comments += [f"# {remark}"] if remark else []
+                else:
+                    cell_, entry = _entry(words, options, only, remark)
+                    entries[label, cell_] += (entry,)
+        except UsageError as error:
+            raise UsageError(f"{path}, line {count}: {error}") from None
+    return Baseline(dict(entries), graded, tuple(comments))
+
+
+def write(path: Path, baseline: Baseline) -> None:
+    cells: dict[tuple[str, str, Targets], list[str]] = defaultdict(list)
+    for (label, cell), only in sorted(baseline.graded.items(), key=lambda item: item[0]):
+        cells[label, cell.activation, only].append(f"{cell.dtype}/{cell.direction}")
+    rows = [
+        (
+            (label, Cell(name, "", ""), 0),
+            f"{_quoted(label)} {name} graded {' '.join(texts)}{_only(only)}",
+        )
+        for (label, name, only), texts in cells.items()
+    ]
+    rows += [
+        ((label, cell, int(bin_of(entry.low))), _line(label, cell, entry))
+        for (label, cell), entries in baseline.entries.items()
+        for entry in entries
+    ]
+    lines = [f"{_HEADER}{FORMAT}", *baseline.comments, "", *(line for _, line in sorted(rows))]
+    files.write_text(path, "\n".join(lines) + "\n")
+
+
+def _line(label: str, cell: Cell, entry: Entry) -> str:
+    numbers = (entry.low, entry.high, entry.ulps, entry.absolute)
+    low, high, ulps, absolute = (f"{n:g}" if float(f"{n:g}") == n else repr(n) for n in numbers)
+    reason = f"  # {' '.join(entry.reason.split())}" if entry.reason else ""
+    return (
+        f"{_quoted(label)} {cell} {entry.symptom.grade} {entry.symptom.word} x={low}..{high} "
+        f"ulp={ulps} abs={absolute} witness={TYPES[cell.dtype].text(entry.witness)}"
+        f"{_only(entry.only)}{reason}"
+    )
+
+
+def _quoted(label: str) -> str:
+    return label if re.fullmatch(r"\w[\w.:,=-]*", label) else json.dumps(label)
+
+
+def _only(only: Targets) -> str:
+    return f" only={','.join(sorted(only))}" if any(only) else ""
+
+
+def _read_header(line: str) -> bool:
+    line = " ".join(line.split())
+    if not line.startswith(_HEADER):
+        raise UsageError(f"not a baseline, which begins with {_HEADER + str(FORMAT)!r}")
+    if line != f"{_HEADER}{FORMAT}":
+        raise UsageError(f"this release reads format {FORMAT}, not {line.removeprefix(_HEADER)!r}")
+    return True
+
+
+def _split(line: str) -> tuple[str, list[str], dict[str, str], str]:
+    """A line's label, plain words, key=value words and remark."""
+    match = _LINE.fullmatch(line)
+    if match is None:
+        raise UsageError(f"{line[:40]!r} is not an entry")
+    label, (name, *rest) = match[1], match[2].split() or [""]
+    if label.startswith('"'):
+        try:
+            label = json.loads(label)
+        except ValueError:
+            raise UsageError(f"the label {label} is not a JSON string") from None
+    options = registry.split_options(",".join(word for word in rest if "=" in word), line[:40])
+    return label, [name, *(w for w in rest if "=" not in w)], options, (match[3] or "").strip()
+
+
+def _cell(activation: str, dtype: str, direction: str) -> Cell:
+    if direction not in DIRECTIONS:
+        raise unknown("direction", direction, DIRECTIONS)
+    with contextlib.suppress(UsageError):  # It may be a plug-in's, which is not installed here.
+        activation = registry.find_case(activation).name
+    return Cell(activation, float_type(dtype).name, direction)
+
+
+def _entry(
+    words: list[str], options: dict[str, str], only: Targets, reason: str
+) -> tuple[Cell, Entry]:
+    if len(words) != 5 or set(options) != set(_FIELDS) or ".." not in options["x"]:
+        raise UsageError(
+            "an entry is: backend activation type direction grade symptom "
+            "x=LOW..HIGH ulp=N abs=N witness=X [only=TARGETS] [# reason]"
+        )
+    cell, (grade, word) = _cell(*words[:3]), words[3:]
+    if word not in _SYMPTOMS:
+        raise unknown("symptom", word, _SYMPTOMS)
+    if grade != _SYMPTOMS[word].grade:
+        raise UsageError(f"{word} is graded {_SYMPTOMS[word].grade}, not {grade}")
+    low, high = map(FLOAT64.read, options["x"].split("..", 1))
+    ulps, absolute = FLOAT64.read(options["ulp"]), FLOAT64.read(options["abs"])
+    if low > high or math.isnan(low) != math.isnan(high):
+        raise UsageError(f"x={options['x']} is not a region from low to high")
+    if not (ulps >= 0 and absolute >= 0):
+        raise UsageError("ulp and abs are sizes of errors: zero or more")
+    witness = TYPES[cell.dtype].read(options["witness"])
+    return cell, Entry(_SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason)

@@ -1,0 +1,61 @@
+"""Cuts a run's failures into entries, each so even in its error that it can hide little."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+
+import numpy as np
+
+from ..grading.findings import worst_of
+from ..grading.grades import Symptom
+from ..grading.summary import Tallies, edge_between, runs
+from .entries import Entry
+
+_EVEN_WITHIN = 2
+
+
+def entries_for(failing: Tallies) -> Iterator[Entry]:
+    """Entries that between them cover `failing`."""
+    for run in runs(failing):
+        pieces = list(_even_pieces(failing[run]))
+        for piece in pieces:
+            # Pieces of one run meet at a bin's edge, so that no input falls between them.
+            first, last = piece is pieces[0], piece is pieces[-1]
+            low = piece["low"][0] if first else edge_between(piece["bin"][0] - 1)
+            high = piece["high"][-1] if last else edge_between(piece["bin"][-1])
+            outputs = piece["by_absolute"]
+            yield Entry(
+                Symptom(piece["symptom"][0]),
+                _shortened(low, 3, ROUND_FLOOR),
+                _shortened(high, 3, ROUND_CEILING),
+                _shortened(piece["by_ulps"]["ulps"].max(), 2, ROUND_CEILING),
+                _shortened(outputs["absolute"].max(), 2, ROUND_CEILING),
+                float(outputs["x"][worst_of(outputs, "absolute")]),
+            )
+
+
+def _even_pieces(run: Tallies) -> Iterator[Tallies]:
+    """Stretches of binades over which the worst ULP error, or the absolute one, stays level."""
+    starts = np.flatnonzero(np.diff(np.frexp(run["low"])[1], prepend=1 << 20))
+    worst = np.array(
+        [
+            np.maximum.reduceat(run["by_ulps"]["ulps"], starts),
+            np.maximum.reduceat(run["by_absolute"]["absolute"], starts),
+        ]
+    )
+    first = 0
+    for binade in range(1, starts.size):
+        errors = worst[:, first : binade + 1]
+        if (errors.max(axis=1) / _EVEN_WITHIN > errors.min(axis=1)).all():
+            yield run[starts[first] : starts[binade]]
+            first = binade
+    yield run[starts[first] :]
+
+
+def _shortened(value: float, digits: int, rounding: str) -> float:
+    if not math.isfinite(value):
+        return float(value)
+    short = float(Context(digits, rounding).plus(Decimal(repr(float(value)))))
+    return short if math.isfinite(short) else float(value)

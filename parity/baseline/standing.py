@@ -1,0 +1,101 @@
+"""Where a run's failures stand against a baseline."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..floats import Floats, Mask
+from ..grading.grades import Symptom
+from ..grading.summary import Tallies, bin_of
+from ..results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, Cell, StaleEntry
+from .entries import Baseline, Entry, holds_on
+
+WORSE_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class Known:
+    """What a baseline says of one backend on one cell, on one target."""
+
+    entries: tuple[Entry, ...]
+    was_graded: bool
+
+    @classmethod
+    def of(cls, baseline: Baseline, label: str, cell: Cell, target: str) -> Known:
+        entries = baseline.entries.get((label, cell), ())
+        graded = baseline.graded.get((label, cell))
+        return cls(
+            tuple(entry for entry in entries if holds_on(entry.only, target)),
+            graded is not None and holds_on(graded, target),
+        )
+
+    def standings(self, failing: Tallies) -> list[tuple[str, str]]:
+        """Each tally's standing, and the reason in the entry that decided it."""
+        found = [(NEW, "")] * failing.size
+        for standing, test in ((WORSE, _worsens), (KNOWN, covers)):
+            for entry in self.entries:
+                for index in np.flatnonzero(test(entry, failing)):
+                    found[index] = standing, entry.reason
+        return found
+
+    def stale(self, failing: Tallies | None, inputs: Floats) -> tuple[StaleEntry, ...]:
+        """The entries that nothing in `failing` bears out. It is None if nothing was graded."""
+        stale = []
+        for entry in self.entries:
+            if failing is not None and self._shows(entry, failing):
+                continue
+            witness = np.isnan(inputs) if math.isnan(entry.witness) else inputs == entry.witness
+            standing = FIXED if failing is not None and witness.any() else NOT_RERUN
+            region = entry.low, entry.high
+            stale.append(StaleEntry(standing, entry.symptom.word, region, entry.witness))
+        return tuple(stale)
+
+    def _shows(self, entry: Entry, failing: Tallies) -> bool:
+        """Its symptom is still there, or a failure that no other entry accounts for."""
+        inside = failing[_in_bins(entry, failing)]
+        if (inside["symptom"] == entry.symptom).any():
+            return True
+        explained = np.zeros(inside.size, bool)
+        for other in self.entries:
+            if other is not entry:
+                explained |= covers(other, inside)
+        return not explained.all()
+
+
+def covers(entry: Entry, failing: Tallies) -> Mask:
+    """The tallies that this entry accounts for.
+
+    Marginal failures may lie anywhere in its bins. All others must lie within its exact ends.
+    """
+    beyond = (failing["firm_low"] < entry.low) | (failing["firm_high"] > entry.high)
+    covered: Mask = _in_bins(entry, failing) & _alike(entry, failing) & ~beyond
+    return covered & ~_exceeds(entry, failing)
+
+
+def _worsens(entry: Entry, failing: Tallies) -> Mask:
+    graver = (entry.symptom == Symptom.DIGITS_LOST) & (failing["symptom"] > Symptom.DIGITS_LOST)
+    apart = (failing["high"] < entry.low) | (failing["low"] > entry.high)
+    worse: Mask = graver | (_alike(entry, failing) & _exceeds(entry, failing))
+    return worse & ~apart & _in_bins(entry, failing)
+
+
+def _in_bins(entry: Entry, failing: Tallies) -> Mask:
+    bins: NDArray[np.int32] = failing["bin"]
+    return (bins >= bin_of(entry.low)) & (bins <= bin_of(entry.high))
+
+
+def _alike(entry: Entry, failing: Tallies) -> Mask:
+    """The same symptom, or mere lost digits where a larger finite error is known."""
+    milder = (failing["symptom"] == Symptom.DIGITS_LOST) & math.isfinite(entry.absolute)
+    alike: Mask = (failing["symptom"] == entry.symptom) | milder
+    return alike
+
+
+def _exceeds(entry: Entry, failing: Tallies) -> Mask:
+    ulps, absolute = failing["by_ulps"]["ulps"], failing["by_absolute"]["absolute"]
+    exceeds: Mask = (ulps / WORSE_FACTOR > entry.ulps) | (absolute / WORSE_FACTOR > entry.absolute)
+    return exceeds

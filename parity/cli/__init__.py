@@ -1,0 +1,33 @@
+"""The `parity` command."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from ..errors import UsageError
+
+_NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+
+
+def main() -> None:
+    # Grading is element-wise; OpenBLAS would only spin up threads beside the workers.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from .commands import app
+
+    try:
+        app(_with_numbers_shielded(sys.argv[1:]), prog_name="parity")
+    except UsageError as error:
+        print(f"parity: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:  # a fault of ours, which must not look like status 1, a verdict
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.exit(2)
+
+
+def _with_numbers_shielded(arguments: list[str]) -> list[str]:
+    """A leading space keeps `-1e-8` and `-inf` from being read as options."""
+    if arguments[:1] != ["eval"]:
+        return arguments
+    return [f" {word}" if _NEGATIVE_NUMBER.match(word) else word for word in arguments]

@@ -1,0 +1,52 @@
+"""The options that commands share, each spelled once."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Activations = Annotated[
+    list[str] | None,
+    Option(
+        "-a",
+        "--activation",
+        metavar="NAME",
+        help="An activation, such as gelu or elu:alpha=0.5. Repeatable. [default: all]",
+    ),
+]
+Types = Annotated[
+    list[str] | None,
+    Option(
+        "-d",
+        "--dtype",
+        metavar="TYPE",
+        help="float16, bfloat16, float32 or float64. Repeatable. [default: float32]",
+    ),
+]
+Direction = Annotated[
+    str | None, Option(metavar="forward|gradient", help="Grade one direction only.")
+]
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Your own inputs: .npy, or text with one number on each line."),
+]
+FailOn = Annotated[str, Option(metavar="imprecise|wrong", help="The mildest grade that fails.")]
+Baseline = Annotated[
+    Path | None, Option(metavar="FILE", help="Fail only on what is NEW or WORSE than in this file.")
+]
+SaveBaseline = Annotated[
+    Path | None, Option(metavar="FILE", help="Accept this run's findings into this file.")
+]
+Json = Annotated[
+    str | None, Option("--json", metavar="FILE", help="Write JSON; - puts it alone on stdout.")
+]
+Ulps = Annotated[
+    float | None,
+    Option("-B", "--ulps", metavar="B", help="The allowance in floats. [default: 4; 16-bit: 2]"),
+]
+Rtol = Annotated[float | None, Option(metavar="R", help="Allow atol + rtol * |truth| instead.")]
+Atol = Annotated[float | None, Option(metavar="A", help="See --rtol.")]
+Timeout = Annotated[
+    float, Option(metavar="SECONDS", help="How long one call of a kernel may take.")
+]
+Everything = Annotated[bool, Option("--all", help="Print every finding and every result.")]

@@ -1,0 +1,21 @@
+"""The errors that a user can cause, and the wording of a mistyped name."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """The question cannot be asked as given. The message names the cause."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.55)
+    if nearest:
+        advice = f"did you mean {nearest[0]!r}?"
+    else:
+        advice = f"choose from {', '.join(names)}" if names else "there are none"
+    return UsageError(f"unknown {kind} {name!r}: {advice}")

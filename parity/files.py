@@ -1,0 +1,66 @@
+"""Reads text as people save it, and writes files so that a killed run leaves the old one whole."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from .errors import UsageError
+
+
+def read_bytes(path: Path, kind: str, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    if len(data) > most:
+        raise UsageError(f"the {kind} {path} is over the limit of {most >> 20} MiB")
+    return data
+
+
+def decode(data: bytes, path: Path) -> list[str]:
+    """The lines of UTF-8 text, or of the UTF-16 that PowerShell writes."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def require_writable(path: Path) -> None:
+    """Refuse before the work is done, not after."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file in one step. A link is followed; a device or pipe is written to."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text, "utf-8")
+        else:
+            _replace(path.resolve(), text)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

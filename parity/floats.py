@@ -1,0 +1,150 @@
+"""The four floating-point types. Values of every type travel as float64, which holds them all."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .errors import UsageError, unknown
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class FloatType:
+    """An IEEE-style binary type: `precision` significant bits, normal from 2**`min_exponent`."""
+
+    name: str
+    dtype: np.dtype[Any]
+    precision: int
+    min_exponent: int
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1.0, self.min_exponent)
+
+    @property
+    def smallest(self) -> float:
+        return math.ldexp(1.0, self.min_exponent - self.precision + 1)
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(2.0 - 2.0 ** (1 - self.precision), 1 - self.min_exponent)
+
+    def ulp(self, values: ArrayLike) -> Floats:
+        """The spacing in each value's binade, and at least the smallest subnormal."""
+        magnitude = np.maximum(np.abs(values), self.smallest_normal)
+        spacing: Floats = np.ldexp(1.0, np.frexp(magnitude)[1] - self.precision)
+        return spacing
+
+    def round(self, values: ArrayLike) -> Floats:
+        """Round once, to nearest and even. (A cast to bfloat16 rounds twice, through float32.)"""
+        ulp = self.ulp(values)
+        with np.errstate(all="ignore"):
+            rounded = np.rint(np.asarray(values, np.float64) / ulp) * ulp
+        return np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, rounded), rounded)
+
+    def nearest(self, exact: Fraction) -> float:
+        """The value of this type that an exact number rounds to."""
+        size = abs(exact)
+        exponent = size.numerator.bit_length() - size.denominator.bit_length()
+        if size < Fraction(2) ** exponent:
+            exponent -= 1
+        ulp = Fraction(2) ** (max(exponent, self.min_exponent) - self.precision + 1)
+        rounded = round(size / ulp) * ulp
+        magnitude = math.inf if rounded > self.largest else float(rounded)
+        return -magnitude if exact < 0 else magnitude
+
+    def pack(self, values: ArrayLike) -> NDArray[Any]:
+        """Values that this type holds exactly, as an array of it."""
+        with np.errstate(invalid="ignore"):
+            return np.asarray(values, np.float64).astype(self.dtype)
+
+    def unpack(self, raw: NDArray[Any]) -> Floats:
+        """An array of this type, or of its bits, as float64."""
+        with np.errstate(invalid="ignore"):
+            return raw.view(self.dtype).astype(np.float64)
+
+    def rank(self, values: ArrayLike) -> NDArray[np.int64]:
+        """How many floats each value lies above zero."""
+        magnitude = self.pack(np.abs(values)).view(f"u{self.dtype.itemsize}").astype(np.int64)
+        return np.where(np.signbit(values), -magnitude, magnitude)
+
+    def step(self, values: ArrayLike, floats: ArrayLike) -> Floats:
+        """Each value moved up by so many floats, stopping at the largest finite one."""
+        top = self.rank(self.largest)
+        moved = np.clip(self.rank(values) + np.asarray(floats, np.int64), -top, top)
+        return np.copysign(self.unpack(np.abs(moved).astype(f"u{self.dtype.itemsize}")), moved)
+
+    def text(self, value: float) -> str:
+        """The fewest digits that read back as `value` in this type."""
+        if not math.isfinite(value) or value == 0:
+            return f"{value:g}"
+        for digits in range(1, 18):
+            short = float(f"{value:.{digits}g}")
+            if math.isfinite(short) and self.nearest(Fraction(repr(short))) == value:
+                break
+        return f"{short:.{digits}g}" if abs(short) >= 1e7 else repr(short).removesuffix(".0")
+
+    def read(self, text: str) -> float:
+        """The value of this type nearest to a written number."""
+        number = read_number(text)
+        return self.nearest(number) if isinstance(number, Fraction) else number
+
+
+FLOAT16 = FloatType("float16", np.dtype(np.float16), 11, -14)
+BFLOAT16 = FloatType("bfloat16", np.dtype(ml_dtypes.bfloat16), 8, -126)
+FLOAT32 = FloatType("float32", np.dtype(np.float32), 24, -126)
+FLOAT64 = FloatType("float64", np.dtype(np.float64), 53, -1022)
+TYPES = {ftype.name: ftype for ftype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+
+_OTHER_NAMES = {
+    **dict.fromkeys(("half", "fp16", "f16"), FLOAT16),
+    **dict.fromkeys(("bf16",), BFLOAT16),
+    **dict.fromkeys(("single", "fp32", "f32"), FLOAT32),
+    **dict.fromkeys(("double", "fp64", "f64"), FLOAT64),
+}
+
+
+def float_type(name: object) -> FloatType:
+    """The type meant by a name, or by a numpy or torch dtype."""
+    text = str(getattr(name, "__name__", name)).strip().lower().removeprefix("torch.")
+    found = TYPES.get(text) or _OTHER_NAMES.get(text)
+    if found is None:
+        raise unknown("type", text, TYPES)
+    return found
+
+
+# Exponents are bounded so that a typo cannot ask for an integer of a billion digits.
+_DECIMAL = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,4})?|\d+/0*[1-9]\d*)")
+_HEX = re.compile(r"([+-]?)0x(?=\.?[0-9a-f])([0-9a-f]*)\.?([0-9a-f]*)(?:p([+-]?\d{1,4}))?")
+_NOT_FINITE = re.compile(r"[+-]?(?:inf|infinity|nan)")
+_LONGEST_NUMBER = 1200  # any float64 can be written out in full
+
+
+def read_number(text: str) -> Fraction | float:
+    """A decimal, ratio or hex float, exactly. Zeros, infinities and NaN come back as floats."""
+    plain = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if len(plain) <= _LONGEST_NUMBER:
+        if _NOT_FINITE.fullmatch(plain):
+            return float(plain)
+        zero = -0.0 if plain.startswith("-") else 0.0
+        if _DECIMAL.fullmatch(plain):
+            return Fraction(plain) or zero
+        if match := _HEX.fullmatch(plain):
+            sign, whole, part, exponent = match.groups()
+            scale = Fraction(2) ** (int(exponent or 0) - 4 * len(part))
+            return int(sign + whole + part, 16) * scale or zero
+    raise UsageError(f"{text[:40]!r} is not a number (such as -20, 1e-8, 0x1p-3, inf or nan)")

@@ -1,0 +1,110 @@
+"""From a summary's tallies to findings, each with a worst input certified by Arb."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import oracle
+from ..results import Finding, Point
+from .grades import Graded, Note, Symptom
+from .rule import Rule
+from .summary import Summary, Tallies, runs
+
+# The symptoms that are their own explanation.
+_CAUSES = {Symptom.OUT_OF_RANGE: "out_of_range", Symptom.NAN_LOST: "nan_lost"}
+
+_REMARKS = {
+    Symptom.NAN: "NaN in place of a number",
+    Symptom.INFINITE: "a false infinity",
+    Symptom.FINITE: "finite, where the truth overflows",
+    Symptom.NAN_LOST: "NaN came out as a number",
+}
+
+
+def findings(
+    rule: Rule, tallies: Tallies, standings: Sequence[tuple[str, str]] | None = None
+) -> list[Finding]:
+    """The findings among failing `tallies`, gravest first.
+
+    `standings` has each tally's standing and reason in a baseline. A run is cut where the
+    standing changes, so that a new fault beside a known one shows its own inputs.
+    """
+    found = []
+    for run in runs(tallies, *([[standing for standing, _ in standings]] if standings else [])):
+        part = tallies[run]
+        symptom = Symptom(part["symptom"][0])
+        worst = worst_of(part["by_absolute"], "absolute")
+        standing, reason = standings[run[worst]] if standings else (None, "")
+        found.append(
+            Finding(
+                symptom.word,
+                (float(part["low"][0]), float(part["high"][-1])),
+                int(part["count"].sum()),
+                _point(rule, part["by_absolute"][worst], symptom),
+                _CAUSES.get(symptom, "unknown"),
+                standing,
+                reason,
+            )
+        )
+    return sorted(found, key=lambda finding: finding.urgency, reverse=True)
+
+
+def worst_of(outputs: Tallies, error: str) -> int:
+    """The index of the output with the largest error; of equals, the one nearest to zero."""
+    return int(np.lexsort((np.abs(outputs["x"]), -outputs[error]))[0])
+
+
+def worst_point(rule: Rule, summary: Summary) -> Point:
+    severity = np.minimum(summary.tallies["symptom"], 2)
+    gravest = summary.tallies[severity == severity.max()]
+    tally = gravest[worst_of(gravest["by_ulps"], "ulps")]
+    return _point(rule, tally["by_ulps"], Symptom(tally["symptom"]))
+
+
+def max_ulp(summary: Summary) -> float | None:
+    """The largest error among finite outputs, leaving out those that a note excuses."""
+    errors = summary.tallies["by_ulps"]["ulps"]
+    errors = errors[(errors >= 0) & np.isfinite(errors)]
+    return float(errors.max()) if errors.size else None
+
+
+def point_at(rule: Rule, graded: Graded, index: int) -> Point:
+    output = {name: column[index] for name, column in vars(graded).items()}
+    return _point(rule, output, Symptom(output["symptom"]), Note(int(output["notes"])))
+
+
+def _point(rule: Rule, output: Any, symptom: Symptom, notes: Note | None = None) -> Point:
+    x, got = float(output["x"]), float(output["got"])
+    ulps, absolute = max(float(output["ulps"]), 0.0), max(float(output["absolute"]), 0.0)
+    case = [rule.case, *rule.case.roundings(rule.ftype)][output["reading"]]
+    truth = oracle.digits(case, rule.direction, x)
+    notes = (notes or Note(0)) | (Note.PARAMETER_ROUNDED if output["reading"] else Note(0))
+    remarks = [_remark(rule, symptom, got, float(truth), absolute)] if symptom else []
+    remarks += [f"note: {str(note.name).lower().replace('_', ' ')}" for note in notes]
+    return Point(x, got, truth, ulps, absolute, symptom.grade, "; ".join(remarks))
+
+
+def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: float) -> str:
+    """What a reader would say on seeing this output beside the truth."""
+    if symptom in _REMARKS:
+        return _REMARKS[symptom]
+    if symptom == Symptom.OUT_OF_RANGE:
+        low, high = rule.case.range(rule.direction, rule.ftype)
+        if got < low:
+            where = f"below {rule.ftype.text(low)}" if low else "negative"
+        else:
+            where = f"above {rule.ftype.text(high)}" if high else "positive"
+        name = rule.case.activation.name
+        return f"{where}, which {name if rule.direction == 'forward' else 'this gradient'} never is"
+    if abs(truth) < rule.ftype.smallest:
+        return "not zero, which the truth rounds to"
+    if got and (got < 0) != (truth < 0):
+        return "the wrong sign"
+    right = math.floor(math.log10(abs(truth)) - math.log10(max(absolute, math.ulp(0.0))))
+    if right < 1:
+        return "every digit lost"
+    return f"only {right} digit{'s' * (right > 1)} right"

@@ -1,0 +1,157 @@
+"""The rule that gives each output its grade."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .. import oracle
+from ..activation import Case
+from ..floats import FLOAT64, Floats, FloatType, Mask
+from ..oracle import Truth
+from ..results import Cell
+from .grades import Graded, Note, Symptom, Tolerance
+
+# An absolute error below floor * max(1, abs(t)) is at worst imprecise.
+FLOORS = {"float16": 2.0**-9, "bfloat16": 2.0**-6, "float32": 2.0**-19, "float64": 2.0**-26}
+IMPRECISE_ALLOWANCES = 4
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Grades outputs of one function, in one type and direction."""
+
+    case: Case
+    ftype: FloatType
+    direction: str
+    tolerance: Tolerance
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(self.case.name, self.ftype.name, self.direction)
+
+    def truth(self, x: Floats) -> Truth:
+        return oracle.truth(self.case, self.direction, x, self.ftype)
+
+    def grade(self, x: Floats, got: Floats, truth: Truth | None = None) -> Graded:
+        """Grade got = kernel(x). Pass `truth` if `self.truth(x)` is already at hand."""
+        with np.errstate(all="ignore"):
+            best = self._with_notes(x, got, self.truth(x) if truth is None else truth)
+            for reading, case in enumerate(self.case.roundings(self.ftype), start=1):
+                if not (failing := np.flatnonzero(best.failing)).size:
+                    break
+                rule = replace(self, case=case)
+                other = rule._with_notes(x[failing], got[failing], rule.truth(x[failing]))
+                other.reading[:] = reading
+                other.notes[:] |= int(Note.PARAMETER_ROUNDED)
+                better = other.severity < best.severity[failing]
+                best[failing[better]] = other[better]
+        return best
+
+    def _with_notes(self, x: Floats, got: Floats, truth: Truth) -> Graded:
+        """Grades for one reading of the parameters, with honest choices excused."""
+        graded = self._measure(x, got, truth)
+        self._refuse_lost_signs(graded, truth)
+        self._excuse_flushed_results(graded, truth)
+        if self.direction == "gradient":
+            graded.excuse(graded.failing & ~np.isfinite(x), Note.GRADIENT_AT_NAN_OR_INF)
+            self._excuse_kinks(graded)
+        elif self.case.activation.gated:
+            closed = np.isinf(x) & (truth.value == 0) & np.isnan(got)
+            graded.excuse(closed, Note.NAN_AT_CLOSED_GATE)
+
+        subnormal = graded.failing & (x != 0) & (np.abs(x) < self.ftype.smallest_normal)
+        if (at := np.flatnonzero(subnormal)).size:
+            at_zero = self.truth(np.zeros(1))[np.zeros(at.size, int)]
+            as_zero = self._with_notes(np.zeros(at.size), got[at], at_zero)
+            graded.excuse(at[~as_zero.failing], Note.INPUT_FLUSHED)
+        return graded
+
+    def _measure(self, x: Floats, got: Floats, truth: Truth) -> Graded:
+        """The table of grades, without its exceptions."""
+        ftype, t = self.ftype, truth.value
+        rounded = ftype.round(t)
+        exact = (got == rounded) | (np.isnan(got) & np.isnan(t))
+        finite = np.isfinite(got) & np.isfinite(t)
+        no_number = np.where(exact, 0.0, np.inf)
+
+        def error(signed: Floats) -> Floats:
+            return np.where(finite, np.minimum(np.abs(signed), FLOAT64.largest), no_number)
+
+        ulps = error((got - t) / truth.ulp - truth.offset)
+        absolute = error((got - t) - truth.offset * truth.ulp)
+        allowed = self._allowed_ulps(truth)
+        small = absolute <= FLOORS[ftype.name] * np.maximum(1, np.abs(t))
+        low, high = self.case.range(self.direction, ftype)
+
+        symptom = np.full(x.shape, Symptom.FAR_OFF, np.uint8)
+        symptom[small | (ulps <= IMPRECISE_ALLOWANCES * allowed)] = Symptom.DIGITS_LOST
+        symptom[ulps <= np.maximum(allowed, 0.5)] = Symptom.NONE
+        symptom[np.isinf(rounded)] = Symptom.FINITE
+        symptom[(got < low) | (got > high)] = Symptom.OUT_OF_RANGE
+        symptom[np.isinf(got)] = Symptom.INFINITE
+        symptom[np.isnan(got)] = Symptom.NAN
+        symptom[np.isnan(x)] = Symptom.NAN_LOST
+        symptom[exact] = Symptom.NONE
+
+        notes, reading = np.zeros(x.shape, np.uint8), np.zeros(x.shape, np.uint8)
+        graded = Graded(x, got, symptom, notes, ulps, absolute, allowed * truth.ulp, reading)
+        other_zero = exact & (got == 0) & (np.signbit(got) != np.signbit(t))
+        graded.excuse(other_zero & np.isfinite(x) & (x != 0), Note.SIGN_OF_ZERO)
+
+        room = ftype.largest - np.abs(t) + ftype.ulp(ftype.largest) / 2
+        overflowed = ~exact & (got == np.sign(t) * np.inf) & (low <= got) & (got <= high)
+        graded.excuse(overflowed & (room <= graded.allowance), Note.OVERFLOW_WITHIN_ALLOWANCE)
+        return graded
+
+    def _allowed_ulps(self, truth: Truth) -> Floats:
+        own = self.tolerance
+        if own.is_own:
+            allowed = (own.atol or 0) / truth.ulp + (own.rtol or 0) * np.abs(
+                truth.value / truth.ulp
+            )
+        else:
+            allowed = own.floats(self.ftype) * np.maximum(1, truth.sway)
+        return np.where(np.isfinite(truth.value), allowed, 0.0)
+
+    def _refuse_lost_signs(self, graded: Graded, truth: Truth) -> None:
+        """In bfloat16 tails the allowance exceeds t, and would let zero or -t through."""
+        if self.tolerance.is_own:
+            return
+        sign = np.sign(truth.value)
+        lost = ~graded.failing & (np.sign(graded.got) != sign)
+        at = np.flatnonzero(lost & (np.abs(truth.value) >= self.ftype.smallest_normal))
+        if at.size:
+            keeps_sign = np.ones(at.size, bool)
+            for floats in (-self._reach, self._reach):
+                moved = self.truth(self.ftype.step(graded.x[at], floats))
+                keeps_sign &= np.sign(moved.value) == sign[at]
+            graded.symptom[at[keeps_sign]] = Symptom.DIGITS_LOST
+
+    def _excuse_flushed_results(self, graded: Graded, truth: Truth) -> None:
+        at = np.flatnonzero(
+            graded.failing & (graded.got == 0) & (graded.symptom <= Symptom.FAR_OFF)
+        )
+        size = np.abs(truth.value[at])
+        # t - allowance while the allowance is small. Where it is not, tails fall exponentially.
+        least = size * np.exp(-graded.allowance[at] / size)
+        graded.excuse(at[least < self.ftype.smallest_normal], Note.RESULT_FLUSHED)
+
+    def _excuse_kinks(self, graded: Graded) -> None:
+        for kink in map(self.ftype.nearest, self.case.kinks):
+            low, high = self.ftype.step(kink, [-self._reach, self._reach])
+            at = np.flatnonzero(graded.failing & (graded.x >= low) & (graded.x <= high))
+            if not at.size or math.isinf(kink):
+                continue
+            sides, got = self.ftype.step(kink, [-1, 1]), graded.got[at]
+            truth = self.truth(sides)
+            fits: Mask = (got >= truth.value.min()) & (got <= truth.value.max())
+            for side in (np.zeros(at.size, int), np.ones(at.size, int)):
+                fits |= ~self._measure(sides[side], got, truth[side]).failing
+            graded.excuse(at[fits], Note.KINK)
+
+    @property
+    def _reach(self) -> int:
+        return int(self.tolerance.floats(self.ftype))

@@ -1,0 +1,148 @@
+"""A tally for each bin of x and each symptom. Summaries merge in any order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..floats import Floats
+from .grades import Graded, Note
+
+# The lower edge of each bin of abs(x): a binade each, and eighths of one where networks live.
+_EDGES = np.array(
+    [
+        np.ldexp(1 + eighth / 8, exponent)
+        for exponent in range(-1074, 1024)
+        for eighth in range(8 if -8 <= exponent < 10 else 1)
+    ]
+)
+_INFINITY_BIN, _NAN_BIN = len(_EDGES) + 2, len(_EDGES) + 4  # nobody's neighbours
+
+# An imprecise output within this many allowances may come and go with the CPU.
+MARGINAL_ALLOWANCES = 2
+
+OUTPUT = np.dtype(
+    [("x", "f8"), ("got", "f8"), ("ulps", "f8"), ("absolute", "f8"), ("reading", "u1")]
+)
+"""An output picked as the worst. Its errors are -1 if there was nothing to measure."""
+
+TALLY = np.dtype(
+    [
+        ("bin", "i4"),
+        ("symptom", "u1"),
+        ("count", "i8"),
+        ("low", "f8"),
+        ("high", "f8"),
+        ("firm_low", "f8"),  # the extent of the failures that are more than marginal
+        ("firm_high", "f8"),
+        ("by_ulps", OUTPUT),
+        ("by_absolute", OUTPUT),
+    ]
+)
+Tallies = NDArray[np.void]
+
+
+def bin_of(x: ArrayLike) -> NDArray[np.int64]:
+    """Each input's bin. Bins ascend with x, and neighbours differ by one."""
+    size = np.where(np.isinf(x), _INFINITY_BIN, np.searchsorted(_EDGES, np.abs(x), side="right"))
+    return np.where(np.isnan(x), _NAN_BIN, np.where(np.signbit(x), -size, size))
+
+
+def edge_between(bin_below: int) -> float:
+    """The x at which a bin meets the next one up."""
+    return float(_EDGES[bin_below] if bin_below >= 0 else -_EDGES[-bin_below - 1])
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Tallies in the order of (symptom, bin), and how often each note was made."""
+
+    tallies: Tallies
+    notes: Mapping[str, int]
+
+    @classmethod
+    def of(cls, graded: Graded) -> Summary:
+        x, measured = graded.x, graded.measured
+        with np.errstate(over="ignore"):
+            firm = (graded.severity == 2) | (
+                graded.absolute > MARGINAL_ALLOWANCES * graded.allowance
+            )
+        firm &= graded.failing
+        outputs = {
+            "x": x,
+            "got": graded.got,
+            "ulps": np.where(measured, graded.ulps, -1),
+            "absolute": np.where(measured, graded.absolute, -1),
+            "reading": graded.reading,
+        }
+        each = {
+            "bin": bin_of(x),
+            "symptom": graded.symptom,
+            "count": np.ones(x.size, np.int64),
+            "low": x,
+            "high": x,
+            "firm_low": np.where(firm, x, np.inf),
+            "firm_high": np.where(firm, x, -np.inf),
+            "by_ulps": outputs,
+            "by_absolute": outputs,
+        }
+        noted = graded.notes[graded.notes != 0]
+        counts = {str(note.name).lower(): int(np.count_nonzero(noted & note)) for note in Note}
+        return cls(_combine(each), {name: count for name, count in counts.items() if count})
+
+    def merge(self, other: Summary) -> Summary:
+        tallies = _combine(np.concatenate([self.tallies, other.tallies]))
+        return Summary(tallies, dict(Counter(self.notes) + Counter(other.notes)))
+
+    @property
+    def failing(self) -> Tallies:
+        failing: Tallies = self.tallies[self.tallies["symptom"] != 0]
+        return failing
+
+
+def _combine(rows: Any) -> Tallies:
+    """One tally for each (symptom, bin) among `rows`, which has TALLY's columns."""
+    key = rows["symptom"].astype(np.int64) * 4 * _NAN_BIN + rows["bin"]
+    order = np.argsort(key, kind="stable")
+    starts = np.flatnonzero(np.diff(key[order], prepend=-2 * _NAN_BIN))
+    tallies = np.zeros(starts.size, TALLY)
+    if not starts.size:
+        return tallies
+    for column in ("bin", "symptom"):
+        tallies[column] = rows[column][order[starts]]
+    for reduce, columns in (
+        (np.add, ["count"]),
+        (np.minimum, ["low", "firm_low"]),
+        (np.maximum, ["high", "firm_high"]),
+    ):
+        for column in columns:
+            tallies[column] = reduce.reduceat(rows[column][order], starts)
+    for error in ("ulps", "absolute"):
+        outputs = rows[f"by_{error}"]
+        nearness = np.where(np.isfinite(outputs["x"]), -np.abs(outputs["x"]), 0.0)
+        worst = order[_largest(starts, outputs[error][order], nearness[order])]
+        for column in OUTPUT.names or ():
+            tallies[f"by_{error}"][column] = outputs[column][worst]
+    return tallies
+
+
+def _largest(starts: NDArray[np.intp], score: Floats, tie_break: Floats) -> NDArray[np.intp]:
+    """For each group that begins at `starts`, the index of its largest score."""
+    sizes = np.diff(starts, append=score.size)
+    leads = score == np.repeat(np.maximum.reduceat(score, starts), sizes)
+    rest = np.where(leads, tie_break, -np.inf)
+    winners = np.flatnonzero(rest == np.repeat(np.maximum.reduceat(rest, starts), sizes))
+    return winners[np.searchsorted(winners, starts)]
+
+
+def runs(tallies: Tallies, *same: ArrayLike) -> list[NDArray[np.intp]]:
+    """Indices of each run of neighbouring bins with one symptom, and one value of each `same`."""
+    breaks = np.diff(tallies["bin"]) != 1
+    for column in map(np.asarray, (tallies["symptom"], *same)):
+        breaks |= column[1:] != column[:-1]
+    return np.split(np.arange(tallies.size), np.flatnonzero(breaks) + 1) if tallies.size else []

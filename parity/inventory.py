@@ -1,0 +1,35 @@
+"""What there is to grade on this machine, found by running each kernel once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .floats import TYPES
+from .plan import Plan
+from .results import ERROR, NOT_RUN, ActivationInfo, BackendInfo, Inventory
+from .running.spec import catalogued
+
+
+def take_inventory(backends: Sequence[str], activations: Sequence[str]) -> Inventory:
+    plan = Plan(backends or catalogued(), activations, dtype=list(TYPES))
+    with plan.session() as session:
+        outcomes = {rule.cell: session.probe(rule) for rule in plan.rules}
+
+    infos = []
+    for index, spec in enumerate(plan.specs):
+        own = {cell: found[index] for cell, found in outcomes.items()}
+        trouble = next((o for o in own.values() if o.status in (NOT_RUN, ERROR)), None)
+        ran = next(iter(own.values())).provenance
+        infos.append(
+            BackendInfo(
+                spec.text,
+                spec.backend.summary,
+                dict(spec.backend.options),
+                trouble.status if trouble else "ready",
+                trouble.reason if trouble else f"{ran.library} {ran.version}",
+                {cell: outcome.provenance for cell, outcome in own.items() if not outcome.status},
+            )
+        )
+    cases = dict.fromkeys(rule.case for rule in plan.rules)
+    entries = [ActivationInfo(c.name, c.spelled_params, c.activation.aliases) for c in cases]
+    return Inventory(tuple(entries), tuple(infos), tuple(TYPES))

@@ -1,0 +1,51 @@
+"""Single truths straight from Arb: as decimal digits, or correctly rounded."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from flint import arb
+
+from ..activation import Case
+from ..floats import FloatType
+from .balls import Evaluator, limit
+
+DIGITS = 25
+
+
+def digits(case: Case, direction: str, x: float) -> str:
+    """The truth to 25 significant digits, in a form that `float()` reads."""
+    if math.isnan(x):
+        return "nan"
+    with Evaluator(case) as evaluator:
+        if math.isinf(x):
+            ball = limit(case, direction, 1 if x > 0 else -1)
+        else:
+            ball = evaluator.tight(case.formula(direction), arb(x))
+        return ball.str(DIGITS, radius=False) if ball.is_finite() else str(float(ball))
+
+
+def correctly_rounded(case: Case, direction: str, x: float, ftype: FloatType) -> float:
+    """The value of `ftype` nearest to the truth."""
+    if math.isnan(x):
+        return math.nan
+    if math.isinf(x):
+        return _rounded(limit(case, direction, 1 if x > 0 else -1).mid(), ftype)
+    with Evaluator(case) as evaluator:
+        for ball in evaluator.balls(case.formula(direction), arb(x)):
+            low, high = _rounded(ball.lower(), ftype), _rounded(ball.upper(), ftype)
+            if low.hex() == high.hex():
+                return low
+    # No precision separates the truth from a tie, as with 0.01 * x: take the even neighbour.
+    return ftype.nearest((Fraction(low) + Fraction(high)) / 2)
+
+
+def _rounded(point: arb, ftype: FloatType) -> float:
+    estimate = float(point)
+    if not math.isfinite(estimate):
+        return estimate
+    if estimate == 0:
+        return -0.0 if point < 0 else 0.0
+    mantissa, exponent = point.man_exp()
+    return ftype.nearest(int(mantissa) * Fraction(2) ** int(exponent))

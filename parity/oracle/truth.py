@@ -1,0 +1,150 @@
+"""The truth at many inputs, in the form that grading needs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from flint import arb
+
+from ..activation import Case
+from ..floats import FLOAT64, Floats, FloatType, Mask
+from . import vectorised
+from .balls import Evaluator, limit
+
+# Past this sway, the fast path's own rounding of x * constant shows in its result.
+_ILL_CONDITIONED = 1024.0
+_FAST_PATH_ERROR = 2.0**-44
+_SUBSTEPS = 2**20
+_FAR_BELOW_FLOATS = arb((1, -4000))  # no step of x brings such a tail back into range
+
+
+@dataclass(frozen=True)
+class Truth:
+    """t = g(x) for each x. The small parts are in ULP, so that they cannot underflow."""
+
+    value: Floats
+    """The float64 nearest to t."""
+    offset: Floats
+    """(t - value) / ulp."""
+    ulp: Floats
+    """ulp(t) in the type graded."""
+    sway: Floats
+    """abs(g'(x)) * ulp(x) / ulp: how far t moves when x moves by one float."""
+
+    def __getitem__(self, where: object) -> Truth:
+        return Truth(*(part[where] for part in vars(self).values()))
+
+
+def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool = True) -> Truth:
+    """The truth at each x. With `fast`, Arb sees only the inputs that float64 cannot settle."""
+    finite = np.isfinite(x)
+    value, offset, sway = np.full(x.shape, np.nan), np.zeros(x.shape), np.zeros(x.shape)
+    for sign in (-1, 1):
+        if (infinite := x == sign * np.inf).any():
+            value[infinite] = float(limit(case, direction, sign))
+
+    beside_kink = _beside_kinks(case, x, ftype)
+    needs_arb = finite
+    if fast and vectorised.serves(case, ftype):
+        estimate, move = vectorised.evaluate(case, direction, x[finite], ftype)
+        value[finite] = estimate
+        with np.errstate(all="ignore"):
+            overflows = np.abs(estimate) > 2 * ftype.largest
+            sway[finite] = np.where(overflows, 0.0, move / ftype.ulp(estimate))
+        needs_arb = finite & (beside_kink | np.isnan(value) | ~(sway < _ILL_CONDITIONED))
+
+    with Evaluator(case) as evaluator:
+        if needs_arb.any():
+            points = _Points(evaluator, case, direction, ftype)
+            inputs = zip(x[needs_arb].tolist(), beside_kink[needs_arb].tolist(), strict=True)
+            rows = np.array([points.at(*point) for point in inputs])
+            value[needs_arb], offset[needs_arb], sway[needs_arb] = rows.T
+        ulp = _true_ulp(evaluator, case, direction, x, value, ftype)
+    rescale = ftype.ulp(value) / ulp
+    return Truth(value, offset * rescale, ulp, sway * rescale)
+
+
+def _beside_kinks(case: Case, x: Floats, ftype: FloatType) -> Mask:
+    beside = np.zeros(x.shape, bool)
+    for kink in case.kinks:
+        low, high = ftype.step(ftype.nearest(kink), [-1, 1])
+        beside |= (x >= low) & (x <= high)
+    return beside
+
+
+@dataclass(frozen=True)
+class _Points:
+    """The value, offset and sway at one input, from Arb."""
+
+    evaluator: Evaluator
+    case: Case
+    direction: str
+    ftype: FloatType
+
+    def at(self, x: float, beside_kink: bool) -> tuple[float, float, float]:
+        point = arb(x)
+        ball = self.evaluator.tight(self.case.formula(self.direction), point)
+        value = float(ball)
+        if math.isinf(value):
+            return value, 0.0, 0.0
+        if value == 0:
+            value = -0.0 if ball < 0 else 0.0
+        ulp = self._ulp(value)
+        offset = float((ball - value) / ulp)
+        if value == 0 and 0 < abs(ball) < _FAR_BELOW_FLOATS:
+            return value, offset, 0.0
+        return value, offset, float(self._move(point, ball, beside_kink) / ulp)
+
+    def _move(self, x: arb, ball: arb, beside_kink: bool) -> arb:
+        """abs(g'(x)) * ulp(x). On a kink the steeper side counts, but never the jump itself."""
+        ulp = arb(self._ulp(float(x)))
+        step = ulp / _SUBSTEPS
+        sides = (x + step, x - step) if beside_kink else (x + step,)
+        gradient = self.case.formula("gradient")
+        if self.direction == "forward":
+            slopes = (self.evaluator.tight(gradient, at) for at in (sides if beside_kink else [x]))
+            return max(abs(slope.mid()) for slope in slopes) * ulp
+        changes = (self.evaluator.tight(gradient, side) - ball for side in sides)
+        return min(abs(change.mid()) for change in changes) * _SUBSTEPS
+
+    def _ulp(self, value: float) -> float:
+        return max(math.ulp(value) * 2.0 ** (53 - self.ftype.precision), self.ftype.smallest)
+
+
+def _true_ulp(
+    evaluator: Evaluator, case: Case, direction: str, x: Floats, value: Floats, ftype: FloatType
+) -> Floats:
+    """ulp(t), where float64 cannot tell on which side of a power of two t lies.
+
+    tanh(30) is 1.0 in float64, but the truth is below 1, where floats are twice as dense.
+    """
+    ulp = ftype.ulp(value)
+    with np.errstate(all="ignore"):
+        power = np.ldexp(np.sign(value), np.frexp(value / math.sqrt(2))[1])
+        doubt = np.abs(value / power - 1) <= (_FAST_PATH_ERROR if ftype.bits <= 32 else 0)
+    doubt &= np.isfinite(x) & (np.abs(power) > ftype.smallest_normal)
+    formula, ends = case.formula(direction), case.range(direction, FLOAT64)
+
+    def is_below(at: int) -> bool:
+        for ball in evaluator.balls(formula, arb(float(x[at])), most=2560):
+            gap = abs(ball) - abs(float(power[at]))
+            if gap < 0 or gap >= 0:
+                return bool(gap < 0)
+        # Nearer than 2**-2500 and not equal: an asymptote, which is approached from inside.
+        return bool(power[at] == ends[1 if power[at] > 0 else 0])
+
+    # A plateau is approached from one side, so a run of inputs whose ends agree is settled.
+    order = np.flatnonzero(doubt)
+    order = order[np.lexsort((x[order], power[order]))]
+    breaks = (np.diff(power[order]) != 0) | (np.diff(np.sign(x[order])) != 0)
+    runs = np.split(order, np.flatnonzero(breaks) + 1) if order.size else []
+    while runs:
+        run = runs.pop()
+        below = is_below(run[0])
+        if run.size > 1 and below != is_below(run[-1]):
+            runs += np.array_split(run, 2)
+        else:
+            ulp[run] = abs(power[run[0]]) * 2.0 ** (1 - ftype.precision - below)
+    return ulp

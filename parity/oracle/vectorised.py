@@ -1,0 +1,67 @@
+"""Formulas on float64 arrays: the fast path for types of 32 bits or fewer."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy import special
+
+from ..activation import Case, Params, Real
+from ..floats import Floats, FloatType
+
+# Within these bounds no product of a parameter and a float32 leaves float64's range.
+_TAME_PARAMETERS = (2.0**-200, 2.0**200)
+
+
+class _Arrays:
+    """`Math` on float64 arrays."""
+
+    pi = math.pi
+    number = staticmethod(float)
+
+    def exp(self, x: Real) -> Real:
+        return np.exp(x)
+
+    def expm1(self, x: Real) -> Real:
+        return np.expm1(x)
+
+    def log1p(self, x: Real) -> Real:
+        return np.log1p(x)
+
+    def sqrt(self, x: Real) -> Real:
+        return np.sqrt(x)
+
+    def tanh(self, x: Real) -> Real:
+        return np.tanh(x)
+
+    def erfc(self, x: Real) -> Real:
+        return special.erfc(x)
+
+    def if_positive(self, test: Real, then: Real, otherwise: Real) -> Real:
+        return np.where(test > 0, then, otherwise)
+
+    shortcut = if_positive
+
+
+def serves(case: Case, ftype: FloatType) -> bool:
+    """Whether float64 has bits and range to spare for this case in this type."""
+    low, high = _TAME_PARAMETERS
+    return ftype.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in case.values)
+
+
+def evaluate(case: Case, direction: str, x: Floats, ftype: FloatType) -> tuple[Floats, Floats]:
+    """g(x), and abs(g'(x)) * ulp(x). Neither can be trusted next to a kink."""
+    params = Params(**{key: np.float64(value) for key, value in case.values})
+
+    def at(where: str, points: Floats) -> Floats:
+        return np.asarray(case.formula(where)(_Arrays(), points, params), np.float64)
+
+    ulp = ftype.ulp(x)
+    with np.errstate(all="ignore"):
+        if direction == "forward":
+            move = at("gradient", x) * ulp
+        else:
+            step = ulp / 1024
+            move = (at(direction, x + step) - at(direction, x - step)) * 512
+        return at(direction, x), np.abs(move)

@@ -1,0 +1,236 @@
+"""What a run found. Reports know this and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from .backend import Provenance
+
+if TYPE_CHECKING:
+    from .grading.summary import Summary
+
+GRADES = ("accurate", "imprecise", "wrong")
+UNSUPPORTED, NOT_RUN, ERROR = "unsupported", "not_run", "error"
+NEW, WORSE, KNOWN, FIXED, NOT_RERUN = "NEW", "WORSE", "KNOWN", "FIXED", "NOT RUN"
+
+
+@dataclass(frozen=True, order=True)
+class Cell:
+    """One place in the matrix that every backend is run on."""
+
+    activation: str
+    dtype: str
+    direction: str
+
+    def __str__(self) -> str:
+        return f"{self.activation} {self.dtype} {self.direction}"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One graded output."""
+
+    x: float
+    got: float
+    truth: str
+    """Certified by Arb to 25 digits."""
+    ulp: float
+    """The error in ULP of the truth. Infinite if a value is missing where one is due."""
+    absolute: float
+    grade: str
+    remark: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A run of neighbouring bins that fail the same way."""
+
+    symptom: str
+    region: tuple[float, float]
+    count: int
+    worst: Point
+    """The input with the largest absolute error."""
+    cause: str
+    standing: str | None = None
+    """NEW, WORSE or KNOWN, if there is a baseline."""
+    reason: str = ""
+    """What the baseline says of it."""
+
+    @property
+    def grade(self) -> str:
+        return self.worst.grade
+
+    @property
+    def urgency(self) -> tuple[bool, float, float]:
+        """Larger is listed earlier."""
+        return self.grade == "wrong", self.worst.absolute, self.worst.ulp
+
+
+@dataclass(frozen=True)
+class StaleEntry:
+    """A baseline entry that did not show in this run."""
+
+    standing: str
+    """FIXED if its witness was run again, else NOT RUN."""
+    symptom: str
+    region: tuple[float, float]
+    witness: float
+
+
+@dataclass(frozen=True)
+class Result:
+    """One backend on one cell."""
+
+    backend: str
+    """As the user gave it."""
+    label: str
+    """As a baseline names it."""
+    cell: Cell
+    status: str
+    reason: str = ""
+    """Why it was not graded."""
+    provenance: Provenance = field(default_factory=Provenance)
+    inputs: int = 0
+    max_ulp: float | None = None
+    worst: Point | None = None
+    """Among the outputs of the worst grade, the one furthest off in ULP."""
+    findings: tuple[Finding, ...] = ()
+    notes: Mapping[str, int] = field(default_factory=dict)
+    stale: tuple[StaleEntry, ...] = ()
+    lost: bool = False
+    """The baseline had this cell graded, and now it is `unsupported` or `error`."""
+    summary: Summary | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def graded(self) -> bool:
+        return self.status in GRADES
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A finding of one side, over the inputs at which the two sides do not match."""
+
+    side: int
+    finding: Finding
+    other: Point
+    """The other side's output at the finding's worst input."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two backends on one cell."""
+
+    sides: tuple[Result, Result]
+    mismatches: tuple[Mismatch, ...] = ()
+    both_off: int = 0
+    """Inputs at which the two agree though neither is accurate."""
+
+    @property
+    def cell(self) -> Cell:
+        return self.sides[0].cell
+
+    @property
+    def verdict(self) -> str:
+        if not all(side.graded for side in self.sides):
+            return "not_compared"
+        return "mismatch" if self.mismatches else "match"
+
+    @property
+    def blame(self) -> list[str]:
+        return [self.sides[side].backend for side in sorted({m.side for m in self.mismatches})]
+
+
+@dataclass(frozen=True)
+class Value:
+    """One backend at one input, from `parity eval`. Without a point, `status` says why."""
+
+    backend: str
+    cell: Cell
+    x: float
+    truth: str
+    status: str
+    point: Point | None
+    reason: str
+    provenance: Provenance
+
+
+@dataclass(frozen=True)
+class Results:
+    """A whole run. It is true only if it passed, so `assert parity.check(...)` is safe."""
+
+    command: str
+    results: tuple[Result, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()
+    values: tuple[Value, ...] = ()
+    fail_on: str = "imprecise"
+    baseline: str | None = None
+    rule: tuple[str, ...] = ()
+    """The flags that set a tolerance other than the default."""
+    remarks: tuple[str, ...] = ()
+    """What was done to the user's inputs."""
+
+    def fails(self, finding: Finding) -> bool:
+        """Whether a finding is grave and new enough to fail the run."""
+        return self._is_grave(finding.grade) and finding.standing != KNOWN
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those that bear on the verdict: for `compare`, only the mismatches."""
+        if self.command == "compare":
+            return [mismatch.finding for c in self.comparisons for mismatch in c.mismatches]
+        return [finding for result in self.results for finding in result.findings]
+
+    @property
+    def exit_status(self) -> int:
+        """0: passed. 1: failed. 2: the question could not be answered."""
+        statuses = {item.status for item in self.results} | {item.status for item in self.values}
+        answered = not statuses.isdisjoint(GRADES)
+        if self.command == "compare":
+            answered = any(c.verdict != "not_compared" for c in self.comparisons)
+        if not answered or statuses & {NOT_RUN, ERROR}:
+            return 2
+        return int(
+            any(map(self.fails, self.findings))
+            or any(result.lost for result in self.results)
+            or any(value.point and self._is_grave(value.status) for value in self.values)
+        )
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _is_grave(self, grade: str) -> bool:
+        return GRADES.index(grade) >= GRADES.index(self.fail_on)
+
+
+@dataclass(frozen=True)
+class ActivationInfo:
+    name: str
+    params: Mapping[str, str]
+    aliases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    summary: str
+    options: Mapping[str, str]
+    status: str
+    """`ready`, `not_run` or `error`."""
+    detail: str
+    """The library and its version, or what went wrong."""
+    kernels: Mapping[Cell, Provenance]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What `parity list` found."""
+
+    activations: tuple[ActivationInfo, ...]
+    backends: tuple[BackendInfo, ...]
+    dtypes: tuple[str, ...]

@@ -1,0 +1,65 @@
+"""From what a user calls a backend to a runner for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .. import registry
+from ..backend import Backend
+from ..errors import UsageError, unknown
+from .function import Function, FunctionBackend, name_of
+from .runner import LocalRunner, Runner, WorkerRunner
+
+BackendLike = str | Function | tuple[Function, Function | None]
+"""A backend as on the command line, a function, or a function and its gradient."""
+
+# These say where a library is or which CPU it acts as, so one baseline serves all their values.
+_NOT_IN_LABEL = {"python", "lib", "isa", "device"}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A backend that has been named and understood, but not yet started."""
+
+    text: str
+    label: str
+    backend: type[Backend]
+    options: Mapping[str, str]
+    functions: tuple[Function, Function | None] | None = None
+
+    def start(self, timeout: float) -> Runner:
+        if self.functions:
+            return LocalRunner(self.text, FunctionBackend(*self.functions))
+        return WorkerRunner(self.text, self.label, self.backend, self.options, timeout)
+
+
+def backends() -> dict[str, type[Backend]]:
+    return {name: registry.load("backends", name) for name in registry.entry_points("backends")}
+
+
+def catalogued() -> list[str]:
+    return sorted(name for name, backend in backends().items() if backend.catalogued)
+
+
+def read_spec(given: BackendLike) -> Spec:
+    if not isinstance(given, str):
+        function, gradient = given if isinstance(given, tuple) else (given, None)
+        if not callable(function) or not (gradient is None or callable(gradient)):
+            raise UsageError(f"a backend is a name or a function, not {given!r}")
+        name = name_of(function)
+        return Spec(name, name, FunctionBackend, {}, (function, gradient))
+
+    written, _, rest = given.partition(":")
+    name = written.strip().lower().replace("_", "-")
+    if name not in catalogued():
+        for backend in backends().values():
+            if claimed := backend.claim(given):
+                return Spec(given, claimed[0], backend, claimed[1])
+        raise unknown("backend", written, sorted(backends()))
+
+    backend, options = backends()[name], registry.split_options(rest, given)
+    for key in options.keys() - backend.options.keys():
+        raise unknown(f"option of {name}", key, backend.options)
+    named = [f"{key}={options[key]}" for key in sorted(options.keys() - _NOT_IN_LABEL)]
+    return Spec(given, name + (":" + ",".join(named) if named else ""), backend, options)

@@ -1,0 +1,75 @@
+"""A worker's main program: it hosts one backend and runs kernels until its runner hangs up.
+
+It is run by path, perhaps by an interpreter in which this project is not installed. So it
+imports the project's packages from the folders that the runner names.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import socket
+import sys
+from dataclasses import asdict
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _import_from(name: str, file: str) -> None:
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"cannot import {name} from {file}")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
+    from parity.backend import Call
+    from parity.errors import UsageError
+    from parity.running import wire
+    from parity.running.execute import Outcome, execute, failure
+
+    def reply(outcome: Outcome) -> None:
+        header = {"status": outcome.status, "reason": outcome.reason}
+        tensors = {} if outcome.output is None else {"output": outcome.output}
+        wire.send(channel, {**header, "provenance": asdict(outcome.provenance)}, tensors)
+
+    try:
+        module = importlib.import_module(start["module"])
+        backend = getattr(module, start["class"])(start["options"])
+    except UsageError as error:
+        return wire.send(channel, {"usage": str(error)})
+    except (Exception, SystemExit) as error:
+        return reply(failure(error))
+    reply(Outcome(provenance=backend.provenance))
+
+    while True:
+        try:
+            header, tensors = wire.receive(channel)
+        except EOFError:
+            return None
+        call = Call(**header["call"])
+        reply(execute(backend, call, tensors, header["length"], lambda: wire.send(channel, {})))
+
+
+def main() -> None:
+    if sys.platform == "linux":  # A hung kernel never sees the runner hang up.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
+    start = json.loads(sys.argv.pop())
+    for name, file in start["packages"].items():
+        _import_from(name, file)
+    channel = socket.socket(fileno=start["channel"])
+    channel.set_inheritable(False)
+    channel.setblocking(True)
+    _serve(channel, start)
+
+
+if __name__ == "__main__":
+    main()

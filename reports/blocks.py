@@ -1,0 +1,153 @@
+"""One cell's findings on a terminal: in full, or as a few rows of an overview."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from parity.results import Cell, Comparison, Finding, Point, Result, Results
+
+from . import text
+from .text import flat, paragraph, plural
+
+_ROWS_IN_FULL, _ROWS_IN_OVERVIEW, _WIDEST_HEADING = 6, 3, 24
+
+
+@dataclass(frozen=True)
+class Row:
+    """A finding of one side, with each side's output at its worst input."""
+
+    side: int
+    finding: Finding
+    points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A result or a comparison, with the findings that are worth showing."""
+
+    verdict: str
+    statement: str
+    sides: Sequence[Result]
+    rows: Sequence[Row]
+
+    @classmethod
+    def of_result(cls, result: Result, findings: Sequence[Finding]) -> Block:
+        rows = [Row(0, finding, (finding.worst,)) for finding in findings]
+        statement = f"{result.backend} is {result.status}"
+        if rows:
+            count = sum(finding.count for finding in result.findings)
+            statement = f"{result.backend} fails at {count:,} of {plural(result.inputs, 'input')}"
+        elif result.status == "accurate":
+            statement += f" at {plural(result.inputs, 'input')}"
+            statement += "" if result.max_ulp is None else f", at most {result.max_ulp:.3g} ULP off"
+        verdict = result.status.upper()
+        if result.findings and result.findings[0].standing:
+            verdict = "/".join(sorted({str(f.standing) for f in findings or result.findings}))
+        return cls(verdict, statement, [result], rows)
+
+    @classmethod
+    def of_comparison(cls, comparison: Comparison, shown: Sequence[Finding]) -> Block:
+        rows = [
+            Row(
+                m.side,
+                m.finding,
+                (m.other, m.finding.worst) if m.side else (m.finding.worst, m.other),
+            )
+            for m in comparison.mismatches
+            if any(m.finding is finding for finding in shown)
+        ]
+        states = {}
+        for index, side in enumerate(comparison.sides):
+            grades = [m.finding.grade for m in comparison.mismatches if m.side == index]
+            blameless = "accurate" if side.status == "accurate" else "accurate where they differ"
+            states[index] = (not grades, f"{side.backend} is {grades[0] if grades else blameless}")
+        statement = ", ".join(words for _, words in sorted(states.values(), key=lambda s: s[0]))
+        if not comparison.mismatches:
+            statement = "both are accurate"
+            if comparison.both_off:
+                statement = f"they agree, both off at {plural(comparison.both_off, 'input')}"
+        return cls(comparison.verdict.upper(), statement, comparison.sides, rows)
+
+    @property
+    def cell(self) -> Cell:
+        return self.sides[0].cell
+
+    @property
+    def heading(self) -> list[str]:
+        return paragraph(f"{self.verdict}  ", f"{self.cell}: {self.statement}")
+
+    def in_full(self, results: Results, everything: bool) -> list[str]:
+        rows = list(self.rows) if everything else self._chosen(_ROWS_IN_FULL, fill=True)
+        lines = self.heading
+        if rows:
+            header, *numbers = text.table(
+                [["x", "true", *self._names()], *map(self._numbers, rows)]
+            )
+            lines += ["", *header]
+            for row, first_lines in zip(rows, numbers, strict=True):
+                lines += first_lines + self._explanation(row)
+            if left_out := len(self.rows) - len(rows):
+                lines.append(f"  and {plural(left_out, 'milder finding')} (--all prints them)")
+            lines.append("")
+        for side in self.sides:
+            lines += paragraph("  ran     ", str(side.provenance))
+        for side in self.sides:
+            notes = [f"{note.replace('_', ' ')} ({count:,})" for note, count in side.notes.items()]
+            lines += paragraph("  notes   ", f"{side.backend}: {', '.join(notes)}" if notes else "")
+        return lines + (self._repeat(rows[0], results) if rows else [])
+
+    def overview_rows(self) -> list[list[str]]:
+        """x, truth, output, errors and remark for the worst finding of each symptom."""
+        several = len({row.side for row in self.rows}) > 1
+        return [
+            [
+                *self._numbers(Row(0, row.finding, (row.finding.worst,))),
+                *text.error_texts(row.finding.worst),
+                f"{self._names()[row.side]}: " * several + row.finding.worst.remark,
+            ]
+            for row in self._chosen(_ROWS_IN_OVERVIEW, fill=False)
+        ]
+
+    def _chosen(self, most: int, *, fill: bool) -> list[Row]:
+        """The worst of each kind comes first, so that many of one kind cannot crowd out another."""
+        first: dict[tuple[int, str], int] = {}
+        for index, row in enumerate(self.rows):
+            first.setdefault((row.side, row.finding.symptom), index)
+        wanted = dict.fromkeys([*first.values(), *(range(len(self.rows)) if fill else ())])
+        return [self.rows[index] for index in sorted(list(wanted)[:most])]
+
+    def _names(self) -> list[str]:
+        """Column headings that tell the sides apart."""
+        for names in ([s.backend for s in self.sides], [s.label for s in self.sides]):
+            if len(set(names)) == len(names) and max(map(len, names)) <= _WIDEST_HEADING:
+                return names
+        return ["first", "second"] if len(self.sides) == 2 else ["got"]
+
+    def _numbers(self, row: Row) -> list[str]:
+        worst, digits = row.finding.worst, text.digits_for(*row.points)
+        outputs = [f"{point.got:.{digits}g}" for point in row.points]
+        return [text.x_text(worst.x, self.cell), text.truth_text(worst.truth, digits), *outputs]
+
+    def _explanation(self, row: Row) -> list[str]:
+        finding = row.finding
+        ulp, absolute = text.error_texts(finding.worst)
+        who = f"{self._names()[row.side]} " if len(self.sides) > 1 else ""
+        size = "" if ulp == "-" else f" by {ulp} ULP ({absolute})"
+        standing = f"{finding.standing}: " if finding.standing else ""
+        lines = [
+            f"{standing}{who}{finding.grade}{size}: {finding.worst.remark}",
+            f"{plural(finding.count, 'input')} {text.region_text(finding.region, self.cell)}",
+            f"baseline: {finding.reason}" if finding.reason else "",
+        ]
+        return flat(paragraph("      ", line) for line in lines)
+
+    def _repeat(self, row: Row, results: Results) -> list[str]:
+        cell = self.cell
+        words = ["parity", "eval", cell.activation, text.x_text(row.finding.worst.x, cell)]
+        words += flat(("-b", side.backend) for side in self.sides)
+        words += ["-d", cell.dtype] if cell.dtype != "float32" else []
+        words += ["--direction", cell.direction] if cell.direction != "forward" else []
+        if any(side.provenance.in_process for side in self.sides):
+            return []  # a function passed from Python has no name on the command line
+        return text.command("  repeat  ", [*words, *results.rule])

@@ -1,0 +1,129 @@
+"""Strict JSON. Floats that must be exact, or may be infinite, are strings for `float()`."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from parity.backend import Provenance
+from parity.results import Comparison, Finding, Inventory, Point, Result, Results, Value
+
+FORMAT = 1
+
+
+def render(results: Results) -> str:
+    body: dict[str, Any] = {"exit_status": results.exit_status, "remarks": results.remarks}
+    if results.command == "eval":
+        body["values"] = [_value(value) for value in results.values]
+    else:
+        body["results"] = [_result(result) for result in results.results]
+    if results.command == "compare":
+        body["comparisons"] = [_comparison(comparison) for comparison in results.comparisons]
+    return _dump(body)
+
+
+def render_inventory(inventory: Inventory) -> str:
+    backends = [
+        {
+            "name": backend.name,
+            "summary": backend.summary,
+            "options": backend.options,
+            "status": backend.status,
+            "detail": backend.detail,
+            "kernels": [
+                {**asdict(cell), "ran": _ran(ran)} for cell, ran in backend.kernels.items()
+            ],
+        }
+        for backend in inventory.backends
+    ]
+    return _dump({"activations": list(map(asdict, inventory.activations)), "backends": backends})
+
+
+def _dump(body: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, **body}, indent=1, allow_nan=False)
+
+
+def _result(result: Result) -> dict[str, Any]:
+    return {
+        "backend": result.backend,
+        "label": result.label,
+        **asdict(result.cell),
+        "status": result.status,
+        "reason": result.reason or None,
+        "inputs": result.inputs,
+        "max_ulp": result.max_ulp,
+        "worst": _point(result.worst) if result.worst else None,
+        "findings": [_finding(finding) for finding in result.findings],
+        "notes": result.notes,
+        "ran": _ran(result.provenance),
+        "lost": result.lost,
+        "stale": [
+            {
+                **asdict(entry),
+                "region": list(map(repr, entry.region)),
+                "witness": repr(entry.witness),
+            }
+            for entry in result.stale
+        ],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "region": list(map(repr, finding.region)),
+        "count": finding.count,
+        **_point(finding.worst),
+        "symptom": finding.symptom,
+        "cause": finding.cause,
+        "standing": finding.standing,
+        "reason": finding.reason or None,
+    }
+
+
+def _point(point: Point) -> dict[str, Any]:
+    return {
+        "grade": point.grade,
+        "x": repr(point.x),
+        "got": repr(point.got),
+        "truth": point.truth,
+        "ulp": point.ulp if math.isfinite(point.ulp) else None,
+        "abs_error": point.absolute if math.isfinite(point.absolute) else None,
+        "remark": point.remark or None,
+    }
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    return {
+        **asdict(comparison.cell),
+        "verdict": comparison.verdict,
+        "blame": comparison.blame,
+        "both_off": comparison.both_off,
+        "mismatches": [
+            {
+                "backend": comparison.sides[m.side].backend,
+                **_finding(m.finding),
+                "other": _point(m.other),
+            }
+            for m in comparison.mismatches
+        ],
+    }
+
+
+def _value(value: Value) -> dict[str, Any]:
+    ungraded = {"grade": value.status, "x": repr(value.x), "truth": value.truth}
+    ungraded_nulls = dict.fromkeys(("got", "ulp", "abs_error", "remark"))
+    return {
+        "backend": value.backend,
+        **asdict(value.cell),
+        **(_point(value.point) if value.point else {**ungraded, **ungraded_nulls}),
+        "reason": value.reason or None,
+        "ran": _ran(value.provenance),
+    }
+
+
+def _ran(provenance: Provenance) -> dict[str, Any] | None:
+    names = ("library", "version", "kernel", "target", "details")
+    fields = {name: getattr(provenance, name) for name in names}
+    return fields if provenance.library else None

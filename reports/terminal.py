@@ -1,0 +1,198 @@
+"""The report for a terminal: the verdict first, then the evidence."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from parity.results import (
+    ERROR,
+    FIXED,
+    GRADES,
+    KNOWN,
+    NEW,
+    NOT_RERUN,
+    NOT_RUN,
+    UNSUPPORTED,
+    WORSE,
+    Cell,
+    Finding,
+    Result,
+    Results,
+    Value,
+)
+
+from . import text
+from .blocks import Block
+from .text import flat, paragraph
+
+_MOST_IN_FULL = 4
+_VERDICTS = {
+    "check": ("PASS", "FAIL", "UNANSWERED"),
+    "eval": ("PASS", "FAIL", "UNANSWERED"),
+    "compare": ("MATCH", "MISMATCH", "UNANSWERED"),
+}
+
+
+def render(results: Results, everything: bool = False) -> str:
+    if results.command == "eval":
+        sections = [_headline(results), *_values(results.values)]
+    else:
+        blocks = _blocks(results, everything)
+        # Where there is one cell and nothing to add, its heading is the verdict.
+        alone = len(results.comparisons or results.results) == 1 and len(blocks) == 1
+        plain = not results.baseline and results.exit_status == bool(blocks and blocks[0].rows)
+        sections = [
+            [] if alone and plain else _headline(results),
+            *_evidence(blocks, results, everything),
+            _stale(results),
+        ]
+    sections += [_ungraded(results), flat(paragraph("note  ", line) for line in results.remarks)]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _headline(results: Results) -> list[str]:
+    verdict = _VERDICTS[results.command][results.exit_status]
+    if results.command == "compare":
+        verdicts = Counter(comparison.verdict for comparison in results.comparisons)
+        blamed = Counter(name for comparison in results.comparisons for name in comparison.blame)
+        if verdict == "MATCH" and verdicts["mismatch"]:
+            verdict = "PASS"
+        words = ("mismatch", "match", "not_compared")
+        counts = [f"{verdicts[word]} {word.replace('_', ' ')}" for word in words if verdicts[word]]
+        first, second = results.comparisons[0].sides
+        parts = [f"{first.backend} and {second.backend}: {', '.join(counts)}"]
+        parts += [f"{name} is at fault in {count}" for name, count in blamed.most_common()]
+    else:
+        statuses: dict[str, Counter[str]] = defaultdict(Counter)
+        for item in results.results or results.values:
+            statuses[item.backend][item.status] += 1
+        order = (ERROR, NOT_RUN, *GRADES[::-1], UNSUPPORTED)
+        parts = [
+            f"{name}: {', '.join(f'{counts[status]} {status}' for status in order if counts[status])}"
+            for name, counts in statuses.items()
+        ]
+    if results.baseline:
+        parts.append(f"against {results.baseline}: {_standings(results)}")
+    if results.fail_on != GRADES[1]:
+        parts.append(f"only {results.fail_on} fails")
+    return paragraph(f"{verdict}  ", "; ".join(parts))
+
+
+def _standings(results: Results) -> str:
+    counts = Counter(finding.standing for finding in results.findings)
+    counts.update(entry.standing for result in results.results for entry in result.stale)
+    counts["no longer graded"] = sum(result.lost for result in results.results)
+    order = (NEW, WORSE, "no longer graded", FIXED, KNOWN, NOT_RERUN)
+    return ", ".join(f"{counts[word]} {word}" for word in order if counts[word]) or "no findings"
+
+
+def _blocks(results: Results, everything: bool) -> list[Block]:
+    """A block for each graded cell, the gravest first."""
+
+    def shown(findings: Sequence[Finding]) -> list[Finding]:
+        return [finding for finding in findings if everything or finding.standing != KNOWN]
+
+    if results.command == "compare":
+        blocks = [
+            Block.of_comparison(c, shown([m.finding for m in c.mismatches]))
+            for c in results.comparisons
+            if c.verdict != "not_compared"
+        ]
+    else:
+        blocks = [Block.of_result(r, shown(r.findings)) for r in results.results if r.graded]
+    return sorted(blocks, key=lambda b: b.rows[0].finding.urgency if b.rows else (), reverse=True)
+
+
+def _evidence(blocks: list[Block], results: Results, everything: bool) -> list[list[str]]:
+    failing = [block for block in blocks if block.rows]
+    if everything or len(blocks) <= _MOST_IN_FULL:
+        return [block.in_full(results, everything) for block in blocks]
+    if len(failing) <= _MOST_IN_FULL:
+        sections = [block.in_full(results, everything) for block in failing]
+    else:
+        sections = _overview(failing)
+
+    quiet: dict[str, list[Cell]] = defaultdict(list)
+    for block in blocks[len(failing) :]:
+        if results.command == "check":
+            quiet[f"{block.verdict.lower()} on {block.sides[0].backend}"].append(block.cell)
+        elif block.verdict == "MATCH":
+            quiet[block.statement.partition(" at ")[0]].append(block.cell)
+    lines = flat(paragraph("  ", f"{what}: {_cells(cells)}") for what, cells in quiet.items())
+    ran = {(side.backend, side.provenance.in_brief): None for b in blocks for side in b.sides}
+    lines += flat(paragraph("  ran  ", f"{backend}: {library}") for backend, library in ran)
+    return [*sections, lines]
+
+
+def _overview(blocks: list[Block]) -> list[list[str]]:
+    """A few rows for each block. Each type has its own columns, since its numbers are as long."""
+    sections = []
+    for dtype in dict.fromkeys(block.cell.dtype for block in blocks):
+        rows = [(b, b.overview_rows()) for b in blocks if b.cell.dtype == dtype]
+        header = ["x", "true", "got", "ULP", "abs", ""]
+        laid_out = iter(text.table([header, *(row for _, own in rows for row in own)]))
+        lines = next(laid_out)
+        for block, own in rows:
+            lines += block.heading + flat(next(laid_out) for _ in own)
+        sections.append(lines)
+    return [*sections, ["  Narrow the run with -a NAME, or add --all, for each finding in full."]]
+
+
+def _stale(results: Results) -> list[str]:
+    return flat(
+        paragraph(
+            "FIXED  ",
+            f"{result.cell}: {result.backend} no longer shows {entry.symptom} "
+            f"{text.region_text(entry.region, result.cell)}",
+        )
+        for result in results.results
+        for entry in result.stale
+        if entry.standing == FIXED
+    )
+
+
+def _ungraded(results: Results) -> list[str]:
+    """Each reason once, with the cells that it holds for."""
+    groups: dict[tuple[str, str, str, bool], list[Cell]] = defaultdict(list)
+    for item in results.results or results.values:
+        if item.status not in GRADES:
+            lost = isinstance(item, Result) and item.lost
+            groups[item.status, item.backend, item.reason, lost].append(item.cell)
+    lines = []
+    for (status, backend, reason, lost), cells in sorted(groups.items()):
+        lines += paragraph(f"{status.upper()}  ", f"{backend}: {reason}")
+        if status != NOT_RUN:
+            lines += paragraph("      ", _cells(cells) + ", which the baseline had graded" * lost)
+    return lines
+
+
+def _cells(cells: Sequence[Cell]) -> str:
+    """Cells in few words: activations that share their types and directions stand together."""
+    places: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for cell in sorted(set(cells)):
+        places[cell.activation][cell.dtype].append(cell.direction)
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, types in places.items():
+        names[", ".join(f"{dtype} {' and '.join(ways)}" for dtype, ways in types.items())] += [name]
+    return "; ".join(f"{' '.join(group)} ({where})" for where, group in names.items())
+
+
+def _values(values: Sequence[Value]) -> list[list[str]]:
+    sections = []
+    for cell, group in groupby([value for value in values if value.point], lambda v: v.cell):
+        own = list(group)
+        rows = [["x", "true", "backend", "got", "ULP", "abs", "grade", ""]]
+        for value in own:
+            assert value.point is not None
+            point = value.point
+            digits = max(text.digits_for(point), 17 if cell.dtype == "float64" else 7)
+            numbers = text.x_text(value.x, cell), text.truth_text(point.truth, digits)
+            got, errors = f"{point.got:.{digits}g}", text.error_texts(point)
+            rows.append([*numbers, value.backend, got, *errors, point.grade, point.remark])
+        ran = flat(
+            paragraph("  ran  ", line) for line in dict.fromkeys(str(v.provenance) for v in own)
+        )
+        sections.append([str(cell), *flat(text.table(rows)), "", *ran])
+    return sections

@@ -1,0 +1,108 @@
+"""Numbers, tables and paragraphs for a terminal of 100 columns."""
+
+from __future__ import annotations
+
+import math
+import shlex
+import textwrap
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+from parity.floats import TYPES
+from parity.results import Cell, Point
+
+WIDTH = 100
+_LONGEST_EXPONENT = 5
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelled out, so that they stay text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def x_text(x: float, cell: Cell) -> str:
+    """Enough digits to name this input exactly."""
+    return TYPES[cell.dtype].text(x)
+
+
+def region_text(region: tuple[float, float], cell: Cell) -> str:
+    low, high = (x_text(end, cell) for end in region)
+    return f"at {low}" if low == high else f"from {low} to {high}"
+
+
+def digits_for(*points: Point) -> int:
+    """Seven digits, or as many more as it takes for an error to show."""
+    needed = [
+        2 + math.ceil(math.log10(abs(point.got)) - math.log10(point.absolute))
+        for point in points
+        if point.grade != "accurate" and point.got and 0 < point.absolute < math.inf
+    ]
+    return min(17, max([7, *needed]))
+
+
+def truth_text(truth: str, digits: int) -> str:
+    """The truth may lie far outside float64's range."""
+    value, (mantissa, _, exponent) = float(truth), truth.partition("e")
+    if not exponent or 1e-300 < abs(value) < math.inf:
+        return f"{value:.{digits}g}"
+    if len(exponent) > _LONGEST_EXPONENT:
+        return f"{'-' * truth.startswith('-')}{'huge' if value else 'tiny'}"
+    return f"{Decimal(mantissa):.{digits}g}e{exponent}"
+
+
+def error_texts(point: Point) -> list[str]:
+    """The error in ULP and as an absolute value."""
+    if math.isinf(point.ulp):
+        return ["-", "-"]
+    ulp = f"{point.ulp:.2f}" if point.ulp < 1000 else f"{point.ulp:.1e}"
+    return [ulp, f"{point.absolute:.2g}"]
+
+
+def paragraph(lead: str, text: str) -> list[str]:
+    """`text` after `lead`, with further lines indented to match."""
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_on_hyphens=False,
+    )
+
+
+def command(lead: str, words: Iterable[str]) -> list[str]:
+    """A shell command, continued over as many lines as it needs."""
+    lines = [lead[:-1]]
+    for word in words:
+        quoted = shlex.quote(printable(word))
+        if len(lines[-1]) + len(quoted) + 3 > WIDTH and len(lines[-1]) > len(lead):
+            lines[-1] += " \\"
+            lines.append(" " * len(lead))
+        lines[-1] += f" {quoted}"
+    return lines
+
+
+def table(rows: Sequence[Sequence[str]], indent: int = 2) -> list[list[str]]:
+    """The lines of each row. Columns that do not fit continue on a further line."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    laid_out = []
+    for row in rows:
+        lines = [" " * indent]
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            room = len(cell) if index == len(widths) - 1 else width
+            if len(lines[-1]) + room > WIDTH and lines[-1].strip():
+                lines.append(" " * (indent + 4))
+            if len(lines[-1]) + len(cell) > WIDTH:
+                lines[-1:] = paragraph(lines[-1], cell)
+            else:
+                lines[-1] += cell.ljust(width + 2)
+        laid_out.append([line.rstrip() for line in lines if line.strip()])
+    return laid_out
+
+
+def flat(groups: Iterable[Iterable[str]]) -> list[str]:
+    return [line for group in groups for line in group]
