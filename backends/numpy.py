@@ -143,7 +143,8 @@ KERNELS: dict[str, tuple[Formula, Formula]] = {
         lambda x, a: np.where(x > 0, 1, a * exp(x)),
     ),
     "celu": (
-        lambda x, a: np.where(x > 0, x, a * expm1(x / a)),
+        # x / a may underflow; that close to zero, a * expm1(x / a) is x.
+        lambda x, a: np.where((x > 0) | (abs(x / a) < 1e-30), x, a * expm1(x / a)),
         lambda x, a: np.where(x > 0, 1, exp(x / a)),
     ),
     "selu": (lambda x: _selu(x, x, expm1(x)), lambda x: _selu(x, 1, exp(x))),
@@ -192,12 +193,10 @@ class Numpy(Backend):
         self.provenance = Provenance("numpy", np.__version__)
 
     def kernel(self, call: Call) -> Kernel:
-        import ml_dtypes
-
         if call.activation not in KERNELS:
             raise Unsupported(f"the reference has no formula for {call.activation}")
         formula = KERNELS[call.activation][call.direction == "gradient"]
-        dtype = np.dtype(ml_dtypes.bfloat16 if call.dtype == "bfloat16" else call.dtype)
+        dtype = call.numpy_type()
         working = np.dtype(np.float64 if call.dtype == "float64" else np.float32)
         inner = working
         # A parameter may lie beyond the working precision's range, or take a product there.

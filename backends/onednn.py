@@ -80,6 +80,9 @@ class OneDnn(Backend):
             raise Unsupported("oneDNN has no such primitive")
         dnnl.require_float32_params(call)
         name, alpha, beta = KERNELS[call.activation](**call.params)
+        if (name, call.dtype) == ("prelu", "float64"):
+            # Its docs leave the type out, yet 3.2 creates the primitive, which then writes nothing.
+            raise Unsupported("oneDNN's prelu has no float64")
         if self._from_dst and name not in dnnl.ALGORITHMS_FROM_DST:
             raise Unsupported("oneDNN has no such primitive that takes its gradient from dst")
         backward = call.direction == "gradient"

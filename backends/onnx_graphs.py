@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from parity.backend import Call, Unsupported
 from parity.floats import TYPES
@@ -57,7 +57,8 @@ class Graph:
         if np.isinf(rounded) or (value and not rounded):
             raise Unsupported(f"a {self._dtype} constant cannot hold {value:g}")
         name = f"c{len(self._constants)}"
-        self._constants.append(numpy_helper.from_array(ftype.pack(rounded), name))
+        bits = ftype.pack(rounded).tobytes()
+        self._constants.append(helper.make_tensor(name, ELEMENT_TYPES[self._dtype], [], bits, True))
         return name
 
 

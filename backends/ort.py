@@ -50,7 +50,7 @@ class Ort(Backend):
             )
 
     def kernel(self, call: Call) -> Kernel:
-        sample = np.zeros(256, "u2" if call.dtype == "bfloat16" else call.dtype)
+        sample = call.zeros()
         reason = f"onnxruntime has no {call.dtype} kernel for it"
         for candidate in call.prepared:
             with tempfile.TemporaryDirectory() as folder:

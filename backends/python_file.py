@@ -41,8 +41,6 @@ class PythonFile(FunctionBackend):
 
 
 def _import(path: Path) -> ModuleType:
-    import ml_dtypes  # noqa: F401  (before the user's folder can shadow it)
-
     sys.path.insert(0, str(path.parent))
     sys.dont_write_bytecode = True  # Cached bytecode misses an edit made within the same second.
     name = "_parity_kernel" if path.stem in sys.modules else path.stem

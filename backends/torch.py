@@ -99,7 +99,7 @@ class Torch(Backend):
                 return np.asarray(result.detach().cpu().view(torch.int16).numpy()).view(np.uint16)
             return np.asarray(result.detach().cpu().numpy())
 
-        sample = np.zeros(256, "u2" if call.dtype == "bfloat16" else call.dtype)
+        sample = call.zeros()
         arguments = (sample, sample) if call.direction == "gradient" else (sample,)
         try:
             provenance = self._first_run(lambda: run(*arguments))

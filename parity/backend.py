@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -36,6 +37,18 @@ class Call:
     direction: str
     prepared: Any = None
     """Whatever `Backend.prepare` returned for this call."""
+
+    def zeros(self) -> Array:
+        """A full vector to try the kernel on."""
+        return np.zeros(256, np.uint16 if self.dtype == "bfloat16" else self.dtype)
+
+    def numpy_type(self) -> np.dtype[Any]:
+        """The type to view an Array as, to compute with it. bfloat16 needs ml_dtypes."""
+        if self.dtype != "bfloat16":
+            return np.dtype(self.dtype)
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -24,6 +23,7 @@ class FloatType:
 
     name: str
     dtype: np.dtype[Any]
+    """How it is stored. numpy has no bfloat16, and ml_dtypes is slow to import, so that is bits."""
     precision: int
     min_exponent: int
 
@@ -50,7 +50,7 @@ class FloatType:
         return spacing
 
     def round(self, values: ArrayLike) -> Floats:
-        """Round once, to nearest and even. (A cast to bfloat16 rounds twice, through float32.)"""
+        """Round once, to nearest and even."""
         ulp = self.ulp(values)
         with np.errstate(all="ignore"):
             rounded = np.rint(np.asarray(values, np.float64) / ulp) * ulp
@@ -70,12 +70,16 @@ class FloatType:
     def pack(self, values: ArrayLike) -> NDArray[Any]:
         """Values that this type holds exactly, as an array of it."""
         with np.errstate(invalid="ignore"):
-            return np.asarray(values, np.float64).astype(self.dtype)
+            if self.dtype.kind == "f":
+                return np.asarray(values, np.float64).astype(self.dtype)
+            return np.asarray(np.asarray(values, np.float32).view(np.uint32) >> 16, np.uint16)
 
     def unpack(self, raw: NDArray[Any]) -> Floats:
         """An array of this type, or of its bits, as float64."""
         with np.errstate(invalid="ignore"):
-            return raw.view(self.dtype).astype(np.float64)
+            if self.dtype.kind == "f":
+                return raw.view(self.dtype).astype(np.float64)
+            return np.asarray(raw.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
 
     def rank(self, values: ArrayLike) -> NDArray[np.int64]:
         """How many floats each value lies above zero."""
@@ -105,7 +109,7 @@ class FloatType:
 
 
 FLOAT16 = FloatType("float16", np.dtype(np.float16), 11, -14)
-BFLOAT16 = FloatType("bfloat16", np.dtype(ml_dtypes.bfloat16), 8, -126)
+BFLOAT16 = FloatType("bfloat16", np.dtype(np.uint16), 8, -126)
 FLOAT32 = FloatType("float32", np.dtype(np.float32), 24, -126)
 FLOAT64 = FloatType("float64", np.dtype(np.float64), 53, -1022)
 TYPES = {ftype.name: ftype for ftype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}

@@ -76,7 +76,7 @@ def _numbers(lines: list[str], path: Path) -> list[float]:
 
 
 def _checked(array: NDArray[Any], name: str) -> Inputs:
-    if array.dtype.kind not in "fiu" and array.dtype != BFLOAT16.dtype:
+    if array.dtype.kind not in "fiu" and array.dtype.name != BFLOAT16.name:
         raise UsageError(f"{name} holds {array.dtype}, not real numbers")
     if not array.size:
         raise UsageError(f"{name} holds no numbers")

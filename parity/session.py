@@ -100,9 +100,9 @@ class Session(ExitStack):
     def _outcomes(self, rule: Rule, x: NDArray[Any], length: int) -> list[Outcome]:
         params = {name: float(value) for name, value in rule.case.values}
         call = Call(rule.case.activation.name, params, rule.ftype.name, rule.direction)
-        tensors = {"x": x, "dy": np.ones_like(x)} if rule.direction == "gradient" else {"x": x}
-        if rule.ftype.name == "bfloat16":
-            tensors = {name: array.view(np.uint16) for name, array in tensors.items()}
+        tensors = {"x": x}
+        if rule.direction == "gradient":
+            tensors["dy"] = np.full_like(x, rule.ftype.pack(1.0))
         for runner in self._runners:
             runner.submit(call, tensors, length)
         outcomes = [runner.collect() for runner in self._runners]

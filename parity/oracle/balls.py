@@ -70,11 +70,9 @@ class Evaluator:
     def __exit__(self, *exception: object) -> None:
         ctx.prec = self._outer_precision
 
-    def balls(self, formula: Formula, x: arb, most: int = PRECISIONS[-1]) -> Iterator[arb]:
-        """Ever smaller balls that hold formula(x), at up to `most` bits."""
+    def balls(self, formula: Formula, x: arb, enough: int = PRECISIONS[-1]) -> Iterator[arb]:
+        """Ever smaller balls that hold formula(x), until one has had `enough` bits."""
         for precision in PRECISIONS:
-            if precision > most:
-                return
             ctx.prec = precision
             if precision not in self._rungs:
                 exact = {k: arb(fmpq(v.numerator, v.denominator)) for k, v in self._case.values}
@@ -84,6 +82,8 @@ class Evaluator:
                 yield arb(formula(math, x, params))
             except _Undecided:
                 continue
+            if precision >= enough:
+                return
 
     def tight(self, formula: Formula, x: arb) -> arb:
         """A ball around formula(x) that is good to TIGHT_BITS."""

@@ -128,7 +128,7 @@ def _true_ulp(
     formula, ends = case.formula(direction), case.range(direction, FLOAT64)
 
     def is_below(at: int) -> bool:
-        for ball in evaluator.balls(formula, arb(float(x[at])), most=2560):
+        for ball in evaluator.balls(formula, arb(float(x[at])), enough=2560):
             gap = abs(ball) - abs(float(power[at]))
             if gap < 0 or gap >= 0:
                 return bool(gap < 0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy import special
 
 from ..activation import Case, Params, Real
 from ..floats import Floats, FloatType
@@ -36,6 +35,8 @@ class _Arrays:
         return np.tanh(x)
 
     def erfc(self, x: Real) -> Real:
+        from scipy import special  # slow to import, and only gelu needs it
+
         return special.erfc(x)
 
     def if_positive(self, test: Real, then: Real, otherwise: Real) -> Real:

@@ -24,10 +24,7 @@ class FunctionBackend(Backend):
         self.provenance = Provenance("a Python function on numpy", np.__version__)
 
     def kernel(self, call: Call) -> Kernel:
-        import ml_dtypes
-
-        dtype = ml_dtypes.bfloat16 if call.dtype == "bfloat16" else call.dtype
-        gradient = self._gradient
+        dtype, gradient = call.numpy_type(), self._gradient
 
         def forward(x: Array) -> Array:
             return like(x.view(dtype), self._function(x.view(dtype).copy())).view(x.dtype)

@@ -1,0 +1,97 @@
+"""Which kernels each backend has, and that each is wired to the right function."""
+
+import mp_reference
+import pytest
+
+import parity
+
+ALL = set(mp_reference.FORMULAS)
+BOTH, FORWARD = ("forward", "gradient"), ("forward",)
+
+
+def names(text):
+    return set(text.split())
+
+
+ONEDNN = ALL - names(
+    "thresholded_relu squared_relu celu selu squareplus softsign tanhshrink softshrink hardshrink"
+)
+ORT_DNNL = names(
+    "relu leaky_relu squared_relu elu softplus softrelu logsigmoid squareplus exp sigmoid tanh "
+    "tanhshrink silu mish gelu gelu_tanh quick_gelu"
+)
+ORT_FLOAT64 = ALL - names(
+    "thresholded_relu hardsigmoid elu selu softplus softrelu softsign hardswish mish gelu"
+)
+EVERY_TYPE = ("float16", "bfloat16", "float32", "float64")
+
+
+def expected_matrix(backend, target):
+    """The activations of each type, and the directions."""
+    if backend == "onednn":
+        has_half = target in ("avx512_fp16", "avx2_vnni_2")
+        types = (
+            ["float32"] + ["bfloat16"] * (has_half or target == "avx512") + ["float16"] * has_half
+        )
+        return dict.fromkeys(types, ONEDNN), BOTH
+    return {
+        "numpy": (dict.fromkeys(EVERY_TYPE, ALL), BOTH),
+        "torch": (dict.fromkeys(EVERY_TYPE, ALL - {"squareplus"}), BOTH),
+        "torch-cuda": (dict.fromkeys(EVERY_TYPE, ALL - {"squareplus"}), BOTH),
+        "ort": (
+            {"float16": ALL, "bfloat16": {"celu"}, "float32": ALL, "float64": ORT_FLOAT64},
+            FORWARD,
+        ),
+        "ort-dnnl": ({"float32": ORT_DNNL}, FORWARD),
+    }[backend]
+
+
+BACKENDS = ["numpy", "onednn", "ort", "ort-dnnl", "torch", "torch-cuda"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_list_prints_the_pinned_matrix(cli, need, backend):
+    need(backend)
+    (listed,) = cli("list", backend, "--json", "-").json["backends"]
+    assert listed["status"] == "ready"
+    types, directions = expected_matrix(backend, listed["kernels"][0]["ran"]["target"])
+    assert {(k["activation"], k["dtype"], k["direction"]) for k in listed["kernels"]} == {
+        (name, dtype, direction)
+        for dtype in types
+        for name in types[dtype]
+        for direction in directions
+    }
+
+
+WITH_PARAMETERS = names(
+    "leaky_relu:alpha=-0.3 prelu:weight=2 thresholded_relu:theta=-0.7 elu:alpha=0.5 elu:alpha=-2 "
+    "celu:alpha=2 softplus:beta=3 softplus:beta=-0.5 squareplus:b=9 hardsigmoid:alpha=0.2,beta=0.4 "
+    "hardtanh:min=-2,max=0.5 quick_gelu:alpha=0.5 softshrink:lambd=1.1 hardshrink:lambd=1.1"
+)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "onednn:backward=dst"])
+def test_every_kernel_computes_its_own_activation_with_its_own_parameters(need, backend):
+    """At these inputs no library is far off, so `wrong` would be our wiring."""
+    need(backend)
+    x = [-3.5, -2.25, -0.9, -0.2, 0.3, 0.8, 1.7, 4.0, 6.5]
+    found = parity.check(backend, sorted(ALL | WITH_PARAMETERS), inputs=x, fail_on="wrong")
+    assert found.passed, [
+        result.cell for result in found.results if result.status in ("wrong", "error")
+    ]
+    assert any(result.graded and ":" in result.cell.activation for result in found.results)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_parameter_that_a_backend_cannot_hold_is_unsupported(need, backend):
+    need(backend)
+    found = parity.check(backend, "leaky_relu:alpha=1e300", direction="forward", inputs=[-1])
+    assert found.results[0].status == "unsupported"
+
+
+def test_the_matrix_on_a_terminal(cli):
+    lines = cli("list", "numpy", "ort", "-a", "elu").out.splitlines()
+    assert [line.split() for line in lines[:2]] == [
+        ["activation", "numpy", "ort", "parameters"],
+        ["elu", *"GGGG", *"F-F-", "alpha=1"],
+    ]

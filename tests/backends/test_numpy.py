@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import parity
+from parity import UsageError, registry
+from parity.backend import Call
+from parity.floats import TYPES
+from parity_backends.numpy import Numpy
+
+PARAMETERS = [(a.name, key) for a in registry.activations().values() for key in a.params]
+
+
+@pytest.mark.parametrize(("name", "key"), PARAMETERS)
+def test_the_reference_is_accurate_with_zero_negative_and_huge_parameters(name, key):
+    cases = []
+    for value in ("0", "-0.3", "3", "1e30", "-1e30", "1e-30", "1e300", "-1e300", "1e-300"):
+        try:
+            cases.append(registry.find_case(f"{name}:{key}={value}").name)
+        except UsageError:
+            continue
+    sizes = 10.0 ** np.random.default_rng(3).uniform(-2, 2, 40)
+    sizes = np.concatenate([sizes, sizes**20, sizes**150, [0, 0.3, 3, np.inf, np.nan]])
+    parity.assert_accurate("numpy", cases, dtype=list(TYPES), inputs=[*sizes, *-sizes])
+
+
+def test_softrelu_switches_just_above_20_and_takes_its_gradient_from_y():
+    forward, gradient = (
+        Numpy({}).kernel(Call("softrelu", {}, "float64", way)).run
+        for way in ("forward", "gradient")
+    )
+    x = np.array([-30, 1, 20, np.nextafter(20, 21)])
+    y = forward(x)
+    assert y[2] > 20 + 2e-9
+    assert y[3] == x[3]
+    np.testing.assert_array_equal(gradient(x, np.ones(4)), -np.expm1(-y))

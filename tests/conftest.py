@@ -1,0 +1,67 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import parity
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+class Run:
+    """One run of the installed command."""
+
+    def __init__(self, *arguments, cwd=None, **environment):
+        done = subprocess.run(
+            [Path(sys.executable).with_name("parity"), *map(str, arguments)],
+            cwd=cwd,
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        self.status, self.out, self.err = done.returncode, done.stdout, done.stderr
+        assert "Traceback" not in self.err + self.out
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda word: pytest.fail(f"{word} in JSON"))
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs `parity` in an empty folder."""
+    return lambda *arguments, **environment: Run(*arguments, cwd=tmp_path, **environment)
+
+
+@pytest.fixture
+def kernel_file(tmp_path):
+    """Writes a user's kernel file into that folder, and returns its path."""
+
+    def write(source, name="k.py"):
+        (tmp_path / name).write_text("import numpy as np\n" + textwrap.dedent(source))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def need():
+    """Skips unless a backend is present. Those in $PARITY_REQUIRE fail instead."""
+    absent = {}
+
+    def need(backend):
+        if backend not in absent:
+            (result,) = parity.check(backend, "relu", direction="forward", inputs=[1.0]).results
+            absent[backend] = result.status == "not_run" and result.reason
+        if absent[backend]:
+            required = backend in os.environ.get("PARITY_REQUIRE", "").split(",")
+            (pytest.fail if required else pytest.skip)(f"{backend} is absent: {absent[backend]}")
+
+    return need

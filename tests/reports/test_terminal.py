@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import parity
+from parity import registry
+from parity_reports.terminal import render
+
+
+def widest(text):
+    return max(map(len, text.splitlines()))
+
+
+def test_one_cell_begins_with_its_verdict_and_shows_both_errors():
+    def kernel(x):
+        return np.where(x == 2, np.float32(2.5), np.maximum(x, 0))
+
+    lines = render(parity.compare("numpy", kernel, "relu", direction="forward")).splitlines()
+    assert lines[0] == "MISMATCH  relu float32 forward: kernel is wrong, numpy is accurate"
+    assert [line.split() for line in lines[2:4]] == [
+        ["x", "true", "numpy", "kernel"],
+        ["2", "2", "2", "2.5"],
+    ]
+    assert "wrong by 2.1e+06 ULP (0.5)" in lines[4]
+
+
+def test_enough_digits_are_shown_for_the_error_to_be_seen():
+    found = parity.check(lambda x: x + 2.0**-49, "relu", dtype="float64", inputs=[1])
+    assert "1.0000000000000018" in render(found)
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_large_run_fits_100_columns(everything):
+    def a_kernel_with_a_name_that_goes_on_and_on(x):
+        return x * 1.0000000001 - 1e-300
+
+    x = [-np.pi * 1e-300, -np.pi * 1e300, -np.pi, np.nan, np.inf]
+    found = parity.compare(
+        "numpy",
+        a_kernel_with_a_name_that_goes_on_and_on,
+        list(registry.activations()),
+        dtype=["float64", "bfloat16"],
+        inputs=x,
+    )
+    assert widest(render(found, everything)) <= 100
+
+
+def test_a_kernels_words_stay_text():
+    def kernel(x):
+        raise ValueError("\x1b[2J\x07PASS")
+
+    text = render(parity.check(kernel, "relu"))
+    assert r"\x1b[2J\x07PASS" in text
+    assert text.startswith("UNANSWERED")
+
+
+def test_known_findings_are_counted_and_new_ones_shown(tmp_path):
+    def faulty_at(*places):
+        return lambda x: np.where(np.isin(x, places), 99, np.maximum(x, 0))
+
+    parity.check(faulty_at(3, 12), "relu", save_baseline=tmp_path / "b")
+    text = " ".join(render(parity.check(faulty_at(3, 7), "relu", baseline=tmp_path / "b")).split())
+    assert "1 NEW, 1 FIXED, 1 KNOWN" in text
+    assert "1 input at 7" in text
+    assert "1 input at 3" not in text
