@@ -13,20 +13,27 @@ from typing import Any
 import numpy as np
 
 from parity.backend import Absent, Array, Backend, Call, Kernel, Launch, Provenance, Unsupported
+from parity.errors import unknown
 
 from .host import PYTHON_OPTION, cpu_target, launch_python
 
+DOMAIN_OPTION = {"domain": "whose GELU operators to try first: ai.onnx or com.microsoft"}
+
+_DOMAINS = ("ai.onnx", "com.microsoft")
 _BFLOAT16 = 16  # in ONNX's TensorProto.DataType
 _FATAL = 4
 
 
 class Ort(Backend):
     summary = "onnxruntime's CPU provider"
-    options = PYTHON_OPTION
+    options = {**PYTHON_OPTION, **DOMAIN_OPTION}  # noqa: RUF012
     provider = "CPUExecutionProvider"
+    domain = "ai.onnx"
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
+        if options.get("domain", cls.domain) not in _DOMAINS:
+            raise unknown("domain", options["domain"], _DOMAINS)
         return launch_python(options)
 
     @classmethod
@@ -43,6 +50,7 @@ class Ort(Backend):
         onnxruntime.set_default_logger_severity(_FATAL)
         onnxruntime.disable_telemetry_events()
         self._ort = onnxruntime
+        self._contrib_first = options.get("domain", self.domain) == "com.microsoft"
         self.provenance = Provenance("onnxruntime", onnxruntime.__version__, target=cpu_target())
         if self.provider not in onnxruntime.get_available_providers():
             raise Absent(
@@ -52,7 +60,7 @@ class Ort(Backend):
     def kernel(self, call: Call) -> Kernel:
         sample = call.zeros()
         reason = f"onnxruntime has no {call.dtype} kernel for it"
-        for candidate in call.prepared:
+        for candidate in sorted(call.prepared, key=self._is_second_choice):
             with tempfile.TemporaryDirectory() as folder:
                 session = self._load(base64.b64decode(candidate["model"]), folder)
                 if session is None:
@@ -67,6 +75,9 @@ class Ort(Backend):
             others = {node["op_name"] for node in nodes if node["provider"] != self.provider}
             reason = f"{self.provider} leaves {', '.join(sorted(others))} to the CPU provider"
         raise Unsupported(reason)
+
+    def _is_second_choice(self, candidate: Mapping[str, Any]) -> bool:
+        return self._contrib_first and not candidate["operators"][0].startswith("com.microsoft")
 
     def _ready(self, kernel: Kernel, sample: Array) -> Kernel:
         """A last look at a kernel whose nodes all ran on the provider."""

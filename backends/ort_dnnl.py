@@ -10,8 +10,8 @@ from pathlib import Path
 from parity.backend import Absent, Array, Failed, Kernel, Launch
 
 from . import debian, dnnl
-from .host import launch_python, plain_target, target_of
-from .ort import Ort
+from .host import plain_target, target_of
+from .ort import DOMAIN_OPTION, Ort
 
 _LIBRARY_VARIABLE = "PARITY_WORKER_LIBDNNL"  # a foreign interpreter cannot find the library itself
 
@@ -21,8 +21,11 @@ class OrtDnnl(Ort):
     options = {  # noqa: RUF012
         "python": "an interpreter whose onnxruntime has the DNNL provider",
         **dnnl.LIB_OPTION,
+        **DOMAIN_OPTION,
     }
     provider = "DnnlExecutionProvider"
+    # The provider ignores the `approximate` of ai.onnx's Gelu; only FastGelu reaches the tanh form.
+    domain = "com.microsoft"
 
     @classmethod
     def set_up(cls) -> Path:
@@ -31,7 +34,7 @@ class OrtDnnl(Ort):
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         library = dnnl.find_library(options)
-        launch = launch_python(options)
+        launch = super().launch(options)
         if "python" not in options:
             if not debian.is_unpacked():
                 raise Absent(

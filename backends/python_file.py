@@ -6,11 +6,14 @@ import importlib.util
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 from parity.errors import UsageError, unknown
 from parity.running.function import Function, FunctionBackend
+
+from .host import cpu_target
 
 _FORM = re.compile(r"(?P<file>.+\.py)(?::(?P<rest>[^/]*))?", re.DOTALL)
 _FUNCTIONS = re.compile(r"\s*(?P<function>\w+)\s*(?:,\s*grad\s*=\s*(?P<grad>\w+)\s*)?")
@@ -38,6 +41,7 @@ class PythonFile(FunctionBackend):
         module = _import(path)
         gradient = _function(module, options["grad"], path) if "grad" in options else None
         super().__init__(_function(module, options["function"], path), gradient)
+        self.provenance = replace(self.provenance, target=cpu_target())
 
 
 def _import(path: Path) -> ModuleType:

@@ -57,7 +57,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
 _WRITTEN_OUT = {"squared_relu": "relu(x).square()", "quick_gelu": "x * sigmoid(alpha * x)"}
 
 # torch's words for a type that a kernel lacks, and for a parameter that a type cannot hold.
-_REFUSAL = re.compile(r"not implemented for|without overflow|lambda must be in range")
+_REFUSAL = re.compile(
+    r"not implemented for|does not support|without overflow|lambda must be in range"
+)
 
 
 class Torch(Backend):
@@ -77,6 +79,9 @@ class Torch(Backend):
         self._torch: Any = torch
         self._device = torch.device("cpu")
         target = target_of(torch.backends.cpu.get_cpu_capability()) or plain_target()
+        self._aten_target = target
+        if target == "avx2" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            target = "avx2_vnni_2"  # where its oneDNN has 16-bit gelu, but refuses the gradient
         self.provenance = Provenance("torch", str(torch.__version__), target=target)
 
     def kernel(self, call: Call) -> Kernel:
@@ -112,7 +117,8 @@ class Torch(Backend):
             details += (f"no single function, so written as {_WRITTEN_OUT[call.activation]}",)
         if call.direction == "gradient":
             details += ("autograd",)
-        return Kernel(run, replace(provenance, details=details))
+        portable = call.activation != "gelu" or sample.itemsize > 2 or call.direction == "forward"
+        return Kernel(run, replace(provenance, details=details, portable=portable))
 
     def _first_run(self, run: Callable[[], Array]) -> Provenance:
         """Run once, to learn whether ATen does the work or hands it to torch's own oneDNN."""
@@ -124,8 +130,8 @@ class Torch(Backend):
         else:
             run()
         if not ran:
-            return replace(self.provenance, kernel="ATen")
-        target = target_of(ran[-1]) or self.provenance.target
+            return replace(self.provenance, kernel="ATen", target=self._aten_target)
+        target = target_of(ran[-1]) or self._aten_target
         return replace(self.provenance, kernel=f"its own oneDNN {ran[-1]}", target=target)
 
     def _finish(self) -> None:

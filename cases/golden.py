@@ -112,7 +112,8 @@ def _noise(keys: NDArray[np.int64]) -> Floats:
     """A fixed number in [0, 1) for each integer, by multiplicative hashing."""
     mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (mixed >> np.uint64(11)).astype(np.float64) * 2.0**-53
+    noise: Floats = (mixed >> np.uint64(11)).astype(np.float64) * 2.0**-53
+    return noise
 
 
 def _nans(ftype: FloatType) -> NDArray[Any]:

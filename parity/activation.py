@@ -127,7 +127,8 @@ class Case:
 
     @property
     def scale(self) -> Fraction:
-        return Fraction(self._fact(self.activation.scale))
+        scale = self.activation.scale
+        return Fraction(scale(self.params) if callable(scale) else scale)
 
     def formula(self, direction: str) -> Formula:
         return self.activation.value if direction == "forward" else self.activation.gradient
@@ -158,7 +159,7 @@ class Case:
 
 def _parameter(name: str, text: str) -> Fraction:
     number = read_number(text)
-    if number != 0 and not FLOAT64.smallest <= abs(number) <= FLOAT64.largest:
+    if number != 0 and not FLOAT64.smallest <= max(number, -number) <= FLOAT64.largest:
         raise UsageError(f"{name}={text}: a parameter must be finite and within float64's range")
     return Fraction(number)
 

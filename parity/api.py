@@ -92,7 +92,10 @@ def evaluate(
         for rule in plan.rules:
             for text, number in zip(numbers, exact, strict=True):
                 x = rule.ftype.read(text)
-                if isinstance(number, Fraction) and x != number:
+                if isinstance(number, Fraction) and number not in (
+                    x,
+                    read_number(rule.ftype.text(x)),
+                ):
                     remarks.append(f"{text.strip()} is {x!r} in {rule.ftype.name}")
                 values += session.evaluate(rule, x, length)
     return plan.conclude("eval", values=values, remarks=dict.fromkeys(remarks))
@@ -107,5 +110,5 @@ def _with_gradient(
         return [(backend, grad)]
     is_pair = isinstance(backend, tuple) and len(backend) == 2 and callable(backend[0])
     if isinstance(backend, list | tuple) and not is_pair:
-        return list(backend)  # type: ignore[arg-type]
+        return list(backend)
     return [backend]  # type: ignore[list-item]

@@ -48,7 +48,8 @@ class Call:
             return np.dtype(self.dtype)
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
 
 
 @dataclass(frozen=True)

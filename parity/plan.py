@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,7 +25,6 @@ DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
 
 PathLike = str | os.PathLike[str]
-T = TypeVar("T")
 
 
 class Options(TypedDict, total=False):
@@ -57,7 +56,7 @@ class Plan:
         self.specs = [read_spec(backend) for backend in backends]
         if not self.specs:
             raise UsageError("name at least one backend")
-        names = listed(activations)
+        names = _listed(activations)
         for spec in self.specs:
             if not names and not spec.backend.catalogued:
                 raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
@@ -65,7 +64,7 @@ class Plan:
         self._tolerance = Tolerance(options.get("ulps"), options.get("rtol"), options.get("atol"))
         direction = options.get("direction")
         cases = dict.fromkeys(map(registry.find_case, names or registry.activations()))
-        self._types = dict.fromkeys(map(float_type, listed(options.get("dtype")) or ["float32"]))
+        self._types = dict.fromkeys(map(float_type, _listed(options.get("dtype")) or ["float32"]))
         self.rules = [
             Rule(case, ftype, one, self._tolerance)
             for case in cases
@@ -132,11 +131,11 @@ class Plan:
         return self._baseline or baseline.Baseline()
 
 
-def listed(given: T | Iterable[T] | None) -> list[T]:
+def _listed(given: object) -> list[Any]:
     """One thing, or several, as a list."""
     if isinstance(given, Iterable) and not isinstance(given, str):
         return list(given)
-    return [] if given is None else [given]  # type: ignore[list-item]
+    return [] if given is None else [given]
 
 
 def _choice(kind: str, given: str, known: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 from parity.results import (
     ERROR,
@@ -59,20 +60,16 @@ def _headline(results: Results) -> list[str]:
         blamed = Counter(name for comparison in results.comparisons for name in comparison.blame)
         if verdict == "MATCH" and verdicts["mismatch"]:
             verdict = "PASS"
-        words = ("mismatch", "match", "not_compared")
-        counts = [f"{verdicts[word]} {word.replace('_', ' ')}" for word in words if verdicts[word]]
+        counts = _counted(verdicts, ("mismatch", "match", "not_compared")).replace("_", " ")
         first, second = results.comparisons[0].sides
-        parts = [f"{first.backend} and {second.backend}: {', '.join(counts)}"]
+        parts = [f"{first.backend} and {second.backend}: {counts}"]
         parts += [f"{name} is at fault in {count}" for name, count in blamed.most_common()]
     else:
         statuses: dict[str, Counter[str]] = defaultdict(Counter)
         for item in results.results or results.values:
             statuses[item.backend][item.status] += 1
         order = (ERROR, NOT_RUN, *GRADES[::-1], UNSUPPORTED)
-        parts = [
-            f"{name}: {', '.join(f'{counts[status]} {status}' for status in order if counts[status])}"
-            for name, counts in statuses.items()
-        ]
+        parts = [f"{name}: {_counted(counts, order)}" for name, counts in statuses.items()]
     if results.baseline:
         parts.append(f"against {results.baseline}: {_standings(results)}")
     if results.fail_on != GRADES[1]:
@@ -85,7 +82,11 @@ def _standings(results: Results) -> str:
     counts.update(entry.standing for result in results.results for entry in result.stale)
     counts["no longer graded"] = sum(result.lost for result in results.results)
     order = (NEW, WORSE, "no longer graded", FIXED, KNOWN, NOT_RERUN)
-    return ", ".join(f"{counts[word]} {word}" for word in order if counts[word]) or "no findings"
+    return _counted(counts, order) or "no findings"
+
+
+def _counted(counts: Counter[Any], order: Sequence[str]) -> str:
+    return ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
 
 
 def _blocks(results: Results, everything: bool) -> list[Block]:

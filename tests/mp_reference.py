@@ -164,7 +164,7 @@ def ulp(value, dtype):
 
 def rounded(value, dtype):
     """The nearest value of the type, ties to even."""
-    precision, lowest = FORMATS[dtype]
+    _, lowest = FORMATS[dtype]
     if abs(value) > 2**1030:
         return math.copysign(math.inf, mp.sign(value))
     with mp.workprec(4000):

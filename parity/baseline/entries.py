@@ -9,14 +9,10 @@ from ..grading.grades import Symptom
 from ..results import Cell
 
 Targets = frozenset[str]
-"""The instruction sets or devices on which something holds. Empty means all of them."""
+"""Families of instruction sets or devices."""
 
 Key = tuple[str, Cell]
 """A backend's label, and a cell."""
-
-
-def holds_on(only: Targets, target: str) -> bool:
-    return not only or target in only
 
 
 @dataclass(frozen=True)
@@ -30,12 +26,22 @@ class Entry:
     absolute: float
     witness: float
     only: Targets = frozenset()
+    """Empty if it holds on every target."""
     reason: str = ""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Where a cell has been graded."""
+
+    seen: Targets
+    portable: bool = True
+    """Whether it is expected to be graded on other targets too."""
 
 
 @dataclass(frozen=True)
 class Baseline:
     entries: Mapping[Key, tuple[Entry, ...]] = field(default_factory=dict)
-    graded: Mapping[Key, Targets] = field(default_factory=dict)
+    graded: Mapping[Key, Coverage] = field(default_factory=dict)
     """The cells that were graded, clean ones too, so that losing one is noticed."""
     comments: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from ..floats import FLOAT64, TYPES, float_type
 from ..grading.grades import Symptom
 from ..grading.summary import bin_of
 from ..results import Cell
-from .entries import Baseline, Entry, Key, Targets
+from .entries import Baseline, Coverage, Entry, Key, Targets
 
 FORMAT = 1
 _HEADER = "activation-parity baseline, format "
@@ -28,7 +28,7 @@ _SYMPTOMS = {symptom.word: symptom for symptom in Symptom if symptom}
 
 def read(path: Path) -> Baseline:
     entries: dict[Key, tuple[Entry, ...]] = defaultdict(tuple)
-    graded: dict[Key, Targets] = {}
+    graded: dict[Key, Coverage] = {}
     comments = []
     has_header = False
     lines = files.decode(files.read_bytes(path, "baseline", _MOST_BYTES), path)
@@ -40,10 +40,11 @@ def read(path: Path) -> Baseline:
                 has_header = _read_header(line)
             elif line:
                 label, words, options, remark = _split(line)
-                only = frozenset(filter(None, options.pop("only", "").split(",")))
-                if words[1:2] == ["graded"] and not options:
+                only = _targets(options.pop("only", ""))
+                if words[1:2] == ["graded"] and options.keys() <= {"on"}:
+                    coverage = Coverage(only or _targets(options.get("on", "")), not only)
                     for cell in words[2:]:
-                        graded[label, _cell(words[0], *cell.partition("/")[::2])] = only
+                        graded[label, _cell(words[0], *cell.partition("/")[::2])] = coverage
                     comments += [f"# {remark}"] if remark else []
                 else:
                     cell_, entry = _entry(words, options, only, remark)
@@ -54,15 +55,13 @@ def read(path: Path) -> Baseline:
 
 
 def write(path: Path, baseline: Baseline) -> None:
-    cells: dict[tuple[str, str, Targets], list[str]] = defaultdict(list)
-    for (label, cell), only in sorted(baseline.graded.items(), key=lambda item: item[0]):
-        cells[label, cell.activation, only].append(f"{cell.dtype}/{cell.direction}")
+    cells: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for (label, cell), coverage in sorted(baseline.graded.items(), key=lambda item: item[0]):
+        where = _listing("on" if coverage.portable else "only", coverage.seen)
+        cells[label, cell.activation, where].append(f"{cell.dtype}/{cell.direction}")
     rows = [
-        (
-            (label, Cell(name, "", ""), 0),
-            f"{_quoted(label)} {name} graded {' '.join(texts)}{_only(only)}",
-        )
-        for (label, name, only), texts in cells.items()
+        ((label, Cell(name, "", ""), 0), f"{_quoted(label)} {name} graded {' '.join(own)}{where}")
+        for (label, name, where), own in cells.items()
     ]
     rows += [
         ((label, cell, int(bin_of(entry.low))), _line(label, cell, entry))
@@ -80,7 +79,7 @@ def _line(label: str, cell: Cell, entry: Entry) -> str:
     return (
         f"{_quoted(label)} {cell} {entry.symptom.grade} {entry.symptom.word} x={low}..{high} "
         f"ulp={ulps} abs={absolute} witness={TYPES[cell.dtype].text(entry.witness)}"
-        f"{_only(entry.only)}{reason}"
+        f"{_listing('only', entry.only)}{reason}"
     )
 
 
@@ -88,8 +87,12 @@ def _quoted(label: str) -> str:
     return label if re.fullmatch(r"\w[\w.:,=-]*", label) else json.dumps(label)
 
 
-def _only(only: Targets) -> str:
-    return f" only={','.join(sorted(only))}" if any(only) else ""
+def _listing(key: str, targets: Targets) -> str:
+    return f" {key}={','.join(sorted(filter(None, targets)))}" if any(targets) else ""
+
+
+def _targets(text: str) -> Targets:
+    return frozenset(filter(None, text.split(",")))
 
 
 def _read_header(line: str) -> bool:

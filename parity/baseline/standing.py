@@ -12,7 +12,7 @@ from ..floats import Floats, Mask
 from ..grading.grades import Symptom
 from ..grading.summary import Tallies, bin_of
 from ..results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, Cell, StaleEntry
-from .entries import Baseline, Entry, holds_on
+from .entries import Baseline, Entry
 
 WORSE_FACTOR = 2
 
@@ -29,8 +29,8 @@ class Known:
         entries = baseline.entries.get((label, cell), ())
         graded = baseline.graded.get((label, cell))
         return cls(
-            tuple(entry for entry in entries if holds_on(entry.only, target)),
-            graded is not None and holds_on(graded, target),
+            tuple(entry for entry in entries if not entry.only or target in entry.only),
+            graded is not None and (graded.portable or target in graded.seen),
         )
 
     def standings(self, failing: Tallies) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..grading.summary import bin_of
 from ..results import UNSUPPORTED, Result
-from .entries import Baseline, Entry, Key, Targets
+from .entries import Baseline, Coverage, Entry, Key, Targets
 from .regions import entries_for
 from .standing import WORSE_FACTOR
 
@@ -17,59 +17,54 @@ def updated(baseline: Baseline, results: Iterable[Result], *, complete: bool) ->
     """`baseline` with these results' findings accepted.
 
     Entries that no longer show are dropped, but only if the run was `complete`: on the golden
-    inputs and every witness. Where one backend ran on several targets, an entry that some of them
-    lack is limited to the others.
+    inputs and every witness. An entry that some of the targets seen so far lack is limited to the
+    others, so saving on one CPU keeps what is known of another.
     """
     by_key: dict[Key, list[Result]] = defaultdict(list)
     for result in results:
         by_key[result.label, result.cell].append(result)
     entries, graded = dict(baseline.entries), dict(baseline.graded)
     for key, group in by_key.items():
+        before = graded.pop(key, None)
         if ran := [result for result in group if result.graded]:
-            entries[key] = _entries(entries.get(key, ()), ran, complete)
-        only = _graded_on(graded.pop(key, None), group)
-        if only is not None:
-            graded[key] = only
+            seen = before.seen if before else frozenset()
+            entries[key] = _entries(entries.get(key, ()), seen, ran, complete)
+        if coverage := _coverage(before, group):
+            graded[key] = coverage
     return Baseline(entries, graded, baseline.comments)
 
 
-def _graded_on(before: Targets | None, group: Sequence[Result]) -> Targets | None:
-    """The targets on which a cell now counts as graded; None for none."""
+def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | None:
     ran = [result.provenance for result in group if result.graded]
     gone = {result.provenance.target for result in group if result.status == UNSUPPORTED}
-    if not gone and (before == frozenset() or any(provenance.portable for provenance in ran)):
-        return frozenset()
-    return ((before or frozenset()) - gone) | {provenance.target for provenance in ran} or None
+    if not ran and not gone:
+        return before
+    seen = ((before.seen if before else frozenset()) - gone) | {p.target for p in ran}
+    portable = not gone and all(p.portable for p in ran) and (before is None or before.portable)
+    return Coverage(seen, portable) if seen else None
 
 
-def _entries(before: Sequence[Entry], ran: Sequence[Result], complete: bool) -> tuple[Entry, ...]:
+def _entries(
+    before: Sequence[Entry], seen: Targets, ran: Sequence[Result], complete: bool
+) -> tuple[Entry, ...]:
     targets = frozenset(result.provenance.target for result in ran)
     entries = list(before)
-    seen: list[set[str]] = [set() for _ in before]
+    holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
         assert result.summary is not None
-        target = result.provenance.target
         for fresh in entries_for(result.summary.failing):
             index = next((i for i, old in enumerate(entries) if _similar(old, fresh)), None)
             if index is None:
                 entries.append(replace(fresh, reason=_reason(fresh, before, result)))
-                seen.append({target})
+                holds.append({result.provenance.target})
             else:
                 entries[index] = _widened(entries[index], fresh)
-                seen[index].add(target)
-
-    kept = []
-    for index, (entry, shown) in enumerate(zip(entries, seen, strict=True)):
-        if index >= len(before):
-            # Beside entries that were split by target, a new one is known for its own only.
-            by_target = shown != targets or any(old.only for old in before)
-            kept.append(replace(entry, only=frozenset(shown if by_target else ())))
-        elif entry.only:
-            if only := (entry.only - targets if complete else entry.only) | shown:
-                kept.append(replace(entry, only=only))
-        elif shown or not complete:
-            kept.append(entry)
-    return tuple(kept)
+                holds[index].add(result.provenance.target)
+    return tuple(
+        replace(entry, only=frozenset(() if entry.only != own == seen | targets else own))
+        for entry, own in zip(entries, holds, strict=True)
+        if own
+    )
 
 
 def _similar(old: Entry, new: Entry) -> bool:

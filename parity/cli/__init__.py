@@ -22,7 +22,7 @@ def main() -> None:
         print(f"parity: {error}", file=sys.stderr)
         sys.exit(2)
     except Exception:  # a fault of ours, which must not look like status 1, a verdict
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.excepthook(*sys.exc_info())
         sys.exit(2)
 
 

@@ -13,6 +13,7 @@ from ..backend import Absent, Array, Backend, Call, Failed, Provenance, Unsuppor
 from ..results import ERROR, NOT_RUN, UNSUPPORTED
 
 _LONGEST_REASON = 600
+_STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def like(x: Array, got: object) -> Array:
 
 
 def failure(error: BaseException, provenance: Provenance | None = None) -> Outcome:
-    status = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}.get(type(error))
+    status = _STATUSES.get(type(error))
     reason = " ".join(str(error).split())[:_LONGEST_REASON]
     if status is None:
         reason = f"it raised {type(error).__name__}" + (f": {reason}" if reason else "")

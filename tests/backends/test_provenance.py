@@ -1,6 +1,7 @@
 """What is reported as having run is what ran, and what cannot run says why."""
 
 import shlex
+import statistics
 import sys
 
 import pytest
@@ -52,6 +53,14 @@ def test_a_node_that_fell_back_to_the_cpu_provider_is_not_dnnls(need, activation
     result = result_of("ort-dnnl", activation)
     assert result.status == "unsupported"
     assert "to the CPU provider" in result.reason
+
+
+def test_the_provider_runs_the_erf_form_for_onnxs_tanh_gelu(need):
+    need("ort-dnnl")
+    both = ["ort-dnnl", "ort-dnnl:domain=ai.onnx"]
+    fast, standard = parity.check(both, "gelu_tanh", direction="forward", inputs=[1.7]).results
+    assert (fast.status, standard.status) == ("accurate", "wrong")
+    assert standard.worst.got == pytest.approx(1.7 * statistics.NormalDist().cdf(1.7))
 
 
 def test_the_wheel_without_the_provider_is_not_run(need):

@@ -145,12 +145,24 @@ def test_a_label_has_no_path_and_may_hold_any_text(tmp_path, kernel_file):
 def test_instruction_sets_share_a_label_and_what_they_do_not_share_is_limited(tmp_path, need):
     need("onednn")
     both = ["onednn:isa=sse41", "onednn:isa=avx2"]
-    saved = parity.check(both, "softplus", save_baseline=tmp_path / "b")
+    saved = parity.check(both, ["softplus", "gelu", "silu"], save_baseline=tmp_path / "b")
     if saved.exit_status == 2:
         pytest.skip("this CPU has no AVX2")
     entries = [e for own in baseline.read(tmp_path / "b").entries.values() for e in own]
     assert {entry.only for entry in entries} == {frozenset(t) for t in ([], ["pre_avx2"], ["avx2"])}
-    assert standings(parity.check(both, "softplus", baseline=tmp_path / "b")) == ["KNOWN"]
+    assert standings(parity.check(both, ["softplus", "gelu", "silu"], baseline=tmp_path / "b")) == [
+        "KNOWN"
+    ]
+
+
+def test_saving_on_one_cpu_keeps_what_is_known_of_another(tmp_path, need):
+    need("onednn")
+    both = ["onednn:isa=sse41", "onednn:isa=avx2"]
+    if parity.check(both, "gelu", save_baseline=tmp_path / "together").exit_status == 2:
+        pytest.skip("this CPU has no AVX2")
+    for backend in both * 2:
+        parity.check(backend, "gelu", save_baseline=tmp_path / "in turn")
+    assert (tmp_path / "in turn").read_text() == (tmp_path / "together").read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
