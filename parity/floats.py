@@ -16,6 +16,8 @@ from .errors import UsageError, unknown
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+_EXPONENT_BITS = 0x7FF << 52
+
 
 @dataclass(frozen=True)
 class FloatType:
@@ -45,8 +47,11 @@ class FloatType:
 
     def ulp(self, values: ArrayLike) -> Floats:
         """The spacing in each value's binade, and at least the smallest subnormal."""
-        magnitude = np.maximum(np.abs(values), self.smallest_normal)
-        spacing: Floats = np.ldexp(1.0, np.frexp(magnitude)[1] - self.precision)
+        bits = np.asarray(values, np.float64).view(np.int64)
+        power = np.asarray(bits & _EXPONENT_BITS).view(np.float64)
+        spacing: Floats = np.clip(power, self.smallest_normal, 2.0**1023) * 2.0 ** (
+            1 - self.precision
+        )
         return spacing
 
     def round(self, values: ArrayLike) -> Floats:

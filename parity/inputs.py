@@ -66,7 +66,7 @@ def _npy(data: bytes, path: Path) -> NDArray[Any]:
 def _numbers(lines: list[str], path: Path) -> list[float]:
     numbers = []
     for count, line in enumerate(lines, start=1):
-        if word := line.partition("#")[0].strip():
+        if word := line.partition("#")[0].strip().rstrip(",;").strip('"'):
             try:
                 number = read_number(word)
             except UsageError as error:

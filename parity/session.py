@@ -40,6 +40,9 @@ class Session(ExitStack):
         self, specs: Sequence[Spec], timeout: float, baseline: Baseline | None = None
     ) -> None:
         super().__init__()
+        # Freeing a large block makes glibc keep its heap between grading's many temporary arrays,
+        # where it would return the pages and fault them in again: a third of a run's time.
+        np.empty(30 << 20, np.uint8)
         self._baseline = baseline
         self._runners: list[Runner] = []
         with ExitStack() as started:

@@ -116,7 +116,12 @@ def _split(line: str) -> tuple[str, list[str], dict[str, str], str]:
         except ValueError:
             raise UsageError(f"the label {label} is not a JSON string") from None
     options = registry.split_options(",".join(word for word in rest if "=" in word), line[:40])
-    return label, [name, *(w for w in rest if "=" not in w)], options, (match[3] or "").strip()
+    return (
+        label,
+        [name, *(w for w in rest if "=" not in w)],
+        options,
+        " ".join((match[3] or "").split()),
+    )
 
 
 def _cell(activation: str, dtype: str, direction: str) -> Cell:

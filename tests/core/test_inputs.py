@@ -10,7 +10,7 @@ VALUES = [-20, 0.125, np.inf, np.nan]
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_is_read_as_people_save_it(tmp_path, encoding):
-    text = "# logits\r\n\N{MINUS SIGN}20\r\n\r\n  0x1p-3 \r\nInfinity\r\nNaN"
+    text = '# logits\r\n\N{MINUS SIGN}20\r\n\r\n  0x1p-3, \r\n"Infinity"\r\nNaN'
     (tmp_path / "x.txt").write_bytes(text.encode(encoding))
     np.testing.assert_array_equal(read_inputs(tmp_path / "x.txt").values, VALUES)
 
