@@ -143,8 +143,7 @@ KERNELS: dict[str, tuple[Formula, Formula]] = {
         lambda x, a: np.where(x > 0, 1, a * exp(x)),
     ),
     "celu": (
-        # x / a may underflow; that close to zero, a * expm1(x / a) is x.
-        lambda x, a: np.where((x > 0) | (abs(x / a) < 1e-30), x, a * expm1(x / a)),
+        lambda x, a: np.where(x > 0, x, a * expm1(x / a)),
         lambda x, a: np.where(x > 0, 1, exp(x / a)),
     ),
     "selu": (lambda x: _selu(x, x, expm1(x)), lambda x: _selu(x, 1, exp(x))),
@@ -202,6 +201,8 @@ class Numpy(Backend):
         # A parameter may lie beyond the working precision's range, or take a product there.
         if call.activation in _WIDE or set(call.params.values()) - {1}:
             inner = np.dtype(np.longdouble if call.dtype == "float64" else np.float64)
+        if any(value and not 1e-100 < abs(value) < 1e100 for value in call.params.values()):
+            inner = np.dtype(np.longdouble)
         params = [inner.type(value) for value in call.params.values()]
 
         def run(x: Array, dy: Array | None = None) -> Array:

@@ -72,8 +72,7 @@ class Ort(Backend):
             if {node["provider"] for node in nodes} == {self.provider}:
                 provenance = self._describe(candidate, [node["op_name"] for node in nodes])
                 return self._ready(Kernel(lambda x: _run(session, x), provenance), sample)  # noqa: B023
-            others = {node["op_name"] for node in nodes if node["provider"] != self.provider}
-            reason = f"{self.provider} leaves {', '.join(sorted(others))} to the CPU provider"
+            reason = f"{self.provider} leaves it to the CPU provider"
         raise Unsupported(reason)
 
     def _is_second_choice(self, candidate: Mapping[str, Any]) -> bool:

@@ -48,11 +48,11 @@ class OrtDnnl(Ort):
         # Loaded first and globally, its symbols win over those of the provider's own oneDNN.
         self._library = dnnl.Library(os.environ[_LIBRARY_VARIABLE], os.RTLD_GLOBAL)
         super().__init__(options)
-        self._host = f"through the DNNL provider of onnxruntime {self.provenance.version}"
         self.provenance = replace(
             self.provenance,
             library="oneDNN",
             version=self._library.version,
+            stack=f"through the DNNL provider of onnxruntime {self.provenance.version}",
             target=target_of(self._library.isa) or plain_target(),
         )
 
@@ -71,7 +71,6 @@ class OrtDnnl(Ort):
         provenance = replace(
             kernel.provenance,
             kernel=" ".join(ran),
-            details=(self._host, *kernel.provenance.details),
             portable=sample.dtype == "float32",
         )
         return replace(kernel, provenance=provenance)

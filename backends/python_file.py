@@ -23,14 +23,14 @@ class PythonFile(FunctionBackend):
     summary = "your own function of a numpy array; add ,grad=g for a gradient g(x, y, dy)"
 
     @classmethod
-    def claim(cls, text: str) -> tuple[str, dict[str, str]] | None:
+    def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:
         form = _FORM.fullmatch(text)
         if form is None:
             return None
         names = _FUNCTIONS.fullmatch(form["rest"] or "")
         if names is None:
             raise UsageError(f"write {text!r} as file.py:function or file.py:function,grad=g")
-        path = Path(form["file"]).expanduser()
+        path = folder / Path(form["file"]).expanduser()
         if not path.is_file():
             raise UsageError(f"there is no file {path}")
         options = {key: name for key, name in names.groupdict().items() if name}

@@ -162,12 +162,14 @@ class TorchCuda(Torch):
         self._device = torch.device("cuda", index)
         torch.cuda.set_device(self._device)
         major, minor = torch.cuda.get_device_capability(self._device)
-        details = (
+        stack = (
             f"{torch.cuda.get_device_name(self._device)} (cuda:{index})",
             f"CUDA {torch.version.cuda}",
             f"driver {_driver_version()}",
         )
-        self.provenance = replace(self.provenance, target=f"sm_{major}{minor}", details=details)
+        self.provenance = replace(
+            self.provenance, target=f"sm_{major}{minor}", stack=", ".join(stack)
+        )
 
     def _first_run(self, run: Callable[[], Array]) -> Provenance:
         run()

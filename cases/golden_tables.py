@@ -13,7 +13,7 @@ import numpy as np
 
 from parity import oracle
 from parity.activation import DIRECTIONS, Case
-from parity.files import write_text
+from parity.files import write_texts
 from parity.floats import TYPES, FloatType
 
 from . import ACTIVATIONS
@@ -57,8 +57,7 @@ def _inputs(case: Case, ftype: FloatType) -> list[float]:
 
 def main(folder: Path = FOLDER) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for activation in ACTIVATIONS:
-        write_text(folder / f"{activation.name}.csv", table(activation.case()))
+    write_texts({folder / f"{a.name}.csv": table(a.case()) for a in ACTIVATIONS})
     print(f"wrote {len(ACTIVATIONS)} tables to {folder}")
 
 

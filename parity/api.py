@@ -32,10 +32,7 @@ def check(
     A backend is a name as on the command line, or a function of a numpy array, whose gradient is
     `grad(x, y, dy)`. Without `activation`, the whole catalogue is graded.
     """
-    plan = Plan(_with_gradient(backend, grad), activation, **options)
-    with plan.session() as session:
-        results = [r for rule in plan.rules for r in session.check(rule, plan.inputs(rule))]
-    return plan.conclude("check", results=results)
+    return Plan(_with_gradient(backend, grad), activation, **options).check()
 
 
 def compare(

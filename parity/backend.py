@@ -61,8 +61,10 @@ class Provenance:
     kernel: str = ""
     target: str = ""
     """The family of instruction sets or devices. A baseline entry can be limited to it."""
+    stack: str = ""
+    """What else it ran on that has a version: a host framework, a device and its driver."""
     details: tuple[str, ...] = ()
-    """Device, driver, inserted casts, a graph that stands in for a missing operator."""
+    """Inserted casts, a graph that stands in for a missing operator."""
     portable: bool = True
     """False if the library has this kernel on some targets only."""
     in_process: bool = False
@@ -74,7 +76,8 @@ class Provenance:
 
     def __str__(self) -> str:
         target = "" if self.target in self.kernel else self.target
-        parts = (f"{self.library} {self.version}".strip(), self.kernel, target, *self.details)
+        library = f"{self.library} {self.version}".strip()
+        parts = (library, self.kernel, target, self.stack, *self.details)
         return ", ".join(part for part in parts if part)
 
 
@@ -109,8 +112,11 @@ class Backend:
     """False for a user's own kernel, which must be told its activation and is not listed."""
 
     @classmethod
-    def claim(cls, text: str) -> tuple[str, dict[str, str]] | None:
-        """The stable label and options, if `text` is of a form of this backend's own."""
+    def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:
+        """The stable label and options, if `text` is of a form of this backend's own.
+
+        A path in it is relative to `folder`.
+        """
         return None
 
     @classmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -18,4 +19,4 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
         advice = f"did you mean {nearest[0]!r}?"
     else:
         advice = f"choose from {', '.join(names)}" if names else "there are none"
-    return UsageError(f"unknown {kind} {name!r}: {advice}")
+    return UsageError(textwrap.fill(f"unknown {kind} {name!r}: {advice}", 90))

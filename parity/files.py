@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from .errors import UsageError
@@ -41,26 +43,35 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace the file in one step. A link is followed; a device or pipe is written to."""
+def write_texts(texts: Mapping[Path, str]) -> None:
+    """Write every file aside, and only then put them in place, each in one step.
+
+    A link is followed; a device or pipe is written to.
+    """
+    drafts: dict[Path, Path] = {}
+    path = Path()
     try:
-        if path.exists() and not path.is_file():
-            path.write_text(text, "utf-8")
-        else:
-            _replace(path.resolve(), text)
+        for path, text in texts.items():
+            if path.exists() and not path.is_file():
+                path.write_text(text, "utf-8")
+            else:
+                target = path.resolve()
+                drafts[target] = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+                _write_draft(drafts[target], target, text)
+        for path, draft in drafts.items():
+            draft.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _write_draft(draft: Path, target: Path, text: str) -> None:
+    with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    if target.exists():
+        shutil.copymode(target, draft)

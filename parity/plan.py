@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from numbers import Real
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,13 +21,18 @@ from .grading.grades import Tolerance
 from .grading.rule import Rule
 from .inputs import read_inputs
 from .results import GRADES, Results
-from .running.spec import BackendLike, read_spec
+from .running.spec import BackendLike, Spec, read_spec
 from .session import Session
 
 DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
 
 PathLike = str | os.PathLike[str]
+_KINDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("direction", "fail_on"), (str, "a string")),
+    **dict.fromkeys(("baseline", "save_baseline"), (str | os.PathLike, "a path")),
+    **dict.fromkeys(("ulps", "rtol", "atol", "timeout"), (Real, "a number")),
+}
 
 
 class Options(TypedDict, total=False):
@@ -40,6 +48,7 @@ class Options(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     timeout: float
+    strict: bool
 
 
 class Plan:
@@ -47,16 +56,19 @@ class Plan:
 
     def __init__(
         self,
-        backends: Sequence[BackendLike],
+        backends: Sequence[BackendLike | Spec],
         activations: str | Sequence[str] | None,
+        optional: Sequence[str] = (),
+        /,
         **options: Unpack[Options],
     ) -> None:
-        for name in options.keys() - Options.__annotations__.keys():
-            raise unknown("option", name, Options.__annotations__)
-        self.specs = [read_spec(backend) for backend in backends]
+        options = _checked(options)
+        self.specs = _told_apart([read_spec(backend) for backend in backends])
         if not self.specs:
             raise UsageError("name at least one backend")
         names = _listed(activations)
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
         for spec in self.specs:
             if not names and not spec.backend.catalogued:
                 raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
@@ -80,14 +92,37 @@ class Plan:
         self._inputs = None if inputs is None else read_inputs(inputs)
         self._baseline_path = _path(options.get("baseline"))
         self._save_path = _path(options.get("save_baseline"))
-        self._baseline = baseline.read(self._baseline_path) if self._baseline_path else None
+        self._baseline = None
+        if path := self._baseline_path:
+            about_to_be_made = self._save_path and self._save_path.resolve() == path.resolve()
+            first = about_to_be_made and not path.exists()
+            self._baseline = baseline.Baseline() if first else baseline.read(path)
         self._baselines = [self._baseline] if self._baseline else []
+        self._strict = options.get("strict", False)
+        if self._strict and self._baseline is None:
+            raise UsageError("strict fails on a baseline's stale entries, so it needs a baseline")
+        self._optional = tuple(optional)
         if self._save_path:
             files.require_writable(self._save_path)
+            _require_own_labels(self.specs)
             self._baselines.append(self._to_update())
+        for known in self._baselines:
+            if known.graded and known.rule != self._tolerance.flags:
+                saved, now = (
+                    " ".join(f) or "the default" for f in (known.rule, self._tolerance.flags)
+                )
+                raise UsageError(
+                    f"the baseline was graded with {saved} as its tolerance, not {now}"
+                )
 
-    def session(self) -> Session:
-        return Session(self.specs, self._timeout, self._baseline)
+    def check(self, command: str = "check") -> Results:
+        """Grade every backend on every cell."""
+        with self.session() as session:
+            results = [r for rule in self.rules for r in session.check(rule, self.inputs(rule))]
+        return self.conclude(command, results=results)
+
+    def session(self, specs: Sequence[Spec] = ()) -> Session:
+        return Session(specs or self.specs, self._timeout, self._baseline)
 
     def inputs(self, rule: Rule) -> NDArray[Any]:
         """The user's inputs; or the golden ones, and the baseline's witnesses for this cell."""
@@ -112,23 +147,61 @@ class Plan:
         remarks = [self._inputs.rounding_remark(t) for t in self._types if self._inputs]
         remarks += found.pop("remarks", ())
         if self._save_path and any(result.graded for result in found["results"]):
-            new = baseline.updated(self._to_update(), found["results"], complete=not self._inputs)
+            old = replace(self._to_update(), rule=self._tolerance.flags)
+            new = baseline.updated(old, found["results"], complete=not self._inputs)
             baseline.write(self._save_path, new)
             remarks.append(f"saved the baseline {self._save_path}")
-        own = {name: value for name, value in vars(self._tolerance).items() if value is not None}
+            for label, cell in sorted(old.graded.keys() - new.graded.keys()):
+                remarks.append(f"the baseline no longer expects {label} to have {cell}")
+        parts: Any = {name: tuple(items) for name, items in found.items()}
         return Results(
             command,
-            **{name: tuple(items) for name, items in found.items()},
+            **parts,
             fail_on=self._fail_on,
-            baseline=str(self._baseline_path) if self._baseline_path else None,
-            rule=tuple(f"--{name}={value!r}" for name, value in own.items()),
+            baseline=_shown(self._baseline_path) if self._baseline_path else None,
+            rule=self._tolerance.flags,
             remarks=tuple(filter(None, remarks)),
+            strict=self._strict,
+            optional=self._optional,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
 
     def _to_update(self) -> baseline.Baseline:
         if self._save_path and self._save_path.is_file():
             return baseline.read(self._save_path)
         return self._baseline or baseline.Baseline()
+
+
+def _checked(options: Options) -> Options:
+    """The options that were given a value, each of the right kind."""
+    given: Any = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if name not in Options.__annotations__:
+            raise unknown("option", name, Options.__annotations__)
+        kind, words = _KINDS.get(name, (object, ""))
+        if not isinstance(value, kind):
+            raise UsageError(f"{name} must be {words}, not {value!r}")
+    return cast(Options, given)
+
+
+def _told_apart(specs: list[Spec]) -> list[Spec]:
+    """Two functions may have one name, as all lambdas do."""
+    for index, spec in enumerate(specs):
+        if spec.functions and any(other.text == spec.text for other in specs[:index]):
+            name = f"{spec.text} #{index + 1}"
+            specs[index] = replace(spec, text=name, label=name)
+    return specs
+
+
+def _require_own_labels(specs: list[Spec]) -> None:
+    """One kernel's faults, saved under another's label, would excuse the other's."""
+    texts: dict[str, str] = {}
+    for spec in specs:
+        if not spec.backend.catalogued and texts.setdefault(spec.label, spec.text) != spec.text:
+            raise UsageError(
+                f"a baseline would call both {texts[spec.label]} and {spec.text} {spec.label}: "
+                "rename a file or a function"
+            )
 
 
 def _listed(given: object) -> list[Any]:
@@ -142,6 +215,10 @@ def _choice(kind: str, given: str, known: Sequence[str]) -> str:
     if given not in known:
         raise unknown(kind, given, known)
     return given
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _path(given: PathLike | None) -> Path | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .backend import Provenance
 
@@ -80,6 +80,38 @@ class StaleEntry:
 
 
 @dataclass(frozen=True)
+class Region:
+    """A stretch of a finding over which its error is even, as a baseline would record it."""
+
+    grade: str
+    symptom: str
+    low: float
+    high: float
+    ulps: float
+    absolute: float
+
+
+class Sample(NamedTuple):
+    """One point of a plot. The error and the allowance are in ULP."""
+
+    x: float
+    ulps: float
+    allowed: float
+    severity: int
+    """The index in GRADES."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """A difference from an earlier run: NEW, WORSE, FIXED, STATUS, or a backend's VERSION."""
+
+    kind: str
+    backend: str
+    cell: Cell | None
+    text: str
+
+
+@dataclass(frozen=True)
 class Result:
     """One backend on one cell."""
 
@@ -101,6 +133,10 @@ class Result:
     stale: tuple[StaleEntry, ...] = ()
     lost: bool = False
     """The baseline had this cell graded, and now it is `unsupported` or `error`."""
+    regions: tuple[Region, ...] = field(default=(), repr=False)
+    curve: tuple[Sample, ...] = field(default=(), repr=False)
+    ns: float | None = None
+    """Nanoseconds per element, if the kernel was timed."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -170,6 +206,14 @@ class Results:
     """The flags that set a tolerance other than the default."""
     remarks: tuple[str, ...] = ()
     """What was done to the user's inputs."""
+    strict: bool = False
+    """Whether a FIXED entry fails, so that the baseline stays tight."""
+    optional: tuple[str, ...] = ()
+    """The backends that may be absent."""
+    created: str = ""
+    earlier: str | None = None
+    """When the run was made that `changes` are measured from."""
+    changes: tuple[Change, ...] = ()
 
     def fails(self, finding: Finding) -> bool:
         """Whether a finding is grave and new enough to fail the run."""
@@ -182,6 +226,20 @@ class Results:
             return [mismatch.finding for c in self.comparisons for mismatch in c.mismatches]
         return [finding for result in self.results for finding in result.findings]
 
+    def outcome(self, result: Result) -> str:
+        """As a test runner would put it: passed, tolerated, skipped, failed or error."""
+        if result.status == ERROR or (
+            result.status == NOT_RUN and result.backend not in self.optional
+        ):
+            return "error"
+        stale = self.strict and any(entry.standing == FIXED for entry in result.stale)
+        faulty = self.command != "compare" and any(map(self.fails, result.findings))
+        if result.lost or stale or faulty:
+            return "failed"
+        if not result.graded:
+            return "skipped"
+        return "tolerated" if result.findings else "passed"
+
     @property
     def exit_status(self) -> int:
         """0: passed. 1: failed. 2: the question could not be answered."""
@@ -189,11 +247,13 @@ class Results:
         answered = not statuses.isdisjoint(GRADES)
         if self.command == "compare":
             answered = any(c.verdict != "not_compared" for c in self.comparisons)
-        if not answered or statuses & {NOT_RUN, ERROR}:
+        outcomes = set(map(self.outcome, self.results))
+        broken = any(value.status in (NOT_RUN, ERROR) for value in self.values)
+        if not answered or broken or "error" in outcomes:
             return 2
         return int(
             any(map(self.fails, self.findings))
-            or any(result.lost for result in self.results)
+            or "failed" in outcomes
             or any(value.point and self._is_grave(value.status) for value in self.values)
         )
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache, reduce
@@ -12,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import oracle
-from .backend import Call
-from .baseline import Baseline, Known
+from .backend import Call, Failed
+from .baseline import Baseline, Known, entries_for
 from .errors import UsageError
 from .floats import Floats
+from .grading.curve import curve
 from .grading.findings import findings, max_ulp, point_at, worst_point
 from .grading.grades import Graded
 from .grading.matching import matches
@@ -31,6 +34,7 @@ VECTOR = 256
 
 _CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _GRADING_LENGTH = 1 << 17
+_TIMING_LENGTHS, _TIMING_SECONDS = (1 << 12, 1 << 16, 1 << 19), 0.004
 
 
 class Session(ExitStack):
@@ -44,11 +48,12 @@ class Session(ExitStack):
         # where it would return the pages and fault them in again: a third of a run's time.
         np.empty(30 << 20, np.uint8)
         self._baseline = baseline
-        self._runners: list[Runner] = []
+        self._started: list[tuple[Spec, Runner]] = []
         with ExitStack() as started:
             for spec in specs:
-                self._runners.append(spec.start(timeout))
-                started.callback(self._runners[-1].close)
+                runner = spec.start(timeout)
+                started.callback(runner.close)
+                self._started.append((spec, runner))
             self.push(started.pop_all())
 
     def check(self, rule: Rule, inputs: NDArray[Any]) -> list[Result]:
@@ -81,7 +86,7 @@ class Session(ExitStack):
         outcomes = self._outcomes(rule, rule.ftype.pack(copies), length)
         truth = oracle.digits(rule.case, rule.direction, x)
         values = []
-        for runner, outcome in zip(self._runners, outcomes, strict=True):
+        for runner, outcome in zip(self._runners(rule), outcomes, strict=True):
             status, point = outcome.status, None
             if outcome.output is not None:
                 got = rule.ftype.unpack(np.unique(outcome.output.view(f"u{rule.ftype.bits // 8}")))
@@ -96,6 +101,34 @@ class Session(ExitStack):
         """Whether each backend has this kernel, found by running it once."""
         return self._outcomes(rule, rule.ftype.pack(np.zeros(VECTOR)), VECTOR)
 
+    def timer(self, rule: Rule) -> tuple[Callable[[], object], int] | str:
+        """A call to time for the one backend, and how many elements it computes; or why not.
+
+        The array, and then the repeats, grow until the costs of a call no longer matter.
+        """
+        (runner,) = self._runners(rule)
+        for length in _TIMING_LENGTHS:
+            x = rule.ftype.round(np.random.default_rng(0).normal(0, 3, length))
+            (outcome,) = self._outcomes(rule, rule.ftype.pack(x), length)
+            outcome = outcome if outcome.status else runner.again(1)
+            if outcome.status:
+                return outcome.reason
+            start = time.perf_counter()
+            runner.again(1)
+            seconds = time.perf_counter() - start
+            if seconds > _TIMING_SECONDS / 2:
+                break
+        times = math.ceil(_TIMING_SECONDS / seconds)
+
+        def run() -> None:
+            if (outcome := runner.again(times)).status:
+                raise Failed(outcome.reason)
+
+        return run, times * length
+
+    def _runners(self, rule: Rule) -> list[Runner]:
+        return [runner for spec, runner in self._started if spec.serves(rule.case)]
+
     def _run(self, rule: Rule, inputs: NDArray[Any]) -> tuple[Floats, list[Outcome]]:
         padded = np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
         return rule.ftype.unpack(inputs), self._outcomes(rule, padded, _CALL_LENGTH)
@@ -106,9 +139,9 @@ class Session(ExitStack):
         tensors = {"x": x}
         if rule.direction == "gradient":
             tensors["dy"] = np.full_like(x, rule.ftype.pack(1.0))
-        for runner in self._runners:
+        for runner in self._runners(rule):
             runner.submit(call, tensors, length)
-        outcomes = [runner.collect() for runner in self._runners]
+        outcomes = [runner.collect() for runner in self._runners(rule)]
         _require_subnormals()
         return outcomes
 
@@ -117,7 +150,7 @@ class Session(ExitStack):
     ) -> list[Result]:
         summaries = iter(_merged(chunks))
         results = []
-        for runner, outcome in zip(self._runners, outcomes, strict=True):
+        for runner, outcome in zip(self._runners(rule), outcomes, strict=True):
             status, reason, ran = outcome.status, outcome.reason, outcome.provenance
             result = Result(runner.text, runner.label, rule.cell, status, reason, ran)
             if outcome.output is not None:
@@ -131,6 +164,8 @@ class Session(ExitStack):
                     worst=worst,
                     findings=tuple(self._findings(rule, result, summary)),
                     notes=summary.notes,
+                    regions=tuple(entry.region for entry in entries_for(summary.failing)),
+                    curve=curve(summary),
                     summary=summary,
                 )
             results.append(self._with_stale_entries(result, x))

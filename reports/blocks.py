@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from parity.results import Cell, Comparison, Finding, Point, Result, Results
 
-from . import text
+from . import digest, text
 from .text import flat, paragraph, plural
 
 _ROWS_IN_FULL, _ROWS_IN_OVERVIEW, _WIDEST_HEADING = 6, 3, 24
@@ -95,7 +95,8 @@ class Block:
         for side in self.sides:
             notes = [f"{note.replace('_', ' ')} ({count:,})" for note, count in side.notes.items()]
             lines += paragraph("  notes   ", f"{side.backend}: {', '.join(notes)}" if notes else "")
-        return lines + (self._repeat(rows[0], results) if rows else [])
+        words = digest.repeat(results, self.sides, rows[0].finding.worst.x) if rows else []
+        return lines + (text.command("  repeat  ", words) if words else [])
 
     def overview_rows(self) -> list[list[str]]:
         """x, truth, output, errors and remark for the worst finding of each symptom."""
@@ -141,13 +142,3 @@ class Block:
             f"baseline: {finding.reason}" if finding.reason else "",
         ]
         return flat(paragraph("      ", line) for line in lines)
-
-    def _repeat(self, row: Row, results: Results) -> list[str]:
-        cell = self.cell
-        words = ["parity", "eval", cell.activation, text.x_text(row.finding.worst.x, cell)]
-        words += flat(("-b", side.backend) for side in self.sides)
-        words += ["-d", cell.dtype] if cell.dtype != "float32" else []
-        words += ["--direction", cell.direction] if cell.direction != "forward" else []
-        if any(side.provenance.in_process for side in self.sides):
-            return []  # a function passed from Python has no name on the command line
-        return text.command("  repeat  ", [*words, *results.rule])

@@ -11,10 +11,24 @@ from parity.backend import Provenance
 from parity.results import Comparison, Finding, Inventory, Point, Result, Results, Value
 
 FORMAT = 1
+RUN_FIELDS = (
+    "command",
+    "created",
+    "earlier",
+    "baseline",
+    "fail_on",
+    "strict",
+    "rule",
+    "optional",
+    "remarks",
+)
+RAN_FIELDS = ("library", "version", "kernel", "target", "stack", "details", "in_process")
 
 
 def render(results: Results) -> str:
-    body: dict[str, Any] = {"exit_status": results.exit_status, "remarks": results.remarks}
+    body: dict[str, Any] = {name: getattr(results, name) for name in RUN_FIELDS}
+    body["exit_status"] = results.exit_status
+    body["changes"] = list(map(asdict, results.changes))
     if results.command == "eval":
         body["values"] = [_value(value) for value in results.values]
     else:
@@ -58,6 +72,9 @@ def _result(result: Result) -> dict[str, Any]:
         "findings": [_finding(finding) for finding in result.findings],
         "notes": result.notes,
         "ran": _ran(result.provenance),
+        "ns_per_element": result.ns,
+        "regions": [" ".join(map(str, vars(region).values())) for region in result.regions],
+        "curve": curve_text(result),
         "lost": result.lost,
         "stale": [
             {
@@ -68,6 +85,14 @@ def _result(result: Result) -> dict[str, Any]:
             for entry in result.stale
         ],
     }
+
+
+def curve_text(result: Result) -> str:
+    """`x ulp allowance grade` for each sample, to a plot's precision, with commas between."""
+    return ",".join(
+        f"{x:.4g} {min(ulps, 1e308) if ulps < math.inf else ulps:.3g} {allowed:.3g} {severity}"
+        for x, ulps, allowed, severity in result.curve
+    )
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -103,6 +128,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "mismatches": [
             {
                 "backend": comparison.sides[m.side].backend,
+                "side": m.side,
                 **_finding(m.finding),
                 "other": _point(m.other),
             }
@@ -124,6 +150,5 @@ def _value(value: Value) -> dict[str, Any]:
 
 
 def _ran(provenance: Provenance) -> dict[str, Any] | None:
-    names = ("library", "version", "kernel", "target", "details")
-    fields = {name: getattr(provenance, name) for name in names}
+    fields = {name: getattr(provenance, name) for name in RAN_FIELDS}
     return fields if provenance.library else None

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from parity.results import (
-    ERROR,
     FIXED,
     GRADES,
     KNOWN,
-    NEW,
-    NOT_RERUN,
     NOT_RUN,
-    UNSUPPORTED,
-    WORSE,
     Cell,
     Finding,
     Result,
@@ -24,16 +18,11 @@ from parity.results import (
     Value,
 )
 
-from . import text
+from . import digest, text
 from .blocks import Block
 from .text import flat, paragraph
 
 _MOST_IN_FULL = 4
-_VERDICTS = {
-    "check": ("PASS", "FAIL", "UNANSWERED"),
-    "eval": ("PASS", "FAIL", "UNANSWERED"),
-    "compare": ("MATCH", "MISMATCH", "UNANSWERED"),
-}
 
 
 def render(results: Results, everything: bool = False) -> str:
@@ -54,39 +43,8 @@ def render(results: Results, everything: bool = False) -> str:
 
 
 def _headline(results: Results) -> list[str]:
-    verdict = _VERDICTS[results.command][results.exit_status]
-    if results.command == "compare":
-        verdicts = Counter(comparison.verdict for comparison in results.comparisons)
-        blamed = Counter(name for comparison in results.comparisons for name in comparison.blame)
-        if verdict == "MATCH" and verdicts["mismatch"]:
-            verdict = "PASS"
-        counts = _counted(verdicts, ("mismatch", "match", "not_compared")).replace("_", " ")
-        first, second = results.comparisons[0].sides
-        parts = [f"{first.backend} and {second.backend}: {counts}"]
-        parts += [f"{name} is at fault in {count}" for name, count in blamed.most_common()]
-    else:
-        statuses: dict[str, Counter[str]] = defaultdict(Counter)
-        for item in results.results or results.values:
-            statuses[item.backend][item.status] += 1
-        order = (ERROR, NOT_RUN, *GRADES[::-1], UNSUPPORTED)
-        parts = [f"{name}: {_counted(counts, order)}" for name, counts in statuses.items()]
-    if results.baseline:
-        parts.append(f"against {results.baseline}: {_standings(results)}")
-    if results.fail_on != GRADES[1]:
-        parts.append(f"only {results.fail_on} fails")
-    return paragraph(f"{verdict}  ", "; ".join(parts))
-
-
-def _standings(results: Results) -> str:
-    counts = Counter(finding.standing for finding in results.findings)
-    counts.update(entry.standing for result in results.results for entry in result.stale)
-    counts["no longer graded"] = sum(result.lost for result in results.results)
-    order = (NEW, WORSE, "no longer graded", FIXED, KNOWN, NOT_RERUN)
-    return _counted(counts, order) or "no findings"
-
-
-def _counted(counts: Counter[Any], order: Sequence[str]) -> str:
-    return ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
+    parts = [*digest.tallies(results), *digest.terms(results)]
+    return paragraph(f"{digest.verdict(results)}  ", "; ".join(parts))
 
 
 def _blocks(results: Results, everything: bool) -> list[Block]:

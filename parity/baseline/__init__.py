@@ -2,7 +2,8 @@
 
 from .entries import Baseline, Entry
 from .file import read, write
+from .regions import entries_for
 from .standing import Known
 from .update import updated
 
-__all__ = ["Baseline", "Entry", "Known", "read", "updated", "write"]
+__all__ = ["Baseline", "Entry", "Known", "entries_for", "read", "updated", "write"]

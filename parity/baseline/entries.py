@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..grading.grades import Symptom
-from ..results import Cell
+from ..results import Cell, Region
 
 Targets = frozenset[str]
 """Families of instruction sets or devices."""
@@ -29,6 +29,11 @@ class Entry:
     """Empty if it holds on every target."""
     reason: str = ""
 
+    @property
+    def region(self) -> Region:
+        symptom = self.symptom
+        return Region(symptom.grade, symptom.word, self.low, self.high, self.ulps, self.absolute)
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -45,3 +50,5 @@ class Baseline:
     graded: Mapping[Key, Coverage] = field(default_factory=dict)
     """The cells that were graded, clean ones too, so that losing one is noticed."""
     comments: tuple[str, ...] = ()
+    rule: tuple[str, ...] = ()
+    """The flags of the tolerance that it was graded with. Under another, it would mislead."""

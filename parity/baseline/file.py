@@ -20,6 +20,7 @@ from .entries import Baseline, Coverage, Entry, Key, Targets
 
 FORMAT = 1
 _HEADER = "activation-parity baseline, format "
+_RULE = "graded with "
 _MOST_BYTES = 64 << 20
 _LINE = re.compile(r'("(?:[^"\\]|\\.)*"|[^\s"]\S*)\s+([^#]*)(?:#(.*))?')
 _FIELDS = ("x", "ulp", "abs", "witness")
@@ -31,6 +32,7 @@ def read(path: Path) -> Baseline:
     graded: dict[Key, Coverage] = {}
     comments = []
     has_header = False
+    rule: tuple[str, ...] = ()
     lines = files.decode(files.read_bytes(path, "baseline", _MOST_BYTES), path)
     for count, line in enumerate(map(str.strip, lines), start=1):
         try:
@@ -38,6 +40,8 @@ def read(path: Path) -> Baseline:
                 comments.append(line)
             elif line and not has_header:
                 has_header = _read_header(line)
+            elif line.startswith(_RULE):
+                rule = tuple(line.removeprefix(_RULE).split())
             elif line:
                 label, words, options, remark = _split(line)
                 only = _targets(options.pop("only", ""))
@@ -51,7 +55,7 @@ def read(path: Path) -> Baseline:
                     entries[label, cell_] += (entry,)
         except UsageError as error:
             raise UsageError(f"{path}, line {count}: {error}") from None
-    return Baseline(dict(entries), graded, tuple(comments))
+    return Baseline(dict(entries), graded, tuple(comments), rule)
 
 
 def write(path: Path, baseline: Baseline) -> None:
@@ -68,8 +72,15 @@ def write(path: Path, baseline: Baseline) -> None:
         for (label, cell), entries in baseline.entries.items()
         for entry in entries
     ]
-    lines = [f"{_HEADER}{FORMAT}", *baseline.comments, "", *(line for _, line in sorted(rows))]
-    files.write_text(path, "\n".join(lines) + "\n")
+    rule = [_RULE + " ".join(baseline.rule)] if baseline.rule else []
+    lines = [
+        f"{_HEADER}{FORMAT}",
+        *rule,
+        *baseline.comments,
+        "",
+        *(line for _, line in sorted(rows)),
+    ]
+    files.write_texts({path: "\n".join(lines) + "\n"})
 
 
 def _line(label: str, cell: Cell, entry: Entry) -> str:

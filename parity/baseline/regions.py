@@ -37,21 +37,15 @@ def entries_for(failing: Tallies) -> Iterator[Entry]:
 
 
 def _even_pieces(run: Tallies) -> Iterator[Tallies]:
-    """Stretches of binades over which the worst ULP error, or the absolute one, stays level."""
-    starts = np.flatnonzero(np.diff(np.frexp(run["low"])[1], prepend=1 << 20))
-    worst = np.array(
-        [
-            np.maximum.reduceat(run["by_ulps"]["ulps"], starts),
-            np.maximum.reduceat(run["by_absolute"]["absolute"], starts),
-        ]
-    )
-    first = 0
-    for binade in range(1, starts.size):
-        errors = worst[:, first : binade + 1]
-        if (errors.max(axis=1) / _EVEN_WITHIN > errors.min(axis=1)).all():
-            yield run[starts[first] : starts[binade]]
-            first = binade
-    yield run[starts[first] :]
+    """Stretches of bins over which the worst ULP error, or the absolute one, stays level."""
+    worst = np.array([run["by_ulps"]["ulps"], run["by_absolute"]["absolute"]]).T.tolist()
+    first, least, most = 0, worst[0], worst[0]
+    for index, errors in enumerate(worst):
+        least, most = list(map(min, least, errors)), list(map(max, most, errors))
+        if all(high / _EVEN_WITHIN > low for low, high in zip(least, most, strict=True)):
+            yield run[first:index]
+            first, least, most = index, errors, errors
+    yield run[first:]
 
 
 def _shortened(value: float, digits: int, rounding: str) -> float:

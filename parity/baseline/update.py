@@ -31,7 +31,7 @@ def updated(baseline: Baseline, results: Iterable[Result], *, complete: bool) ->
             entries[key] = _entries(entries.get(key, ()), seen, ran, complete)
         if coverage := _coverage(before, group):
             graded[key] = coverage
-    return Baseline(entries, graded, baseline.comments)
+    return replace(baseline, entries=entries, graded=graded)
 
 
 def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | None:

@@ -1,19 +1,14 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
-import os
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from .. import files
 from ..errors import UsageError, unknown
+from ..project import Project, find_project
 from . import options as o
-
-if TYPE_CHECKING:
-    from ..results import Results
+from .output import Output
 
 app = typer.Typer(
     help="Grade activation functions against certified true values.\n\n"
@@ -32,42 +27,108 @@ def _grading_command(name: str, summary: str, metavar: str) -> None:
 
     @app.command(name, help=summary)
     def command(
-        backends: Annotated[list[str], typer.Argument(metavar=metavar)],
+        context: typer.Context,
+        backends: Annotated[list[str] | None, typer.Argument(metavar=metavar)] = None,
         activation: o.Activations = None,
         dtype: o.Types = None,
         direction: o.Direction = None,
         inputs: o.Inputs = None,
-        fail_on: o.FailOn = "imprecise",
+        fail_on: o.FailOn = None,
         baseline: o.Baseline = None,
         save_baseline: o.SaveBaseline = None,
+        strict: o.Strict = None,
         ulps: o.Ulps = None,
         rtol: o.Rtol = None,
         atol: o.Atol = None,
-        timeout: o.Timeout = 60,
+        timeout: o.Timeout = None,
         json: o.Json = None,
+        html: o.Html = None,
         everything: o.Everything = False,
     ) -> None:
         from .. import api
+        from ..matrix import project_plan
 
-        if name == "compare" and len(backends) != 2:
-            raise UsageError(f"compare takes two backends, not {len(backends)}")
-        _require_distinct(json, inputs, baseline, save_baseline)
-        given: dict[str, Any] = {"dtype": dtype, "direction": direction, "inputs": inputs}
-        given |= {"fail_on": fail_on, "baseline": baseline, "save_baseline": save_baseline}
-        given |= {"ulps": ulps, "rtol": rtol, "atol": atol, "timeout": timeout}
+        output = Output(json, {"html": html}, inputs, baseline, save_baseline)
+        names, given = backends or [], _plan_options(context)
         if name == "compare":
-            first, second = backends
-            _answer(lambda: api.compare(first, second, activation, **given), json, everything)
+            if len(names) != 2:
+                raise UsageError(f"compare takes two backends, not {len(names)}")
+            results = api.compare(names[0], names[1], activation, **given)
+        elif (project := find_project(Path.cwd())) and set(names) <= project.kernels.keys():
+            results = project_plan(project, names, activation or (), **given).check()
         else:
-            _answer(lambda: api.check(backends, activation, **given), json, everything)
+            results = api.check(names, activation, **given)
+        output.write(results, "terminal", everything)
+        raise typer.Exit(results.exit_status)
 
 
 _grading_command("compare", "Find where two backends differ, and which is at fault.", "A B")
-_grading_command("check", "Grade backends against the truth.", "BACKEND...")
+_grading_command(
+    "check", "Grade backends against the truth; by default those of [tool.parity].", "[BACKEND...]"
+)
+
+
+@app.command()
+def report(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
+    backend: Annotated[
+        list[str] | None,
+        typer.Option("-b", "--backend", metavar="BACKEND", help="Run this one. Repeatable."),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BACKEND", help="Fail if this one is absent. Repeatable."),
+    ] = None,
+    saved: Annotated[
+        Path | None, typer.Option("--from", metavar="RESULTS", help="Render these; run nothing.")
+    ] = None,
+    previous: Annotated[
+        Path | None,
+        typer.Option(metavar="RESULTS", help="Say what changed since these. [default: DIR's own]"),
+    ] = None,
+    timings: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="pytest-benchmark's JSON, for ns/element.")
+    ] = None,
+    activation: o.Activations = None,
+    dtype: o.Types = None,
+    direction: o.Direction = None,
+    inputs: o.Inputs = None,
+    fail_on: o.FailOn = None,
+    baseline: o.Baseline = None,
+    save_baseline: o.SaveBaseline = None,
+    strict: o.Strict = None,
+    ulps: o.Ulps = None,
+    rtol: o.Rtol = None,
+    atol: o.Atol = None,
+    timeout: o.Timeout = None,
+    json: o.Json = None,
+) -> None:
+    """Run every backend that is present; write a page, JSON, JUnit and Markdown."""
+    from ..matrix import project_plan
+    from .report import read_results, write_report
+
+    given = _plan_options(context)
+    if saved:
+        if given or backend or require or activation:
+            raise UsageError(
+                "--from renders results as they were graded, so it takes no run's options"
+            )
+        old = read_results(saved)
+        results = write_report(out, lambda: old, previous, timings, json, fresh=False)
+    else:
+        project = find_project(Path.cwd()) or Project()
+        plan = project_plan(project, backend or (), activation or (), require or (), **given)
+        timings = timings or project.timings
+        results = write_report(
+            out, lambda: plan.check("report"), previous, timings, json, fresh=True
+        )
+    raise typer.Exit(results.exit_status)
 
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     activation: Annotated[str, typer.Argument(metavar="ACTIVATION")],
     numbers: Annotated[list[str], typer.Argument(metavar="X...")],
     backend: Annotated[
@@ -79,19 +140,20 @@ def evaluate(
     length: Annotated[
         int, typer.Option(metavar="N", help="Run N copies of each x, and show the worst.")
     ] = 256,
-    fail_on: o.FailOn = "imprecise",
+    fail_on: o.FailOn = None,
     ulps: o.Ulps = None,
     rtol: o.Rtol = None,
     atol: o.Atol = None,
-    timeout: o.Timeout = 60,
+    timeout: o.Timeout = None,
     json: o.Json = None,
 ) -> None:
     """Grade single inputs, such as -20 1e-8 -inf 0x1p-3."""
     from .. import api
 
-    given: dict[str, Any] = {"dtype": dtype, "direction": direction, "fail_on": fail_on}
-    given |= {"ulps": ulps, "rtol": rtol, "atol": atol, "timeout": timeout}
-    _answer(lambda: api.evaluate(activation, numbers, backend or (), length, **given), json)
+    output = Output(json, {})
+    results = api.evaluate(activation, numbers, backend or (), length, **_plan_options(context))
+    output.write(results, "terminal")
+    raise typer.Exit(results.exit_status)
 
 
 @app.command("list")
@@ -101,12 +163,11 @@ def list_kernels(
     json: o.Json = None,
 ) -> None:
     """List the activations, the backends, and which kernels each has on this machine."""
-    from .. import registry
     from ..inventory import take_inventory
 
-    _require_writable(json)
+    output = Output(json, {})
     inventory = take_inventory(backends or (), activation or ())
-    _write(json, lambda form: registry.load("reports", f"inventory-{form}")(inventory))
+    output.write(inventory, "inventory-terminal", json="inventory-json")
 
 
 @app.command()
@@ -124,32 +185,9 @@ def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     print(f"{backend} is set up in {folder}" if folder else f"{backend} needs no set-up")
 
 
-def _answer(ask: Callable[[], "Results"], json: str | None, everything: bool = False) -> None:
-    from .. import registry
+def _plan_options(context: typer.Context) -> dict[str, Any]:
+    """The options that the user gave, of those that a Plan takes."""
+    from ..plan import Options
 
-    _require_writable(json)
-    results = ask()
-    arguments = {"terminal": (results, everything), "json": (results,)}
-    _write(json, lambda form: registry.load("reports", form)(*arguments[form]))
-    raise typer.Exit(results.exit_status)
-
-
-def _require_writable(json: str | None) -> None:
-    if json is not None and json != "-":
-        files.require_writable(Path(json))
-
-
-def _require_distinct(json: str | None, *kept: Path | None) -> None:
-    if json and any(path and path.resolve() == Path(json).resolve() for path in kept):
-        raise UsageError(f"--json would overwrite {json}, which this run also uses")
-
-
-def _write(json: str | None, render: Callable[[str], str]) -> None:
-    if json is not None and json != "-":
-        files.write_text(Path(json), render("json") + "\n")
-    text = render("json" if json == "-" else "terminal") + "\n"
-    try:
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
-        sys.stdout.flush()
-    except BrokenPipeError:  # as with `| head`; the verdict stands
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    given = {name: context.params.get(name) for name in Options.__annotations__}
+    return {name: value for name, value in given.items() if value not in (None, (), [])}

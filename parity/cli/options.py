@@ -30,7 +30,14 @@ Inputs = Annotated[
     Path | None,
     Option(metavar="FILE", help="Your own inputs: .npy, or text with one number on each line."),
 ]
-FailOn = Annotated[str, Option(metavar="imprecise|wrong", help="The mildest grade that fails.")]
+FailOn = Annotated[
+    str | None,
+    Option(metavar="imprecise|wrong", help="The mildest grade that fails. [default: imprecise]"),
+]
+Strict = Annotated[
+    bool | None, Option("--strict/--no-strict", help="Fail on a baseline's FIXED entries too.")
+]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write the report's page.")]
 Baseline = Annotated[
     Path | None, Option(metavar="FILE", help="Fail only on what is NEW or WORSE than in this file.")
 ]
@@ -47,6 +54,6 @@ Ulps = Annotated[
 Rtol = Annotated[float | None, Option(metavar="R", help="Allow atol + rtol * |truth| instead.")]
 Atol = Annotated[float | None, Option(metavar="A", help="See --rtol.")]
 Timeout = Annotated[
-    float, Option(metavar="SECONDS", help="How long one call of a kernel may take.")
+    float | None, Option(metavar="SECONDS", help="The limit on one call of a kernel. [default: 60]")
 ]
 Everything = Annotated[bool, Option("--all", help="Print every finding and every result.")]

@@ -38,6 +38,13 @@ class Tolerance:
     def is_own(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """How it is given on the command line; nothing for the default."""
+        return tuple(
+            f"--{key}={float(value)!r}" for key, value in vars(self).items() if value is not None
+        )
+
     def floats(self, ftype: FloatType) -> float:
         """B: by how many floats the input may be thought of as moved."""
         if self.ulps is not None:
@@ -95,6 +102,8 @@ class Graded:
     absolute: Floats
     allowance: Floats
     """As an absolute error."""
+    allowed: Floats
+    """The allowance in ULP."""
     reading: NDArray[np.uint8]
     """0 for the parameters as given, else one more than the index in `Case.roundings`."""
 

@@ -82,13 +82,20 @@ class Rule:
 
         ulps = error((got - t) / truth.ulp - truth.offset)
         absolute = error((got - t) - truth.offset * truth.ulp)
-        allowed = self._allowed_ulps(truth)
+        allowance, allowed = self._allowance(truth)
+
+        def within(allowances: int) -> Mask:
+            # In float64, fractions of an ULP underflow as absolute errors, and absolute errors
+            # overflow in ULP of zero. So each is compared in the unit that holds it.
+            in_ulps = ulps <= allowances * allowed
+            return np.where(allowed < 2.0**60, in_ulps, absolute <= allowances * allowance)
+
         small = absolute <= FLOORS[ftype.name] * np.maximum(1, np.abs(t))
         low, high = self.case.range(self.direction, ftype)
 
         symptom = np.full(x.shape, Symptom.FAR_OFF, np.uint8)
-        symptom[small | (ulps <= IMPRECISE_ALLOWANCES * allowed)] = Symptom.DIGITS_LOST
-        symptom[ulps <= np.maximum(allowed, 0.5)] = Symptom.NONE
+        symptom[small | within(IMPRECISE_ALLOWANCES)] = Symptom.DIGITS_LOST
+        symptom[within(1) | (ulps <= 0.5)] = Symptom.NONE
         symptom[np.isinf(rounded)] = Symptom.FINITE
         symptom[(got < low) | (got > high)] = Symptom.OUT_OF_RANGE
         symptom[np.isinf(got)] = Symptom.INFINITE
@@ -97,7 +104,7 @@ class Rule:
         symptom[exact] = Symptom.NONE
 
         notes, reading = np.zeros(x.shape, np.uint8), np.zeros(x.shape, np.uint8)
-        graded = Graded(x, got, symptom, notes, ulps, absolute, allowed * truth.ulp, reading)
+        graded = Graded(x, got, symptom, notes, ulps, absolute, allowance, allowed, reading)
         other_zero = exact & (got == 0) & (np.signbit(got) != np.signbit(t))
         graded.excuse(other_zero & np.isfinite(x) & (x != 0), Note.SIGN_OF_ZERO)
 
@@ -106,15 +113,16 @@ class Rule:
         graded.excuse(overflowed & (room <= graded.allowance), Note.OVERFLOW_WITHIN_ALLOWANCE)
         return graded
 
-    def _allowed_ulps(self, truth: Truth) -> Floats:
-        own = self.tolerance
+    def _allowance(self, truth: Truth) -> tuple[Floats, Floats]:
+        """The allowance as an absolute error, and in ULP."""
+        own, size = self.tolerance, np.abs(truth.value)
         if own.is_own:
-            allowed = (own.atol or 0) / truth.ulp + (own.rtol or 0) * np.abs(
-                truth.value / truth.ulp
-            )
+            atol, rtol = own.atol or 0, own.rtol or 0
+            both = atol + rtol * size, atol / truth.ulp + rtol * (size / truth.ulp)
         else:
-            allowed = own.floats(self.ftype) * np.maximum(1, truth.sway)
-        return np.where(np.isfinite(truth.value), allowed, 0.0)
+            floats = own.floats(self.ftype)
+            both = floats * np.maximum(truth.ulp, truth.move), floats * np.maximum(1, truth.sway)
+        return np.where(np.isfinite(size), both[0], 0.0), np.where(np.isfinite(size), both[1], 0.0)
 
     def _refuse_lost_signs(self, graded: Graded, truth: Truth) -> None:
         """In bfloat16 tails the allowance exceeds t, and would let zero or -t through."""

@@ -27,7 +27,7 @@ _INFINITY_BIN, _NAN_BIN = len(_EDGES) + 2, len(_EDGES) + 4  # nobody's neighbour
 MARGINAL_ALLOWANCES = 2
 
 OUTPUT = np.dtype(
-    [("x", "f8"), ("got", "f8"), ("ulps", "f8"), ("absolute", "f8"), ("reading", "u1")]
+    [*((name, "f8") for name in ("x", "got", "ulps", "absolute", "allowed")), ("reading", "u1")]
 )
 """An output picked as the worst. Its errors are -1 if there was nothing to measure."""
 
@@ -78,6 +78,7 @@ class Summary:
             "got": graded.got,
             "ulps": np.where(measured, graded.ulps, -1),
             "absolute": np.where(measured, graded.absolute, -1),
+            "allowed": graded.allowed,
             "reading": graded.reading,
         }
         each = {

@@ -32,6 +32,8 @@ class Truth:
     """ulp(t) in the type graded."""
     sway: Floats
     """abs(g'(x)) * ulp(x) / ulp: how far t moves when x moves by one float."""
+    move: Floats
+    """sway * ulp. Where t is 0 in float64, sway can overflow and this does not."""
 
     def __getitem__(self, where: object) -> Truth:
         return Truth(*(part[where] for part in vars(self).values()))
@@ -40,7 +42,8 @@ class Truth:
 def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool = True) -> Truth:
     """The truth at each x. With `fast`, Arb sees only the inputs that float64 cannot settle."""
     finite = np.isfinite(x)
-    value, offset, sway = np.full(x.shape, np.nan), np.zeros(x.shape), np.zeros(x.shape)
+    value = np.full(x.shape, np.nan)
+    offset, sway, move = np.zeros((3, *x.shape))
     for sign in (-1, 1):
         if (infinite := x == sign * np.inf).any():
             value[infinite] = float(limit(case, direction, sign))
@@ -48,11 +51,12 @@ def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool
     beside_kink = _beside_kinks(case, x, ftype)
     needs_arb = finite
     if fast and vectorised.serves(case, ftype):
-        estimate, move = vectorised.evaluate(case, direction, x[finite], ftype)
+        estimate, change = vectorised.evaluate(case, direction, x[finite], ftype)
         value[finite] = estimate
         with np.errstate(all="ignore"):
             overflows = np.abs(estimate) > 2 * ftype.largest
-            sway[finite] = np.where(overflows, 0.0, move / ftype.ulp(estimate))
+            move[finite] = np.where(overflows, 0.0, change)
+            sway[finite] = move[finite] / ftype.ulp(estimate)
         needs_arb = finite & (beside_kink | np.isnan(value) | ~(sway < _ILL_CONDITIONED))
 
     with Evaluator(case) as evaluator:
@@ -60,10 +64,10 @@ def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool
             points = _Points(evaluator, case, direction, ftype)
             inputs = zip(x[needs_arb].tolist(), beside_kink[needs_arb].tolist(), strict=True)
             rows = np.array([points.at(*point) for point in inputs])
-            value[needs_arb], offset[needs_arb], sway[needs_arb] = rows.T
+            value[needs_arb], offset[needs_arb], sway[needs_arb], move[needs_arb] = rows.T
         ulp = _true_ulp(evaluator, case, direction, x, value, ftype)
     rescale = ftype.ulp(value) / ulp
-    return Truth(value, offset * rescale, ulp, sway * rescale)
+    return Truth(value, offset * rescale, ulp, sway * rescale, move)
 
 
 def _beside_kinks(case: Case, x: Floats, ftype: FloatType) -> Mask:
@@ -76,26 +80,27 @@ def _beside_kinks(case: Case, x: Floats, ftype: FloatType) -> Mask:
 
 @dataclass(frozen=True)
 class _Points:
-    """The value, offset and sway at one input, from Arb."""
+    """The value, offset, sway and move at one input, from Arb."""
 
     evaluator: Evaluator
     case: Case
     direction: str
     ftype: FloatType
 
-    def at(self, x: float, beside_kink: bool) -> tuple[float, float, float]:
+    def at(self, x: float, beside_kink: bool) -> tuple[float, float, float, float]:
         point = arb(x)
         ball = self.evaluator.tight(self.case.formula(self.direction), point)
         value = float(ball)
         if math.isinf(value):
-            return value, 0.0, 0.0
+            return value, 0.0, 0.0, 0.0
         if value == 0:
             value = -0.0 if ball < 0 else 0.0
         ulp = self._ulp(value)
         offset = float((ball - value) / ulp)
         if value == 0 and 0 < abs(ball) < _FAR_BELOW_FLOATS:
-            return value, offset, 0.0
-        return value, offset, float(self._move(point, ball, beside_kink) / ulp)
+            return value, offset, 0.0, 0.0
+        move = self._move(point, ball, beside_kink)
+        return value, offset, float(move / ulp), float(move)
 
     def _move(self, x: arb, ball: arb, beside_kink: bool) -> arb:
         """abs(g'(x)) * ulp(x). On a kink the steeper side counts, but never the jump itself."""

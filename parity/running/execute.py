@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,24 @@ def execute(
         return Outcome(output, provenance=provenance)
     except (Exception, SystemExit) as error:
         return failure(error, provenance)
+
+
+def repeater(
+    backend: Backend, call: Call, tensors: Mapping[str, Array]
+) -> Callable[[int], Outcome]:
+    """A function that runs the kernel so many times and does nothing else, for timing."""
+    kernel = cache(lambda: backend.kernel(call))
+
+    def repeat(times: int) -> Outcome:
+        try:
+            with np.errstate(all="ignore"):
+                for _ in range(times):
+                    kernel().run(**tensors)
+        except (Exception, SystemExit) as error:
+            return failure(error)
+        return Outcome()
+
+    return repeat
 
 
 def like(x: Array, got: object) -> Array:

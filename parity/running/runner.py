@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..backend import Absent, Array, Backend, Call, Provenance, Unsupported
 from ..errors import UsageError
-from ..results import ERROR, NOT_RUN
+from ..results import ERROR, NOT_RUN, UNSUPPORTED
 from . import wire
 from .execute import Outcome, execute, failure
 
@@ -37,6 +37,10 @@ class Runner:
         outcome, self._ready = self._ready, None
         assert outcome is not None, "collect follows submit"
         return outcome
+
+    def again(self, times: int) -> Outcome:
+        """Repeat the last run where its inputs already are, and bring back no output."""
+        return Outcome(None, UNSUPPORTED, "only kernels in a worker are timed")
 
     def close(self) -> None:
         """Release whatever the runner holds."""
@@ -90,6 +94,13 @@ class WorkerRunner(Runner):
         if self._ready is None and self._worker is not None:
             return self._reply(self._worker)
         return super().collect()
+
+    def again(self, times: int) -> Outcome:
+        if self._worker is None:
+            return Outcome(None, ERROR, "its worker has died")
+        with contextlib.suppress(OSError):  # the reply says why
+            wire.send(self._worker.channel, {"again": times})
+        return self._reply(self._worker)
 
     def close(self) -> None:
         if self._worker is not None:

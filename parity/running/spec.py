@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from .. import registry
+from ..activation import Case
 from ..backend import Backend
 from ..errors import UsageError, unknown
 from .function import Function, FunctionBackend, name_of
@@ -27,6 +29,11 @@ class Spec:
     backend: type[Backend]
     options: Mapping[str, str]
     functions: tuple[Function, Function | None] | None = None
+    cases: frozenset[Case] | None = None
+    """The functions that it is to be graded on, if not all of the run's."""
+
+    def serves(self, case: Case) -> bool:
+        return self.cases is None or case in self.cases
 
     def start(self, timeout: float) -> Runner:
         if self.functions:
@@ -42,7 +49,10 @@ def catalogued() -> list[str]:
     return sorted(name for name, backend in backends().items() if backend.catalogued)
 
 
-def read_spec(given: BackendLike) -> Spec:
+def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
+    """Understand a backend. Its paths are relative to `folder`."""
+    if isinstance(given, Spec):
+        return given
     if not isinstance(given, str):
         function, gradient = given if isinstance(given, tuple) else (given, None)
         if not callable(function) or not (gradient is None or callable(gradient)):
@@ -54,12 +64,15 @@ def read_spec(given: BackendLike) -> Spec:
     name = written.strip().lower().replace("_", "-")
     if name not in catalogued():
         for backend in backends().values():
-            if claimed := backend.claim(given):
+            if claimed := backend.claim(given, folder):
                 return Spec(given, claimed[0], backend, claimed[1])
         raise unknown("backend", written, sorted(backends()))
 
     backend, options = backends()[name], registry.split_options(rest, given)
     for key in options.keys() - backend.options.keys():
         raise unknown(f"option of {name}", key, backend.options)
+    for key, path in options.items():
+        if key == "lib" or (key == "python" and "/" in path):
+            options[key] = str(folder.absolute() / Path(path).expanduser())
     named = [f"{key}={options[key]}" for key in sorted(options.keys() - _NOT_IN_LABEL)]
     return Spec(given, name + (":" + ",".join(named) if named else ""), backend, options)

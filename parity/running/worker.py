@@ -32,7 +32,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.backend import Call
     from parity.errors import UsageError
     from parity.running import wire
-    from parity.running.execute import Outcome, execute, failure
+    from parity.running.execute import Outcome, execute, failure, repeater
 
     def reply(outcome: Outcome) -> None:
         header = {"status": outcome.status, "reason": outcome.reason}
@@ -53,8 +53,12 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
             header, tensors = wire.receive(channel)
         except EOFError:
             return None
-        call = Call(**header["call"])
-        reply(execute(backend, call, tensors, header["length"], lambda: wire.send(channel, {})))
+        if "call" in header:
+            call = Call(**header["call"])
+            again = repeater(backend, call, tensors)
+            reply(execute(backend, call, tensors, header["length"], lambda: wire.send(channel, {})))
+        else:
+            reply(again(header["again"]))
 
 
 def main() -> None:

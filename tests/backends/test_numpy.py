@@ -13,13 +13,13 @@ PARAMETERS = [(a.name, key) for a in registry.activations().values() for key in 
 @pytest.mark.parametrize(("name", "key"), PARAMETERS)
 def test_the_reference_is_accurate_with_zero_negative_and_huge_parameters(name, key):
     cases = []
-    for value in ("0", "-0.3", "3", "1e30", "-1e30", "1e-30", "1e300", "-1e300", "1e-300"):
+    for value in ("0", "-0.3", "3", "1e30", "-1e30", "1e-30", "1e308", "-1e300", "1e-300"):
         try:
             cases.append(registry.find_case(f"{name}:{key}={value}").name)
         except UsageError:
             continue
     sizes = 10.0 ** np.random.default_rng(3).uniform(-2, 2, 40)
-    sizes = np.concatenate([sizes, sizes**20, sizes**150, [0, 0.3, 3, np.inf, np.nan]])
+    sizes = np.concatenate([sizes, sizes**20, sizes**150, [0, 0.3, 3, 737, np.inf, np.nan]])
     parity.assert_accurate("numpy", cases, dtype=list(TYPES), inputs=[*sizes, *-sizes])
 
 

@@ -119,4 +119,4 @@ def test_torch_cuda_names_its_device_and_driver(need):
     need("torch-cuda")
     ran = result_of("torch-cuda").provenance
     assert ran.target.startswith("sm_")
-    assert "driver unknown" not in ran.details
+    assert "driver unknown" not in ran.stack

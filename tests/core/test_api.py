@@ -68,6 +68,11 @@ def test_each_side_is_blamed_where_it_is_not_accurate():
     assert seen == {(0, 1, 1), (1, 3, 3)}
 
 
+def test_blame_tells_two_lambdas_apart():
+    found = parity.compare(lambda x: relu(x), lambda x: x, "relu", direction="forward")
+    assert found.comparisons[0].blame == ["<lambda> #2"]
+
+
 def test_a_pair_gives_a_function_its_gradient():
     found = parity.compare("numpy", (relu, lambda x, y, dy: dy), "relu")
     assert [comparison.verdict for comparison in found.comparisons] == ["match", "mismatch"]
@@ -78,6 +83,9 @@ def test_a_pair_gives_a_function_its_gradient():
     [
         ([relu], {}, "say which activation"),
         ([relu, "relu"], {"dtpe": "float32"}, "did you mean 'dtype'"),
+        ([relu, np.tanh], {}, "an activation is a name"),
+        ([relu, "relu"], {"rtol": "1e-3"}, "must be a number"),
+        ([relu, "relu"], {"strict": True}, "needs a baseline"),
         ([3, "relu"], {}, "a name or a function"),
         ([[], "relu"], {}, "at least one backend"),
         (["numpy", "relu"], {"grad": relu}, "one function"),

@@ -82,6 +82,40 @@ def test_a_known_tail_does_not_hide_a_typo_in_the_body(tmp_path):
     assert not after.passed
 
 
+def test_a_regression_where_a_known_error_is_small_is_not_hidden_by_where_it_is_large(tmp_path):
+    def wrong_form(extra):
+        def kernel(x):
+            y = x * (0.5 + 0.5 * np.tanh(0.7978846 * (x + 0.044715 * x * x * x)))
+            return np.where((x > -0.55) & (x < -0.5), y + np.float32(extra), y)
+
+        return kernel
+
+    parity.check(wrong_form(0), "gelu", save_baseline=tmp_path / "b")
+    assert "WORSE" in standings(parity.check(wrong_form(1e-4), "gelu", baseline=tmp_path / "b"))
+
+
+def test_a_baseline_is_not_used_under_another_tolerance(path, tmp_path):
+    with pytest.raises(
+        UsageError, match=r"graded with the default as its tolerance, not --rtol=0\.1"
+    ):
+        parity.check(relu_with(KNOWN), "relu", save_baseline=path, rtol=0.1)
+    parity.check(relu_with(KNOWN), "relu", save_baseline=tmp_path / "own", ulps=8)
+    assert parity.check(relu_with(KNOWN), "relu", baseline=tmp_path / "own", ulps=8.0).passed
+
+
+def test_strict_fails_on_a_fixed_entry_but_not_on_one_that_did_not_run(path):
+    assert parity.check(relu_with(KNOWN), "relu", baseline=path, strict=True).exit_status == 0
+    assert parity.check(relu_with(), "relu", baseline=path, strict=True).exit_status == 1
+    assert parity.check(relu_with(), "relu", baseline=path, strict=True, inputs=[1]).passed
+
+
+def test_two_kernels_are_not_saved_under_one_label(tmp_path, kernel_file):
+    (tmp_path / "old").mkdir()
+    both = [f"{kernel_file('f = lambda x: x', name)}:f" for name in ("k.py", "old/k.py")]
+    with pytest.raises(UsageError, match="would call both"):
+        parity.check(both, "relu", save_baseline=tmp_path / "b")
+
+
 def test_an_entry_whose_witness_did_not_run_is_not_fixed_and_not_dropped(path):
     before = path.read_text()
     found = parity.check(relu_with(), "relu", baseline=path, save_baseline=path, inputs=[1, 2])

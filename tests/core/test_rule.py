@@ -99,6 +99,12 @@ CLAUSES = [
     ("hardswish gradient", -3, -0.5, Note.KINK),
     ("hardswish gradient", 3, 1.6, "far_off"),
     ("hardshrink", 0.5, 0.5, "far_off"),
+    ("thresholded_relu float64", 1, 1, "far_off"),
+    ("hardshrink float64", 0.5, 0.5, "far_off"),
+    ("hardshrink:lambd=1e30 float64", 1e30, 1e20, "far_off"),
+    ("hardswish float64", -3, 1e30, "far_off"),
+    ("hardswish float64", -3, 8e-16, "none"),
+    ("hardswish float64 gradient", -1.5, 100, "far_off"),
     ("silu", -inf, nan, Note.NAN_AT_CLOSED_GATE),
     ("silu gradient", inf, nan, Note.GRADIENT_AT_NAN_OR_INF),
     ("relu gradient", nan, 1, Note.GRADIENT_AT_NAN_OR_INF),
@@ -140,6 +146,12 @@ def test_own_tolerances_replace_the_allowance_but_not_the_range():
     assert not graded("relu", 100, 100.09, rtol=1e-3).failing[0]
     assert graded("relu", 100, 100.11, rtol=1e-3).failing[0]
     assert graded("softplus", -20, -1.9e-6, atol=1e-5).symptom[0] == Symptom.OUT_OF_RANGE
+
+
+def test_an_absolute_tolerance_holds_where_the_truth_is_zero_in_float64():
+    assert not graded("relu float64", -1, 0.9e-5, atol=1e-5).failing[0]
+    assert graded("relu float64", -1, 1.1e-5, atol=1e-5).failing[0]
+    assert graded("sigmoid float64", -1000, 1, atol=1e-5).symptom[0] == Symptom.FAR_OFF
 
 
 @pytest.mark.parametrize(

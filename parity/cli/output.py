@@ -1,0 +1,43 @@
+"""Where a command's answer goes: files, and standard output."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import UsageError
+
+
+class Output:
+    """Checks its paths before the work is done, and writes them all once it is."""
+
+    def __init__(self, json: str | None, paths: Mapping[str, Path | None], *inputs: Path | None):
+        self._json_alone = json == "-"
+        self._paths = [(form, path) for form, path in paths.items() if path]
+        if json and not self._json_alone:
+            self._paths.append(("json", Path(json)))
+        taken = [path.resolve() for path in inputs if path]
+        for _, path in self._paths:
+            files.require_writable(path)
+            if path.resolve() in taken:
+                raise UsageError(f"that would overwrite {path}, which this run also uses")
+            taken.append(path.resolve())
+
+    def write(self, answer: object, terminal: str, *options: Any, json: str = "json") -> None:
+        """Render `answer` for each path, and by the report named `terminal` for the reader."""
+        from .. import registry
+
+        def render(form: str, *options: Any) -> str:
+            return str(registry.load("reports", json if form == "json" else form)(answer, *options))
+
+        files.write_texts({path: render(form) + "\n" for form, path in self._paths})
+        text = (render("json") if self._json_alone else render(terminal, *options)) + "\n"
+        try:
+            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+            sys.stdout.flush()
+        except BrokenPipeError:  # as with `| head`; the verdict stands
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

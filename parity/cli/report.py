@@ -1,0 +1,64 @@
+"""`parity report`: results, set beside an earlier night's and written to a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import files, registry
+from ..changes import with_changes
+from ..errors import UsageError
+from ..results import Results
+from ..timings import with_timings
+from .output import Output
+
+# results.json is replaced last: the next night is compared with it.
+FILES = {
+    "html": "index.html",
+    "junit": "junit.xml",
+    "markdown": "summary.md",
+    "json": "results.json",
+}
+_MOST_BYTES = 256 << 20
+
+
+def write_report(
+    out: Path,
+    run: Callable[[], Results],
+    earlier_path: Path | None,
+    timings: Path | None,
+    json: str | None,
+    *,
+    fresh: bool,
+) -> Results:
+    """A `fresh` run is set beside the results already in `out`, unless others are named."""
+    earlier = read_results(earlier_path) if earlier_path else None
+    if earlier is None and fresh and (out / FILES["json"]).exists():
+        try:
+            earlier = read_results(out)
+        except UsageError as error:
+            raise UsageError(f"{error}; move it away, or choose another --out") from None
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {out}: {error.strerror}") from None
+    output = Output(json, {form: out / name for form, name in FILES.items()})
+
+    results = run()
+    if timings:
+        results = with_timings(results, timings)
+    if earlier is not None:
+        results = with_changes(results, earlier)
+    output.write(results, "brief", out / FILES["html"])
+    return results
+
+
+def read_results(path: Path) -> Results:
+    """Saved results: a JSON file, or a report's folder."""
+    path = path / FILES["json"] if path.is_dir() else path
+    data = files.read_bytes(path, "results file", _MOST_BYTES)
+    try:
+        results: Results = registry.load("readers", "json")(data)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return results

@@ -1,0 +1,63 @@
+"""The pytest plug-in. Every pytest run loads it, so it imports nothing heavy until configured."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+from ..errors import UsageError
+from ..project import Project, find_project
+
+PROJECT = pytest.StashKey[Project | None]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("parity", "activation-parity, as set up in [tool.parity]")
+    for name, meaning in (
+        ("backend", "run this backend in place of the table's (repeatable)"),
+        ("require", "fail, and do not skip, if this backend is absent (repeatable)"),
+    ):
+        group.addoption(f"--parity-{name}", action="append", metavar="BACKEND", help=meaning)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "parity: grades one backend on one cell of [tool.parity]")
+    config.addinivalue_line("markers", "parity_speed: times one kernel with pytest-benchmark")
+    try:
+        config.stash[PROJECT] = find_project(config.rootpath)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Module | None:
+    """The tests stand under the pyproject.toml that asks for them."""
+    project = parent.config.stash[PROJECT]
+    if project is None or file_path != project.file:
+        return None
+    module = _Matrix.from_parent(parent, path=file_path)
+    module.obj = importlib.import_module(f"{__name__}.matrix")
+    return module
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k deselect
+def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
+    """Add the matrix where pytest did not come by pyproject.toml, as with `testpaths`."""
+    config, project = session.config, session.config.stash[PROJECT]
+    paths_given = config.args_source == pytest.Config.ArgsSource.ARGS
+    if project is None or (paths_given and "parity" not in config.option.markexpr):
+        return
+    if not any(item.getparent(_Matrix) for item in items):
+        module = pytest_collect_file(project.file, session)
+        assert module is not None
+        items.extend(session.genitems(module))
+
+
+class _Matrix(pytest.Module):
+    """The module `matrix`, under another path."""
+
+    def funcnamefilter(self, name: str) -> bool:
+        """Timings are collected only on request, whatever the project calls its tests."""
+        timing = "parity_speed" in self.config.option.markexpr
+        return name == "test_cell" or (name == "test_speed" and timing)

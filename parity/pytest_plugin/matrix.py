@@ -1,0 +1,94 @@
+"""The tests that the plug-in adds: one for each backend, activation, type and direction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+from .. import registry
+from ..backend import Failed
+from ..errors import UsageError
+from ..grading.rule import Rule
+from ..matrix import project_plan
+from ..plan import Plan
+from ..running.spec import Spec
+from ..session import Session
+from . import PROJECT
+
+_PLAN = pytest.StashKey[Plan]()
+
+
+def _plan(config: pytest.Config) -> Plan:
+    if _PLAN not in config.stash:
+        project = config.stash[PROJECT]
+        assert project is not None
+        backends, require = config.option.parity_backend, config.option.parity_require
+        try:
+            config.stash[_PLAN] = project_plan(project, backends or (), (), require or ())
+        except UsageError as error:
+            pytest.fail(f"{project.file}: {error}", pytrace=False)
+    return config.stash[_PLAN]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    plan = _plan(metafunc.config)
+    # Rules outermost, so that backends share one cell's truth.
+    cells = [(spec, rule) for rule in plan.rules for spec in plan.specs if spec.serves(rule.case)]
+    ids = ["-".join([spec.text, *str(rule.cell).split()]) for spec, rule in cells]
+    metafunc.parametrize(("spec", "rule"), cells, ids=ids)
+
+
+@pytest.fixture(scope="module")
+def parity_sessions() -> Iterator[tuple[ExitStack, dict[str, Session]]]:
+    with ExitStack() as stack:
+        yield stack, {}
+
+
+@pytest.fixture
+def parity_session(parity_sessions: Any, spec: Spec, pytestconfig: pytest.Config) -> Session:
+    """A backend's worker starts on first use, and serves all its cells."""
+    stack, started = parity_sessions
+    if spec.text not in started:
+        started[spec.text] = stack.enter_context(_plan(pytestconfig).session([spec]))
+    session: Session = started[spec.text]
+    return session
+
+
+@pytest.mark.parity
+def test_cell(parity_session: Session, spec: Spec, rule: Rule, pytestconfig: pytest.Config) -> None:
+    plan = _plan(pytestconfig)
+    try:
+        results = plan.conclude("check", results=parity_session.check(rule, plan.inputs(rule)))
+    except UsageError as error:
+        pytest.fail(str(error), pytrace=False)
+    (result,) = results.results
+    outcome = results.outcome(result)
+    if outcome in ("failed", "error"):
+        pytest.fail(registry.load("reports", "terminal")(results), pytrace=False)
+    if outcome == "skipped":
+        pytest.skip(f"{spec.text} is {result.status}: {result.reason}")
+    if outcome == "tolerated":
+        reasons = (f"{f.grade}: {f.reason or f.worst.remark}" for f in result.findings)
+        pytest.xfail("; ".join(dict.fromkeys(reasons)))
+
+
+@pytest.mark.parity_speed
+def test_speed(
+    parity_session: Session, spec: Spec, rule: Rule, request: pytest.FixtureRequest
+) -> None:
+    if not request.config.pluginmanager.hasplugin("benchmark"):
+        pytest.skip("timing needs pytest-benchmark: pip install pytest-benchmark")
+    timer = parity_session.timer(rule)
+    if isinstance(timer, str):  # Timings never gate.
+        pytest.skip(f"{spec.text}: {timer}")
+    run, elements = timer
+    benchmark = request.getfixturevalue("benchmark")
+    benchmark.group = str(rule.cell)
+    benchmark.extra_info["parity"] = {"backend": spec.text, **vars(rule.cell), "elements": elements}
+    try:
+        benchmark.pedantic(run, rounds=5)
+    except Failed as error:
+        pytest.skip(f"{spec.text}: {error}")

@@ -1,0 +1,111 @@
+"""One page that needs nothing beside it. The top is plain HTML; a script draws the matrix."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import shlex
+from collections import Counter
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from parity.results import FIXED, KNOWN, Finding, Result, Results
+
+from . import digest, text
+from .json import curve_text
+
+MOST_BYTES = 4_800_000
+_MOST_ITEMS = 25
+
+# Ever less detail, until the page fits: findings shown in a cell, and which cells keep their plot.
+_DETAIL = ((12, "all"), (4, "all"), (4, "faulty"), (2, "failing"), (1, "none"), (0, "none"))
+
+
+def render(results: Results) -> str:
+    folder = resources.files(__package__) / "page"
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string((folder / "page.html").read_text("utf-8"))
+    script = "".join((folder / name).read_text("utf-8") for name in ("plot.js", "matrix.js"))
+    index = {(r.backend, r.cell): number for number, r in enumerate(results.results)}
+    for findings, plots in _DETAIL:
+        cells = [_cell(results, result, findings, plots) for result in results.results]
+        data = json.dumps(cells, separators=(",", ":"), allow_nan=False)
+        page = template.render(
+            verdict=digest.verdict(results),
+            headline=digest.headline(results),
+            created=digest.when(results.created),
+            sections=digest.sections(results, _MOST_ITEMS),
+            closing=digest.closing(results),
+            versions=_versions(results),
+            timed=any(result.ns for result in results.results),
+            shortened=(findings, plots) != _DETAIL[0],
+            index=index,
+            style=(folder / "page.css").read_text("utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            data=data.replace("<", "\\u003c"),  # so that no text can end the script element
+        )
+        if len(page.encode()) <= MOST_BYTES:
+            break
+    return page
+
+
+def _versions(results: Results) -> dict[str, str]:
+    ran = {r.backend: r.provenance for r in reversed(results.results) if r.graded}
+    return {
+        digest.shortened(backend): digest.shortened(f"{ran[backend].in_brief} {ran[backend].stack}")
+        for backend in dict.fromkeys(result.backend for result in results.results)
+        if backend in ran
+    }
+
+
+def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, Any]:
+    """What the script shows of one result, already in words. Empty fields are left out."""
+    findings = sorted(result.findings, key=lambda finding: finding.standing == KNOWN)
+    flags = Counter(f.standing for f in findings if f.standing not in (None, KNOWN))
+    flags.update([FIXED] * any(entry.standing == FIXED for entry in result.stale))
+    flags.update([digest.LOST] * result.lost)
+    keeps_plot = {
+        "all": True,
+        "faulty": bool(findings),
+        "failing": results.outcome(result) == "failed",
+        "none": False,
+    }[plots]
+    words = digest.repeat(results, [result], findings[0].worst.x if findings else None)
+    notes = (f"{note.replace('_', ' ')} ({count:,})" for note, count in result.notes.items())
+    fields = {
+        "backend": digest.shortened(result.backend),
+        **{key: text.printable(value) for key, value in vars(result.cell).items()},
+        "status": result.status,
+        "flags": list(flags),
+        "ulp": "" if result.max_ulp is None else _short(result.max_ulp),
+        "ns": _short(result.ns) if result.ns else "",
+        "curve": curve_text(result) if keeps_plot else "",
+        "findings": [_finding(finding, result) for finding in findings[:most]],
+        "more": max(0, len(findings) - most),
+    }
+    if most:
+        fields |= {
+            "reason": text.printable(result.reason),
+            "inputs": result.inputs,
+            "ran": text.printable(str(result.provenance)),
+            "notes": ", ".join(notes),
+            "repeat": shlex.join(map(text.printable, words)),
+        }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _finding(finding: Finding, result: Result) -> list[str]:
+    described = text.printable(digest.describe(finding, result.cell))
+    return [finding.standing or "", described, text.printable(finding.reason)]
+
+
+def _short(number: float) -> str:
+    return (
+        f"{number:.0f}"
+        if 100 <= number < 1e4
+        else f"{number:.2g}".replace("e+0", "e").replace("e+", "e")
+    )

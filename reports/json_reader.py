@@ -1,0 +1,187 @@
+"""Results back from their JSON. Everything is checked, since the file may have been edited."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from parity.backend import Provenance
+from parity.errors import UsageError
+from parity.floats import TYPES
+from parity.results import (
+    ERROR,
+    FIXED,
+    GRADES,
+    KNOWN,
+    NEW,
+    NOT_RERUN,
+    NOT_RUN,
+    UNSUPPORTED,
+    WORSE,
+    Cell,
+    Change,
+    Comparison,
+    Finding,
+    Mismatch,
+    Point,
+    Region,
+    Result,
+    Results,
+    Sample,
+    StaleEntry,
+)
+
+from .json import FORMAT
+
+T = TypeVar("T")
+
+
+def read(data: bytes) -> Results:
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"not JSON, or cut short: {error}") from None
+    if not isinstance(body, dict) or "format" not in body:
+        raise UsageError("not results of parity: it has no format")
+    if body["format"] != FORMAT:
+        raise UsageError(f"this release reads format {FORMAT}, not {body['format']!r}")
+    if not body.get("results"):
+        raise UsageError("it holds no results of check, compare or report")
+    try:
+        results = _results(body)
+    except KeyError as error:
+        raise UsageError(f"damaged: the field {error} is missing") from None
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
+        raise UsageError(f"damaged: {error}") from None
+    if results.exit_status != body.get("exit_status"):
+        raise UsageError("damaged: its results do not give its exit_status")
+    return results
+
+
+def _results(body: Any) -> Results:
+    results = tuple(map(_result, body["results"]))
+    command = _among(body["command"], ("check", "compare", "report"))
+    pairs = zip(results[::2], results[1::2], strict=True)
+    return Results(
+        command,
+        results,
+        tuple(_comparison(*both) for both in zip(body["comparisons"], pairs, strict=True))
+        if command == "compare"
+        else (),
+        fail_on=_among(body["fail_on"], GRADES[1:]),
+        baseline=body["baseline"] and str(body["baseline"]),
+        rule=_strings(body["rule"]),
+        remarks=_strings(body["remarks"]),
+        strict=bool(body["strict"]),
+        optional=_strings(body["optional"]),
+        created=str(body["created"]),
+        earlier=body["earlier"] and str(body["earlier"]),
+        changes=tuple(
+            Change(
+                _among(c["kind"], (NEW, WORSE, FIXED, "STATUS", "VERSION")),
+                str(c["backend"]),
+                c["cell"] and _cell(c["cell"]),
+                str(c["text"]),
+            )
+            for c in body["changes"]
+        ),
+    )
+
+
+def _result(given: Any) -> Result:
+    return Result(
+        str(given["backend"]),
+        str(given["label"]),
+        _cell(given),
+        _among(given["status"], (*GRADES, UNSUPPORTED, NOT_RUN, ERROR)),
+        str(given["reason"] or ""),
+        _provenance(given["ran"]) if given["ran"] else Provenance(),
+        int(given["inputs"]),
+        _finite(given["max_ulp"]),
+        _point(given["worst"]) if given["worst"] else None,
+        tuple(map(_finding, given["findings"])),
+        {str(note): int(count) for note, count in given["notes"].items()},
+        tuple(
+            StaleEntry(
+                _among(e["standing"], (FIXED, NOT_RERUN)),
+                str(e["symptom"]),
+                _ends(e),
+                float(e["witness"]),
+            )
+            for e in given["stale"]
+        ),
+        bool(given["lost"]),
+        tuple(_region(*line.split()) for line in given["regions"]),
+        tuple(_sample(*line.split()) for line in given["curve"].split(",") if line),
+        _finite(given["ns_per_element"]),
+    )
+
+
+def _provenance(ran: Any) -> Provenance:
+    names = (str(ran[name]) for name in ("library", "version", "kernel", "target", "stack"))
+    library, version, kernel, target, stack = names
+    details, in_process = _strings(ran["details"]), bool(ran["in_process"])
+    return Provenance(library, version, kernel, target, stack, details, in_process=in_process)
+
+
+def _comparison(given: Any, sides: tuple[Result, Result]) -> Comparison:
+    mismatches = (
+        Mismatch(_among(m["side"], (0, 1)), _finding(m), _point(m["other"]))
+        for m in given["mismatches"]
+    )
+    return Comparison(sides, tuple(mismatches), int(given["both_off"]))
+
+
+def _finding(given: Any) -> Finding:
+    standing = _among(given["standing"], (None, NEW, WORSE, KNOWN))
+    symptom, cause, reason = (str(given[key] or "") for key in ("symptom", "cause", "reason"))
+    return Finding(
+        symptom, _ends(given), int(given["count"]), _point(given), cause, standing, reason
+    )
+
+
+def _point(given: Any) -> Point:
+    ulp, absolute = (
+        math.inf if given[k] is None else float(given[k]) for k in ("ulp", "abs_error")
+    )
+    float(given["truth"])  # kept as text, since it may lie beyond float64's range
+    grade, remark = _among(given["grade"], GRADES), str(given["remark"] or "")
+    return Point(
+        float(given["x"]), float(given["got"]), str(given["truth"]), ulp, absolute, grade, remark
+    )
+
+
+def _region(grade: str, symptom: str, *numbers: str) -> Region:
+    return Region(_among(grade, GRADES), symptom, *map(float, numbers))
+
+
+def _sample(x: str, ulps: str, allowed: str, severity: str) -> Sample:
+    return Sample(float(x), float(ulps), float(allowed), _among(int(severity), range(len(GRADES))))
+
+
+def _cell(given: Any) -> Cell:
+    direction = _among(given["direction"], ("forward", "gradient"))
+    return Cell(str(given["activation"]), _among(given["dtype"], TYPES), direction)
+
+
+def _ends(given: Any) -> tuple[float, float]:
+    low, high = map(float, given["region"])
+    return low, high
+
+
+def _finite(number: Any) -> float | None:
+    if number is not None and not math.isfinite(number):
+        raise ValueError(f"{number} is not a finite number")
+    return None if number is None else float(number)
+
+
+def _strings(given: Any) -> tuple[str, ...]:
+    return tuple(map(str, given))
+
+
+def _among(value: T, known: Collection[object]) -> T:
+    if value not in known:
+        raise ValueError(f"{str(value)[:40]!r} is not one of {', '.join(map(str, known))}")
+    return value

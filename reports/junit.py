@@ -1,0 +1,71 @@
+"""JUnit XML: a suite for each backend and a case for each cell, laid out as pytest does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from parity.results import Result, Results
+
+from . import digest
+from .text import printable
+
+_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "tolerated": "skipped"}
+_MOST_FINDINGS = 10
+
+
+def render(results: Results) -> str:
+    items: dict[object, list[digest.Item]] = defaultdict(list)
+    for item in digest.attention(results):
+        items[item.backend, item.cell].append(item)
+    blamed = {
+        (c.sides[m.side].backend, c.cell)
+        for c in results.comparisons
+        for m in c.mismatches
+        if results.fails(m.finding)
+    }
+
+    root = Element("testsuites", name="activation-parity")
+    suites: dict[str, Element] = {}
+    for result in results.results:
+        name, key = printable(result.backend), (result.backend, result.cell)
+        if name not in suites:
+            suites[name] = SubElement(root, "testsuite", name=name)
+        case = SubElement(
+            suites[name], "testcase", classname=name, name=printable(str(result.cell))
+        )
+        outcome = "failed" if key in blamed else results.outcome(result)
+        if outcome != "passed":
+            _explain(SubElement(case, _TAGS[outcome]), outcome, result, items[key])
+    if results.exit_status == 2 and root.find(".//error") is None:
+        suite = SubElement(root, "testsuite", name="parity")
+        case = SubElement(suite, "testcase", classname="parity", name="something was graded")
+        SubElement(case, "error", message="nothing was graded")
+
+    for element in (root, *root):
+        for count, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
+            element.set(count, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode")
+
+
+def _explain(element: Element, outcome: str, result: Result, items: list[digest.Item]) -> None:
+    if outcome == "tolerated":
+        kind, message = "xfail", result.findings[0].reason or result.findings[0].worst.remark
+    elif items:
+        kind, message = items[0].tag, items[0].text
+    else:
+        kind, message = result.status, result.reason
+    element.set("type", kind)
+    element.set("message", printable(message))
+    if outcome == "failed":
+        findings = sorted(result.findings, key=lambda finding: finding.standing == "KNOWN")
+        lines = [f"{f.standing or ''} {digest.describe(f, result.cell)}" for f in findings]
+        lines = [*lines[:_MOST_FINDINGS], f"ran {result.provenance}"]
+        element.text = "\n".join(printable(line.strip()) for line in lines)

@@ -1,0 +1,44 @@
+"""A summary for a pull request's comment or a job, of bounded length."""
+
+from __future__ import annotations
+
+import re
+
+from parity.results import Results
+
+from . import digest
+
+_MOST_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
+_MOST_ITEMS = 20
+# An underscore inside a word is no markup. After @ or #, a word joiner stops GitHub from linking.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
+_LINKED = re.compile(r"@|(?<![\w/])#(?=\d)")
+
+
+def render(results: Results) -> str:
+    most = _MOST_ITEMS
+    while len(text := _render(results, most)) > _MOST_CHARACTERS and most > 1:
+        most //= 2
+    return text
+
+
+def _render(results: Results, most: int) -> str:
+    parts = [f"## Activation parity: {digest.verdict(results)}", _escaped(digest.headline(results))]
+    for section in digest.sections(results, most):
+        lines = [
+            f"- **{_escaped(item.tag)}** {_escaped(item.subject)}: {_escaped(item.text)}"
+            for item in section.items
+        ]
+        lines += [f"- and {section.left_out:,} more, on the page"] * bool(section.left_out)
+        parts += [f"### {_escaped(section.title)}", "\n".join(lines)]
+    parts += map(_escaped, digest.closing(results)[:most])
+    tallies = [f"- {_escaped(line)}" for line in digest.tallies(results)[:most]]
+    parts += ["<details><summary>Grades by backend</summary>", "\n".join(tallies), "</details>"]
+    return "\n\n".join(parts)
+
+
+def _escaped(words: str) -> str:
+    words = _LINKED.sub("\\g<0>\N{WORD JOINER}", digest.shortened(words).strip())
+    words = _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", words)
+    # At the start of a line, these would begin a heading or a list.
+    return re.sub(r"^(\d*)([#+=.)-])(?=\D|$)", lambda m: f"{m[1]}&#{ord(m[2])};", words)
