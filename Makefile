@@ -4,19 +4,52 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ALL_TYPES := -d float16 -d bfloat16 -d float32 -d float64
 
-.PHONY: demo test lint benchmark gpu tables install install-dev ort-dnnl
+# For `report` and `nightly`. PASS is the highest exit status that counts as success.
+OUT ?= report
+BACKENDS ?=
+PASS ?= 0
+TORCH ?= torch
+UPSTREAM := .upstream
+CONDA_TOOL ?= $(shell command -v micromamba || command -v mamba || command -v conda || echo micromamba)
+FROM_CONDA_FORGE := $(CONDA_TOOL) create --yes --quiet --override-channels --channel conda-forge --prefix
+
+.PHONY: demo test lint lint-workflow benchmark report nightly summary gpu tables
+.PHONY: install install-dev ort-dnnl upstream
 
 # Status 1 is the mismatch that the demo is there to find.
 demo: install ort-dnnl
 	$(BIN)/parity compare numpy onednn -a softrelu || test $$? -eq 1
 
 test: install-dev ort-dnnl
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+
+lint-workflow: .tools/bin/actionlint
+	.tools/bin/actionlint .github/workflows/*.yml
+
+# Timings never gate, so their failure is ignored. $(1) is the environment's bin folder.
+define time_and_report
+	mkdir -p $(OUT)
+	rm -f $(OUT)/timings.json
+	-$(1)/python -m pytest pyproject.toml -m parity_speed -qq --benchmark-quiet \
+		--benchmark-json=$(OUT)/timings.json $(BACKENDS:%=--parity-backend=%)
+	$(1)/parity report --out $(OUT) --timings $(OUT)/timings.json $(BACKENDS:%=--backend=%) $(ARGS) \
+		|| test $$? -le $(PASS)
+endef
+
+report: install-dev ort-dnnl
+	$(call time_and_report,$(BIN))
+
+nightly: BACKENDS = numpy onednn:lib=$(UPSTREAM)/onednn ort ort-dnnl:lib=$(UPSTREAM)/onednn torch
+nightly: upstream
+	$(call time_and_report,$(UPSTREAM)/venv/bin)
+
+summary:
+	tee -a "$${GITHUB_STEP_SUMMARY:-/dev/null}" < $(OUT)/summary.md
 
 benchmark: install-dev ort-dnnl
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=min,median,max,rounds $(ARGS)
@@ -32,6 +65,17 @@ install-dev: $(VENV)/.installed-dev
 
 ort-dnnl: install
 	@$(BIN)/parity setup ort-dnnl || echo "Going on without ort-dnnl."
+
+# The newest releases, free of constraints.txt.
+upstream:
+	rm -rf $(UPSTREAM)
+	$(PYTHON) -m venv $(UPSTREAM)/venv
+	$(UPSTREAM)/venv/bin/python -m pip install --quiet --editable . '$(TORCH)' pytest pytest-benchmark
+	$(UPSTREAM)/venv/bin/parity setup ort-dnnl
+	$(FROM_CONDA_FORGE) $(abspath $(UPSTREAM))/onednn onednn
+
+.tools/bin/actionlint:
+	$(FROM_CONDA_FORGE) $(abspath .tools) actionlint
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: set PYTHON" if sys.version_info < (3, 11) else 0)'

@@ -94,7 +94,7 @@ class OneDnn(Backend):
             return _eltwise(space, size, backward, algorithm, c_float(alpha), c_float(beta))
 
         def run(x: Array, dy: Array | None = None) -> Array:
-            y, dx = np.zeros_like(x), np.zeros_like(x)
+            y = np.zeros_like(x)
             arrays = {SRC: x, DST: y}
             if name == "prelu":
                 arrays[WEIGHTS] = np.array([alpha], np.float32)
@@ -103,6 +103,7 @@ class OneDnn(Backend):
                 space.execute(descriptors[0], arrays)
                 if dy is None:
                     return y
+                dx = np.zeros_like(x)
                 del arrays[SRC if self._from_dst else DST]
                 if name == "prelu":
                     arrays[DIFF_WEIGHTS] = np.zeros(1, np.float32)

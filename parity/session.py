@@ -25,7 +25,7 @@ from .grading.matching import matches
 from .grading.rule import Rule
 from .grading.summary import Summary
 from .results import ERROR, UNSUPPORTED, Comparison, Finding, Mismatch, Result, Value
-from .running.execute import Outcome
+from .running.execute import Outcome, keep_heap
 from .running.runner import Runner
 from .running.spec import Spec
 
@@ -44,9 +44,7 @@ class Session(ExitStack):
         self, specs: Sequence[Spec], timeout: float, baseline: Baseline | None = None
     ) -> None:
         super().__init__()
-        # Freeing a large block makes glibc keep its heap between grading's many temporary arrays,
-        # where it would return the pages and fault them in again: a third of a run's time.
-        np.empty(30 << 20, np.uint8)
+        keep_heap()
         self._baseline = baseline
         self._started: list[tuple[Spec, Runner]] = []
         with ExitStack() as started:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from parity.results import (
@@ -213,10 +213,21 @@ class Section:
 def sections(results: Results, most: int) -> list[Section]:
     """The lists at the top of a report. Of `most` items in each, every tag gets its share."""
     versions, cells = changes(results)
+    # What is both out of line and a change is said once.
+    changed = {(item.tag, item.subject) for item in cells}
+    flagged = [
+        replace(item, text=f"{item.text} (not so in the earlier run)")
+        if (item.tag, item.subject) in changed
+        else item
+        for item in attention(results)
+    ]
+    said = {(item.tag, item.subject) for item in flagged}
     lists = {
-        "Against the baseline" if results.baseline else "Findings": attention(results),
+        "Against the baseline" if results.baseline else "Findings": flagged,
         f"Versions changed since {since(results)}": versions,
-        f"Results changed since {since(results)}": cells,
+        f"Also changed since {since(results)}": [
+            i for i in cells if (i.tag, i.subject) not in said
+        ],
         "Absent, and not required": absent(results),
     }
     found = []

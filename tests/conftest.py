@@ -51,13 +51,35 @@ def kernel_file(tmp_path):
     return write
 
 
+@pytest.fixture
+def repository(tmp_path, kernel_file):
+    """A user's repository with two kernels: a sound relu, and an elu that loses digits."""
+    kernel_file("""
+        def relu(x): return np.maximum(x, 0)
+        def elu(x): return np.where(x > 0, x, np.exp(x) - 1)
+    """)
+    (tmp_path / "pyproject.toml").write_text(
+        textwrap.dedent("""
+            [tool.parity]
+            backends = ["numpy", "ort:python=gone/python"]
+            activations = ["tanh"]
+            baseline = "known.txt"
+            kernels = { "k.py:relu" = "relu", "k.py:elu" = ["elu"] }
+        """)
+    )
+    (tmp_path / "known.txt").touch()
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def need():
-    """Skips unless a backend is present. Those in $PARITY_REQUIRE fail instead."""
+    """Skips unless a backend, or a program, is present. Those in $PARITY_REQUIRE fail instead."""
     absent = {}
 
-    def need(backend):
-        if backend not in absent:
+    def need(backend, present=None):
+        if present is not None:
+            absent[backend] = not present and "it is not on PATH"
+        elif backend not in absent:
             (result,) = parity.check(backend, "relu", direction="forward", inputs=[1.0]).results
             absent[backend] = result.status == "not_run" and result.reason
         if absent[backend]:

@@ -64,6 +64,12 @@ def test_the_wheel_finds_the_softrelu_fault(installed, need):
     assert "negative, which softrelu never is" in done.stdout
 
 
+def test_the_wheel_writes_the_page(installed, tmp_path):
+    done = installed("report", "--out", tmp_path, "-a", "tanh", "-b", "numpy")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "function plot(" in (tmp_path / "index.html").read_text()
+
+
 def test_without_torch_the_message_has_the_command_that_installs_it(installed):
     done = installed("check", "torch", "-a", "relu")
     assert done.returncode == 2

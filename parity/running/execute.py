@@ -70,6 +70,14 @@ def repeater(
     return repeat
 
 
+def keep_heap() -> None:
+    """Keep glibc from returning each large temporary array's pages, only to fault them in again.
+
+    Freeing one larger block raises its thresholds. The faults would cost more than most kernels.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
 def like(x: Array, got: object) -> Array:
     """`got`, if it is an array of x's shape and type."""
     if not isinstance(got, np.ndarray):

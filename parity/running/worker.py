@@ -32,7 +32,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.backend import Call
     from parity.errors import UsageError
     from parity.running import wire
-    from parity.running.execute import Outcome, execute, failure, repeater
+    from parity.running.execute import Outcome, execute, failure, keep_heap, repeater
 
     def reply(outcome: Outcome) -> None:
         header = {"status": outcome.status, "reason": outcome.reason}
@@ -48,6 +48,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
         return reply(failure(error))
     reply(Outcome(provenance=backend.provenance))
 
+    keep_heap()
     while True:
         try:
             header, tensors = wire.receive(channel)

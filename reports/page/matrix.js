@@ -7,7 +7,7 @@ const byId = (id) => document.getElementById(id);
 const distinct = (key) => [...new Set(CELLS.map((cell) => cell[key]))];
 const place = (cell) => `${cell.activation} ${cell.dtype} ${cell.direction}`;
 const graded = (cell) => `${MARKS[cell.status]} ${cell.status.replace("_", " ")}`;
-const figures = (cell) => [cell.ulp && `${cell.ulp} ULP`, cell.ns && `${cell.ns} ns`].filter(Boolean).join(" · ");
+const figures = (cell) => [cell.ulp && `${cell.ulp}\u00a0ULP`, cell.ns && `${cell.ns}\u00a0ns`].filter(Boolean).join(", ");
 
 const BACKENDS = distinct("backend");
 const ROWS = new Map();

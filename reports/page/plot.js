@@ -55,7 +55,8 @@ function rise(ulps) {
 
 const tick = (value) => (Math.abs(Math.log10(Math.abs(value))) > 3 && value ? value.toExponential(0) : String(value)).replace("+", "");
 
-// `series` has {cell, index} for each backend. The chosen one is drawn last, with its allowance.
+// `series` has {cell, index} for each backend. The chosen one is drawn last, with its allowance,
+// and smallest, so that an equal one shows around it.
 function plot(series, chosen, width) {
   const height = width < 500 ? 280 : 360;
   const [left, right, top, bottom] = [48, width - 10, 44, height - 38];
@@ -75,7 +76,7 @@ function plot(series, chosen, width) {
   }
 
   let last = Infinity;
-  for (const value of [0.1, 1, 10, 100, 1e4, 1e7, 1e10, 1e15, 1e20, 1e40, 1e100, 1e300]) {
+  for (const value of [0.1, 1, 10, 100, 1e4, 1e7, 1e10, 1e15, 1e20, 1e30, 1e40, 1e100, 1e300]) {
     const y = up(value);
     if (rise(value) > peak || last - y < 17) continue;
     last = y;
@@ -87,9 +88,9 @@ function plot(series, chosen, width) {
   const taken = [];
   for (const size of [0, 1, 100, 10, 0.01, 1e38, 0.1, 1e300, 1e4, 1e-8]) {
     for (const value of size ? [-size, size] : [0]) {
-      const x = across(value);
-      if (x < left || x > right - 4 || taken.some((other) => Math.abs(other - x) < 33)) continue;
-      taken.push(x);
+      const [x, room] = [across(value), 3.6 * tick(value).length + 3];
+      if (x < left || x > right - 4 || taken.some((other) => Math.abs(other.x - x) < other.room + room)) continue;
+      taken.push({ x, room });
       root.append(
         svg("path", { class: "grid", d: `M${x} ${top}V${bottom + 4}` }),
         svg("text", { x: Math.min(x, right - 8), y: bottom + 17, "text-anchor": "middle" }, tick(value)),
@@ -105,8 +106,8 @@ function plot(series, chosen, width) {
   }
 
   for (const { cell, index } of [...series].sort((a, b) => (a.cell === chosen) - (b.cell === chosen))) {
-    const group = svg("g", { class: "series", opacity: cell === chosen ? 1 : 0.6 });
-    const scale = (cell === chosen ? 1 : 0.75) * (width < 500 ? 0.75 : 1);
+    const group = svg("g", { class: "series", opacity: cell === chosen ? 1 : 0.5 });
+    const scale = (cell === chosen ? 0.9 : 1.15) * (width < 500 ? 0.75 : 1);
     for (const s of samples(cell)) {
       const mark = marker(index, s.severity > 0, across(s.x), s.ulps < Infinity ? up(s.ulps) : top - 17, scale);
       mark.append(svg("title", {}, `${cell.backend}: x = ${s.x}, ${s.ulps} ULP, ${s.allowed} allowed`));

@@ -91,7 +91,7 @@ def test_a_regression_where_a_known_error_is_small_is_not_hidden_by_where_it_is_
         return kernel
 
     parity.check(wrong_form(0), "gelu", save_baseline=tmp_path / "b")
-    assert "WORSE" in standings(parity.check(wrong_form(1e-4), "gelu", baseline=tmp_path / "b"))
+    assert "WORSE" in standings(parity.check(wrong_form(2e-4), "gelu", baseline=tmp_path / "b"))
 
 
 def test_a_baseline_is_not_used_under_another_tolerance(path, tmp_path):

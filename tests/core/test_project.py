@@ -1,0 +1,100 @@
+"""`[tool.parity]` in someone else's repository, under pytest and on the command line."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+def run_pytest(folder, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def counts(done):
+    return done.stdout.splitlines()[-1].partition(" in ")[0]
+
+
+@pytest.mark.parametrize("arguments", [[], ["-n", "2"], ["-W", "error"]], ids=str)
+def test_pytest_runs_the_repositorys_matrix(cli, repository, arguments):
+    done = run_pytest(repository, "-m", "parity", *arguments)
+    assert (done.returncode, counts(done)) == (1, "1 failed, 3 passed, 4 skipped")
+    assert "FAILED pyproject.toml::test_cell[k.py:elu-elu-float32-forward]" in done.stdout
+    cli("check", "--save-baseline", "known.txt")
+    done = run_pytest(repository, "-m", "parity", *arguments)
+    assert (done.returncode, counts(done)) == (0, "3 passed, 4 skipped, 1 xfailed")
+
+
+def test_the_matrix_is_found_from_a_subfolder_but_stays_out_of_a_named_file(repository):
+    (repository / "tests").mkdir()
+    (repository / "tests/test_own.py").write_text("def test_own(): assert True")
+    assert (
+        counts(run_pytest(repository / "tests", "-m", "parity", "-k", "relu and forward"))
+        == "1 passed, 8 deselected"
+    )
+    assert counts(run_pytest(repository, "tests/test_own.py")) == "1 passed"
+
+
+def test_pytest_fails_on_an_absent_backend_that_is_required(repository):
+    done = run_pytest(repository, "-m", "parity", "-k", "ort", "--parity-require", "ort")
+    assert counts(done) == "2 failed, 6 deselected"
+
+
+def test_unconfigured_the_plug_in_collects_nothing_and_imports_nothing_heavy(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "uses-activation-parity"\n')
+    (tmp_path / "test_own.py").write_text(
+        "import sys\n"
+        "def test_own():\n"
+        "    assert 'parity.pytest_plugin' in sys.modules\n"
+        "    assert not {'numpy', 'flint', 'typer', 'jinja2', 'parity.plan'} & sys.modules.keys()\n"
+    )
+    assert counts(run_pytest(tmp_path, "-p", "no:hypothesispytest")) == "1 passed"
+
+
+def test_pytest_benchmarks_timings_stand_beside_the_errors(cli, repository):
+    done = run_pytest(repository, "-m", "parity_speed", "--benchmark-json", "timings.json")
+    assert counts(done) == "4 passed, 4 skipped, 8 deselected"
+    results = cli("report", "--out", "out", "--timings", "timings.json", "--json", "-").json[
+        "results"
+    ]
+    timed = {r["backend"]: r["ns_per_element"] for r in results if r["ns_per_element"]}
+    assert timed.keys() == {"numpy", "k.py:relu", "k.py:elu"}
+    (relu,) = (
+        b
+        for b in json.loads((repository / "timings.json").read_text())["benchmarks"]
+        if "relu" in b["name"]
+    )
+    assert (
+        timed["k.py:relu"] == 1e9 * relu["stats"]["min"] / relu["extra_info"]["parity"]["elements"]
+    )
+
+
+def test_check_reads_the_table_unless_it_names_another_backend(cli, repository):
+    cli("check", "--save-baseline", "known.txt")
+    assert cli("check").status == 0
+    assert cli("check", "k.py:elu").status == 0
+    assert cli("check", "k.py:elu", "numpy", "-a", "elu").status == 1
+    narrowed = cli("check", "-a", "relu", "--direction", "forward", "--json", "-").json["results"]
+    assert [r["backend"] for r in narrowed] == ["numpy", "ort:python=gone/python", "k.py:relu"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('backend = ["numpy"]', "did you mean 'backends'"),
+        ("strict = 1", "must be true or false"),
+        ("backends = [1]", "a list of strings"),
+        ('backends = ["nunpy"]', "did you mean 'numpy'"),
+        ('kernels = ["k.py:f"]', "must be a table"),
+        ('baseline = "gone.txt"', "cannot read the baseline"),
+        ("backends = [", "pyproject.toml"),
+    ],
+)
+def test_a_mistake_in_the_table_is_named_and_fails(cli, tmp_path, line, message):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.parity]\n{line}\n")
+    run, done = cli("check"), run_pytest(tmp_path, "-m", "parity")
+    assert (run.status, message in run.err) == (2, True)
+    assert done.returncode not in (0, 5)
+    assert message in done.stdout + done.stderr
+    assert "INTERNALERROR" not in done.stdout
