@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -139,17 +140,18 @@ class Library:
 
 
 class Workspace(ExitStack):
-    """A CPU engine and stream, and every object made on them, for one call of a kernel."""
+    """A CPU engine and stream, and the descriptors and primitives made on them."""
 
     def __init__(self, library: Library, dtype: str) -> None:
         super().__init__()
         self._library, self._data_type = library, DATA_TYPES[dtype]
+        self.layout = cache(self._layout)
         self._engine = library.create(self, "engine", "engine_create", _CPU, c_size_t(0))
         self._stream = library.create(
             self, "stream", "stream_create", self._engine, c_uint(_IN_ORDER)
         )
 
-    def layout(self, size: int, dtype: str | None = None) -> c_void_p:
+    def _layout(self, size: int, dtype: str | None = None) -> c_void_p:
         """The memory descriptor of a dense vector."""
         dims = (c_int64 * _MAX_NDIMS)(size)
         data_type = DATA_TYPES[dtype] if dtype else self._data_type
@@ -168,15 +170,15 @@ class Workspace(ExitStack):
         self._library.call("primitive_desc_query", descriptor, _QUERY_IMPL_INFO, 0, byref(name))
         return (name.value or b"").decode()
 
-    def execute(self, descriptor: c_void_p, arrays: Mapping[int, Array]) -> None:
-        arguments = (_Argument * len(arrays))()
-        for argument, (index, array) in zip(arguments, arrays.items()):  # noqa: B905
-            layout = self.layout(array.size, "float32" if array.dtype == np.float32 else None)
-            address = c_void_p(array.ctypes.data)
-            argument.index = index
-            argument.memory = self._library.create(
-                self, "memory", "memory_create", layout, self._engine, address
-            )
-        primitive = self._library.create(self, "primitive", "primitive_create", descriptor)
-        self._library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
-        self._library.call("stream_wait", self._stream)
+    def primitive(self, descriptor: c_void_p) -> c_void_p:
+        return self._library.create(self, "primitive", "primitive_create", descriptor)
+
+    def execute(self, primitive: c_void_p, arrays: Mapping[int, Array]) -> None:
+        library, arguments = self._library, (_Argument * len(arrays))()
+        with ExitStack() as memories:
+            for slot, (index, array) in enumerate(arrays.items()):
+                layout = self.layout(array.size, "float32" if array.dtype == np.float32 else None)
+                where = layout, self._engine, c_void_p(array.ctypes.data)
+                arguments[slot] = index, library.create(memories, "memory", "memory_create", *where)
+            library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
+            library.call("stream_wait", self._stream)

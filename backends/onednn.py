@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from ctypes import c_float, c_void_p
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -87,31 +89,33 @@ class OneDnn(Backend):
             raise Unsupported("oneDNN has no such primitive that takes its gradient from dst")
         backward = call.direction == "gradient"
 
-        def describe(space: dnnl.Workspace, size: int) -> list[c_void_p]:
+        space = dnnl.Workspace(self._library, call.dtype)
+
+        def describe(size: int) -> list[c_void_p]:
             if name == "prelu":
                 return _prelu(space, size, backward)
             algorithm = (dnnl.ALGORITHMS_FROM_DST if self._from_dst else dnnl.ALGORITHMS)[name]
             return _eltwise(space, size, backward, algorithm, c_float(alpha), c_float(beta))
+
+        primitives = cache(lambda size: list(map(space.primitive, describe(size))))
 
         def run(x: Array, dy: Array | None = None) -> Array:
             y = np.zeros_like(x)
             arrays = {SRC: x, DST: y}
             if name == "prelu":
                 arrays[WEIGHTS] = np.array([alpha], np.float32)
-            with dnnl.Workspace(self._library, call.dtype) as space:
-                descriptors = describe(space, x.size)
-                space.execute(descriptors[0], arrays)
-                if dy is None:
-                    return y
-                dx = np.zeros_like(x)
-                del arrays[SRC if self._from_dst else DST]
-                if name == "prelu":
-                    arrays[DIFF_WEIGHTS] = np.zeros(1, np.float32)
-                space.execute(descriptors[1], {**arrays, DIFF_DST: dy, DIFF_SRC: dx})
-                return dx
+            space.execute(primitives(x.size)[0], arrays)
+            if dy is None:
+                return y
+            dx = np.zeros_like(x)
+            del arrays[SRC if self._from_dst else DST]
+            if name == "prelu":
+                arrays[DIFF_WEIGHTS] = np.zeros(1, np.float32)
+            space.execute(primitives(x.size)[1], {**arrays, DIFF_DST: dy, DIFF_SRC: dx})
+            return dx
 
-        with dnnl.Workspace(self._library, call.dtype) as space:
-            implementation = space.implementation(describe(space, 256)[-1])
+        weakref.finalize(run, space.close)
+        implementation = space.implementation(describe(256)[-1])
         algorithm = name if name == "prelu" else f"eltwise_{name}"
         details = (algorithm + "_use_dst_for_bwd" * self._from_dst,)
         portable = call.dtype == "float32"

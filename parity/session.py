@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,7 +34,7 @@ VECTOR = 256
 
 _CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _GRADING_LENGTH = 1 << 17
-_TIMING_LENGTHS, _TIMING_SECONDS = (1 << 12, 1 << 16, 1 << 19), 0.004
+_TIMING_LENGTHS, _TIMING_SECONDS = (1 << 14, 1 << 17, 1 << 19), 0.004
 
 
 class Session(ExitStack):
@@ -111,10 +111,8 @@ class Session(ExitStack):
             outcome = outcome if outcome.status else runner.again(1)
             if outcome.status:
                 return outcome.reason
-            start = time.perf_counter()
-            runner.again(1)
-            seconds = time.perf_counter() - start
-            if seconds > _TIMING_SECONDS / 2:
+            seconds = min(timeit.repeat(lambda: runner.again(1), number=1, repeat=3))
+            if seconds > _TIMING_SECONDS:
                 break
         times = math.ceil(_TIMING_SECONDS / seconds)
 

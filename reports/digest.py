@@ -225,7 +225,7 @@ def sections(results: Results, most: int) -> list[Section]:
     lists = {
         "Against the baseline" if results.baseline else "Findings": flagged,
         f"Versions changed since {since(results)}": versions,
-        f"Also changed since {since(results)}": [
+        f"Results changed since {since(results)}": [
             i for i in cells if (i.tag, i.subject) not in said
         ],
         "Absent, and not required": absent(results),

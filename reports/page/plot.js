@@ -55,8 +55,7 @@ function rise(ulps) {
 
 const tick = (value) => (Math.abs(Math.log10(Math.abs(value))) > 3 && value ? value.toExponential(0) : String(value)).replace("+", "");
 
-// `series` has {cell, index} for each backend. The chosen one is drawn last, with its allowance,
-// and smallest, so that an equal one shows around it.
+// `series` has {cell, index} for each backend. The chosen one is drawn last, with its allowance.
 function plot(series, chosen, width) {
   const height = width < 500 ? 280 : 360;
   const [left, right, top, bottom] = [48, width - 10, 44, height - 38];
@@ -106,8 +105,8 @@ function plot(series, chosen, width) {
   }
 
   for (const { cell, index } of [...series].sort((a, b) => (a.cell === chosen) - (b.cell === chosen))) {
-    const group = svg("g", { class: "series", opacity: cell === chosen ? 1 : 0.5 });
-    const scale = (cell === chosen ? 0.9 : 1.15) * (width < 500 ? 0.75 : 1);
+    const group = svg("g", { class: "series", opacity: cell === chosen ? 1 : 0.65 });
+    const scale = (cell === chosen ? 1 : 0.8) * (width < 500 ? 0.75 : 1);
     for (const s of samples(cell)) {
       const mark = marker(index, s.severity > 0, across(s.x), s.ulps < Infinity ? up(s.ulps) : top - 17, scale);
       mark.append(svg("title", {}, `${cell.backend}: x = ${s.x}, ${s.ulps} ULP, ${s.allowed} allowed`));
