@@ -179,6 +179,7 @@ class Workspace(ExitStack):
             for slot, (index, array) in enumerate(arrays.items()):
                 layout = self.layout(array.size, "float32" if array.dtype == np.float32 else None)
                 where = layout, self._engine, c_void_p(array.ctypes.data)
-                arguments[slot] = index, library.create(memories, "memory", "memory_create", *where)
+                memory = library.create(memories, "memory", "memory_create", *where)
+                arguments[slot] = _Argument(index, memory)
             library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
             library.call("stream_wait", self._stream)
