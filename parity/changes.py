@@ -7,22 +7,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .baseline.standing import WORSE_FACTOR
+from .grading.summary import bin_of
 from .results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results
 
 
 def with_changes(results: Results, earlier: Results) -> Results:
     changes = list(_of_backends(results.results, earlier.results))
-    remarks = results.remarks
-    if results.rule == earlier.rule:
+    if results.rule == earlier.rule and results.golden and earlier.golden:
         # By text first: two instruction sets share a label, and a moved library keeps only that.
         by_text = {(old.backend, old.cell): old for old in earlier.results}
         by_label = {(old.label, old.cell): old for old in earlier.results}
         for new in results.results:
             if old := by_text.get((new.backend, new.cell)) or by_label.get((new.label, new.cell)):
                 changes += _of_cell(new, old)
+        changes += _dropped(results.results, earlier.results)
     else:
-        remarks += ("the earlier run had another tolerance, so only versions are compared",)
-    return replace(results, earlier=earlier.created, changes=tuple(changes), remarks=remarks)
+        words = "not compared, since one of the runs had its own inputs or another tolerance"
+        changes.append(Change("STATUS", "findings", None, words))
+    return replace(results, earlier=earlier.created, changes=tuple(changes))
 
 
 def _of_backends(now: Sequence[Result], before: Sequence[Result]) -> Iterator[Change]:
@@ -36,6 +38,21 @@ def _of_backends(now: Sequence[Result], before: Sequence[Result]) -> Iterator[Ch
     for backend in dict.fromkeys(r.backend for r in before if r.label not in labels.values()):
         if (was := _versions([r for r in before if r.backend == backend])) != "not run":
             yield Change("VERSION", backend, None, f"{was} \N{RIGHTWARDS ARROW} not run")
+
+
+def _dropped(now: Sequence[Result], before: Sequence[Result]) -> Iterator[Change]:
+    """The cells that a backend which still runs was no longer asked for."""
+    asked = {(result.label, result.cell) for result in now}
+    for label, backend in {result.label: result.backend for result in now}.items():
+        gone = [
+            r.cell for r in before if r.label == label and r.graded and (label, r.cell) not in asked
+        ]
+        if gone:
+            yield Change("STATUS", backend, None, f"no longer run on {gone[0]}{_more(gone)}")
+
+
+def _more(items: Sequence[object]) -> str:
+    return f", and {len(items) - 1} more" * (len(items) > 1)
 
 
 def _versions(results: Sequence[Result]) -> str:
@@ -57,12 +74,15 @@ def _of_cell(new: Result, old: Result) -> Iterator[Change]:
         if kind := _standing(region, old.regions):
             found[kind].append(region)
     found[FIXED] = [gone for gone in old.regions if not _overlapping(gone, new.regions)]
+    if not found[NEW] and not found[WORSE]:
+        found["BETTER"] = [
+            was for was in old.regions if was not in found[FIXED] and _standing(was, new.regions)
+        ]
     for kind, regions in found.items():
         if regions:
             worst = max(regions, key=lambda region: (region.grade, region.absolute))
             where = f"x = {worst.low:g}" + f" to {worst.high:g}" * (worst.low < worst.high)
-            more = f", and in {len(regions) - 1} more regions" * (len(regions) > 1)
-            yield Change(kind, new.backend, new.cell, f"{worst.symptom} at {where}{more}")
+            yield Change(kind, new.backend, new.cell, f"{worst.symptom} at {where}{_more(regions)}")
 
 
 def _standing(region: Region, before: Sequence[Region]) -> str | None:
@@ -76,7 +96,8 @@ def _standing(region: Region, before: Sequence[Region]) -> str | None:
             return WORSE
     reach = region.low
     for old in sorted(alike, key=lambda old: old.low):
-        reach = max(reach, old.high) if old.low <= reach else reach
+        if bin_of(old.low) <= bin_of(reach) + 1:  # no input need lie between two regions
+            reach = max(reach, old.high)
     return NEW if reach < region.high or min(old.low for old in alike) > region.low else None
 
 

@@ -12,7 +12,7 @@ from .activation import Case
 from .errors import UsageError
 from .plan import Options, Plan
 from .project import Project
-from .running.spec import Spec, catalogued, read_spec
+from .running.spec import Spec, catalogued, read_spec, require_own_labels
 
 _TOLERANCE = {"ulps", "rtol", "atol"}
 
@@ -45,6 +45,8 @@ def project_plan(
         raise UsageError(f"none of the kernels in {project.file} computes {activations[0]}")
     replaced = _TOLERANCE if _TOLERANCE & options.keys() else set()
     merged: Any = {key: value for key, value in project.options.items() if key not in replaced}
+    if "baseline" in merged | options:
+        require_own_labels(specs)
     return Plan(
         [
             replace(spec, cases=frozenset(own))

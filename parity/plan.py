@@ -21,7 +21,7 @@ from .grading.grades import Tolerance
 from .grading.rule import Rule
 from .inputs import read_inputs
 from .results import GRADES, Results
-from .running.spec import BackendLike, Spec, read_spec
+from .running.spec import BackendLike, Spec, read_spec, require_own_labels
 from .session import Session
 
 DEFAULT_TIMEOUT = 60.0
@@ -104,7 +104,7 @@ class Plan:
         self._optional = tuple(optional)
         if self._save_path:
             files.require_writable(self._save_path)
-            _require_own_labels(self.specs)
+            require_own_labels(self.specs)
             self._baselines.append(self._to_update())
         for known in self._baselines:
             if known.graded and known.rule != self._tolerance.flags:
@@ -161,6 +161,7 @@ class Plan:
             baseline=_shown(self._baseline_path) if self._baseline_path else None,
             rule=self._tolerance.flags,
             remarks=tuple(filter(None, remarks)),
+            golden=self._inputs is None,
             strict=self._strict,
             optional=self._optional,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -191,17 +192,6 @@ def _told_apart(specs: list[Spec]) -> list[Spec]:
             name = f"{spec.text} #{index + 1}"
             specs[index] = replace(spec, text=name, label=name)
     return specs
-
-
-def _require_own_labels(specs: list[Spec]) -> None:
-    """One kernel's faults, saved under another's label, would excuse the other's."""
-    texts: dict[str, str] = {}
-    for spec in specs:
-        if not spec.backend.catalogued and texts.setdefault(spec.label, spec.text) != spec.text:
-            raise UsageError(
-                f"a baseline would call both {texts[spec.label]} and {spec.text} {spec.label}: "
-                "rename a file or a function"
-            )
 
 
 def _listed(given: object) -> list[Any]:

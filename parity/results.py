@@ -103,7 +103,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """A difference from an earlier run: NEW, WORSE, FIXED, STATUS, or a backend's VERSION."""
+    """A difference from an earlier run: NEW, WORSE, BETTER, FIXED, STATUS or VERSION."""
 
     kind: str
     backend: str
@@ -206,6 +206,8 @@ class Results:
     """The flags that set a tolerance other than the default."""
     remarks: tuple[str, ...] = ()
     """What was done to the user's inputs."""
+    golden: bool = True
+    """False if the user chose the inputs."""
     strict: bool = False
     """Whether a FIXED entry fails, so that the baseline stays tight."""
     optional: tuple[str, ...] = ()

@@ -26,7 +26,7 @@ from parity.results import (
 from . import text
 
 LOST = "LOST"
-_ORDER = ("ERROR", "ABSENT", LOST, WORSE, NEW, "WRONG", "IMPRECISE", "STATUS", FIXED)
+_ORDER = ("ERROR", "ABSENT", LOST, WORSE, NEW, "WRONG", "IMPRECISE", "STATUS", FIXED, "BETTER")
 _LONGEST_TEXT = 300
 
 
@@ -120,7 +120,8 @@ def attention(results: Results) -> list[Item]:
 def changes(results: Results) -> tuple[list[Item], list[Item]]:
     """Since the earlier run: the backends whose versions differ, and the cells that do."""
     items = [Item(c.kind, c.backend, c.cell, shortened(c.text)) for c in results.changes]
-    return [item for item in items if not item.cell], _in_order([i for i in items if i.cell])
+    versions = [item for item in items if item.tag == "VERSION"]
+    return versions, _in_order([item for item in items if item.tag != "VERSION"])
 
 
 def since(results: Results) -> str:

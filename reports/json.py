@@ -18,6 +18,7 @@ RUN_FIELDS = (
     "baseline",
     "fail_on",
     "strict",
+    "golden",
     "rule",
     "optional",
     "remarks",

@@ -74,13 +74,14 @@ def _results(body: Any) -> Results:
         baseline=body["baseline"] and str(body["baseline"]),
         rule=_strings(body["rule"]),
         remarks=_strings(body["remarks"]),
+        golden=bool(body["golden"]),
         strict=bool(body["strict"]),
         optional=_strings(body["optional"]),
         created=str(body["created"]),
         earlier=body["earlier"] and str(body["earlier"]),
         changes=tuple(
             Change(
-                _among(c["kind"], (NEW, WORSE, FIXED, "STATUS", "VERSION")),
+                _among(c["kind"], (NEW, WORSE, FIXED, "BETTER", "STATUS", "VERSION")),
                 str(c["backend"]),
                 c["cell"] and _cell(c["cell"]),
                 str(c["text"]),

@@ -40,7 +40,24 @@ class Known:
             for entry in self.entries:
                 for index in np.flatnonzero(test(entry, failing)):
                     found[index] = standing, entry.reason
+        for index in np.flatnonzero(self._improved(failing)):
+            if found[index][0] != KNOWN:
+                found[index] = KNOWN, ""
         return found
+
+    def _improved(self, failing: Tallies) -> Mask:
+        """Lost digits in a bin that was partly `wrong`, which only its entries together cover."""
+        low, high = np.full(failing.size, np.inf), np.full(failing.size, -np.inf)
+        bounded = np.zeros(failing.size, bool)
+        for entry in self.entries:
+            here = _in_bins(entry, failing) & _alike(entry, failing)
+            low[here], high[here] = (
+                np.minimum(low[here], entry.low),
+                np.maximum(high[here], entry.high),
+            )
+            bounded |= here & ~_exceeds(entry, failing) & (entry.symptom != Symptom.DIGITS_LOST)
+        inside: Mask = (failing["firm_low"] >= low) & (failing["firm_high"] <= high)
+        return inside & bounded & (failing["symptom"] == Symptom.DIGITS_LOST)
 
     def stale(self, failing: Tallies | None, inputs: Floats) -> tuple[StaleEntry, ...]:
         """The entries that nothing in `failing` bears out. It is None if nothing was graded."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -55,13 +56,18 @@ def _entries(
         for fresh in entries_for(result.summary.failing):
             index = next((i for i, old in enumerate(entries) if _similar(old, fresh)), None)
             if index is None:
-                entries.append(replace(fresh, reason=_reason(fresh, before, result)))
+                heir = _with_reasons(fresh, (old for old in before if old.symptom == fresh.symptom))
+                entries.append(replace(heir, reason=heir.reason or _remark(fresh, result)))
                 holds.append({result.provenance.target})
             else:
                 entries[index] = _widened(entries[index], fresh)
                 holds[index].add(result.provenance.target)
+    dropped = [entry for entry, own in zip(entries, holds, strict=True) if not own]
     return tuple(
-        replace(entry, only=frozenset(() if entry.only != own == seen | targets else own))
+        replace(
+            _with_reasons(entry, dropped),
+            only=frozenset(() if entry.only != own == seen | targets else own),
+        )
         for entry, own in zip(entries, holds, strict=True)
         if own
     )
@@ -88,14 +94,18 @@ def _widened(old: Entry, new: Entry) -> Entry:
     )
 
 
-def _reason(fresh: Entry, before: Sequence[Entry], result: Result) -> str:
-    """The reason of the entry that this one replaces, or else what its finding looks like."""
-    for old in before:
-        overlaps = not (old.high < fresh.low or old.low > fresh.high)
-        if overlaps and old.symptom == fresh.symptom and old.reason:
-            return old.reason
-    for finding in result.findings:
-        low, high = finding.region
-        if finding.symptom == fresh.symptom.word and not (high < fresh.low or low > fresh.high):
-            return finding.worst.remark
-    return ""
+def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
+    """`entry` with the reasons of the entries that it takes over from, so that none is lost."""
+    reasons = [entry.reason, *(old.reason for old in donors if _overlaps(entry, old.low, old.high))]
+    parts = dict.fromkeys(part for reason in reasons for part in reason.split("; ") if part)
+    return replace(entry, reason="; ".join(parts))
+
+
+def _remark(fresh: Entry, result: Result) -> str:
+    """What its finding looks like, for want of a reason."""
+    own = (f for f in result.findings if f.symptom == fresh.symptom.word)
+    return next((f.worst.remark for f in own if _overlaps(fresh, *f.region)), "")
+
+
+def _overlaps(entry: Entry, low: float, high: float) -> bool:
+    return math.isnan(low) == math.isnan(entry.low) and not (high < entry.low or low > entry.high)

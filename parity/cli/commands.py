@@ -48,13 +48,14 @@ def _grading_command(name: str, summary: str, metavar: str) -> None:
         from .. import api
         from ..matrix import project_plan
 
-        output = Output(json, {"html": html}, inputs, baseline, save_baseline)
         names, given = backends or [], _plan_options(context)
+        project = find_project(Path.cwd()) if name == "check" else None
+        output = Output(json, {"html": html}, *_paths_in_use(given, project))
         if name == "compare":
             if len(names) != 2:
                 raise UsageError(f"compare takes two backends, not {len(names)}")
             results = api.compare(names[0], names[1], activation, **given)
-        elif (project := find_project(Path.cwd())) and set(names) <= project.kernels.keys():
+        elif project and set(names) <= project.kernels.keys():
             results = project_plan(project, names, activation or (), **given).check()
         else:
             results = api.check(names, activation, **given)
@@ -120,8 +121,9 @@ def report(
         project = find_project(Path.cwd()) or Project()
         plan = project_plan(project, backend or (), activation or (), require or (), **given)
         timings = timings or project.timings
+        in_use = _paths_in_use(given, project)
         results = write_report(
-            out, lambda: plan.check("report"), previous, timings, json, fresh=True
+            out, lambda: plan.check("report"), previous, timings, json, *in_use, fresh=True
         )
     raise typer.Exit(results.exit_status)
 
@@ -183,6 +185,13 @@ def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     except Absent as error:
         raise UsageError(f"{backend} was not set up: {error}") from None
     print(f"{backend} is set up in {folder}" if folder else f"{backend} needs no set-up")
+
+
+def _paths_in_use(given: dict[str, Any], project: Project | None) -> list[Path]:
+    """The files that a run reads or keeps, which no output may replace."""
+    paths = [given.get(name) for name in ("inputs", "baseline", "save_baseline")]
+    paths += [project.file, project.options.get("baseline")] if project else []
+    return [Path(path) for path in paths if path]
 
 
 def _plan_options(context: typer.Context) -> dict[str, Any]:

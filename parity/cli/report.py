@@ -28,7 +28,7 @@ def write_report(
     earlier_path: Path | None,
     timings: Path | None,
     json: str | None,
-    *,
+    *in_use: Path,
     fresh: bool,
 ) -> Results:
     """A `fresh` run is set beside the results already in `out`, unless others are named."""
@@ -42,7 +42,7 @@ def write_report(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {out}: {error.strerror}") from None
-    output = Output(json, {form: out / name for form, name in FILES.items()})
+    output = Output(json, {form: out / name for form, name in FILES.items()}, *in_use)
 
     results = run()
     if timings:

@@ -29,6 +29,14 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[PROJECT] = find_project(config.rootpath)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+    if config.stash[PROJECT] is not None:
+        config.pluginmanager.register(_NothingGraded())
+    elif _names_backends(config):
+        raise pytest.UsageError("the --parity options need a [tool.parity] table in pyproject.toml")
+
+
+def _names_backends(config: pytest.Config) -> bool:
+    return bool(config.option.parity_backend or config.option.parity_require)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Module | None:
@@ -46,12 +54,34 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
     """Add the matrix where pytest did not come by pyproject.toml, as with `testpaths`."""
     config, project = session.config, session.config.stash[PROJECT]
     paths_given = config.args_source == pytest.Config.ArgsSource.ARGS
-    if project is None or (paths_given and "parity" not in config.option.markexpr):
+    asked_for = "parity" in config.option.markexpr or _names_backends(config)
+    if project is None or (paths_given and not asked_for):
         return
     if not any(item.getparent(_Matrix) for item in items):
         module = pytest_collect_file(project.file, session)
         assert module is not None
         items.extend(session.genitems(module))
+
+
+class _NothingGraded:
+    """Fails a run of the whole matrix, and nothing else, in which every cell was skipped."""
+
+    def __init__(self) -> None:
+        self._only_skips: bool | None = None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call":
+            skipped = report.skipped and not hasattr(report, "wasxfail")
+            own = "pyproject.toml::test_cell[" in report.nodeid
+            self._only_skips = skipped and own and self._only_skips is not False
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        config = session.config
+        picked = config.option.keyword or any("::" in argument for argument in config.args)
+        if self._only_skips and not picked and not hasattr(config, "workerinput"):
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+                terminal.write_line("\nparity: nothing was graded, which is no pass", red=True)
 
 
 class _Matrix(pytest.Module):

@@ -81,6 +81,8 @@ def test_speed(
 ) -> None:
     if not request.config.pluginmanager.hasplugin("benchmark"):
         pytest.skip("timing needs pytest-benchmark: pip install pytest-benchmark")
+    if hasattr(request.config, "workerinput"):
+        pytest.skip("pytest-benchmark takes no timings under pytest-xdist")
     timer = parity_session.timer(rule)
     if isinstance(timer, str):  # Timings never gate.
         pytest.skip(f"{spec.text}: {timer}")

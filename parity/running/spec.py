@@ -76,3 +76,14 @@ def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
             options[key] = str(folder.absolute() / Path(path).expanduser())
     named = [f"{key}={options[key]}" for key in sorted(options.keys() - _NOT_IN_LABEL)]
     return Spec(given, name + (":" + ",".join(named) if named else ""), backend, options)
+
+
+def require_own_labels(specs: list[Spec]) -> None:
+    """One kernel's faults, saved under another's label, would excuse the other's."""
+    texts: dict[str, str] = {}
+    for spec in specs:
+        if not spec.backend.catalogued and texts.setdefault(spec.label, spec.text) != spec.text:
+            raise UsageError(
+                f"a baseline would call both {texts[spec.label]} and {spec.text} {spec.label}: "
+                "rename a file or a function"
+            )

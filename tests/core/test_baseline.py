@@ -66,6 +66,14 @@ def test_standings(path, faults, expected, passed):
     assert (standings(found), found.passed) == (expected, passed)
 
 
+def test_a_smaller_error_is_known_also_where_it_turns_from_wrong_to_imprecise(tmp_path):
+    def scaled(factor):
+        return lambda x: np.maximum(x, 0) * np.where(x < 9, factor, 1).astype(x.dtype)
+
+    parity.check(scaled(1.1), "relu", save_baseline=tmp_path / "b")
+    assert standings(parity.check(scaled(1.0001), "relu", baseline=tmp_path / "b")) == ["KNOWN"]
+
+
 def test_a_worse_grade_is_worse_even_with_a_smaller_error(tmp_path):
     parity.check(relu_with((-2, -1, 1e-6)), "relu", save_baseline=tmp_path / "b")
     found = parity.check(relu_with((-2, -1, -1e-9)), "relu", baseline=tmp_path / "b")
@@ -162,6 +170,15 @@ def test_saving_keeps_reasons_comments_and_other_cells_and_is_idempotent(path):
         assert saved.count(kept) == 1
     parity.check(relu_with((4.1, 6.05, 1e-2)), "relu", save_baseline=path)
     assert path.read_text() == saved
+
+
+def test_an_edited_reason_survives_when_its_neighbour_touches_it(tmp_path):
+    path = tmp_path / "b"
+    parity.check(relu_with((1, 2, 1e-3), (2, 4, 1)), "relu", save_baseline=path)
+    lines = path.read_text().splitlines()
+    path.write_text("\n".join([*lines[:-1], lines[-1].partition("#")[0] + "# see BUG-42"]))
+    parity.check(relu_with((1, 2, 1e-3), (2, 4, 5)), "relu", save_baseline=path)
+    assert "see BUG-42" in path.read_text().splitlines()[-1]
 
 
 def test_saving_drops_what_was_fixed(path):

@@ -41,6 +41,34 @@ def test_pytest_fails_on_an_absent_backend_that_is_required(repository):
     assert counts(done) == "2 failed, 6 deselected"
 
 
+def test_a_required_backend_is_looked_for_even_when_other_paths_are_named(repository):
+    (repository / "test_own.py").write_text("def test_own(): assert True")
+    assert "3 failed" in counts(run_pytest(repository, "test_own.py", "--parity-require", "ort"))
+
+
+@pytest.mark.parametrize("arguments", [[], ["-n", "2"]], ids=str)
+def test_a_matrix_that_is_skipped_whole_is_no_pass(tmp_path, arguments):
+    table = '[tool.parity]\nbackends = ["ort:python=gone/python"]\nactivations = ["relu"]\n'
+    (tmp_path / "pyproject.toml").write_text(table)
+    done = run_pytest(tmp_path, "-m", "parity", *arguments)
+    assert (done.returncode, "nothing was graded" in done.stdout) == (1, True)
+    assert run_pytest(tmp_path, "-m", "parity", "-k", "forward").returncode == 0
+
+
+@pytest.mark.parametrize("command", [["check"], ["report", "--out", "out"]], ids=str)
+def test_no_output_replaces_the_tables_baseline(cli, repository, command):
+    run = cli(*command, "--json", "known.txt")
+    assert (run.status, (repository / "known.txt").read_text()) == (2, "")
+
+
+def test_one_kernels_baseline_cannot_excuse_its_namesake(cli, repository):
+    (repository / "new").mkdir()
+    (repository / "new/k.py").write_text((repository / "k.py").read_text())
+    table = repository / "pyproject.toml"
+    table.write_text(table.read_text().replace('"k.py:relu" = "relu"', '"new/k.py:elu" = "elu"'))
+    assert "would call both" in cli("check").err
+
+
 def test_unconfigured_the_plug_in_collects_nothing_and_imports_nothing_heavy(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[project]\nname = "uses-activation-parity"\n')
     (tmp_path / "test_own.py").write_text(

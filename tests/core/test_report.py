@@ -71,6 +71,28 @@ def test_switching_the_instruction_set_does_not_fail_the_gate(cli, need, environ
     assert (run.status, "KNOWN" in run.out) == (0, True), run.out
 
 
+def test_a_smaller_error_and_a_dropped_cell_are_changes(cli, repository):
+    edit(repository / "k.py", "return np.maximum(x, 0)", "return np.maximum(x, 0) * 1.1")
+    edit(repository / "pyproject.toml", '["tanh"]', '["tanh", "exp"]')
+    cli("report", "--out", "out")
+    edit(repository / "k.py", "* 1.1", "* 1.0001")
+    edit(repository / "pyproject.toml", ', "exp"', "")
+    changes = cli("report", "--out", "out", "--json", "-").json["changes"]
+    kinds = {(change["kind"], change["backend"]) for change in changes}
+    assert kinds == {
+        ("FIXED", "k.py:relu"),  # the overflow at the largest floats
+        ("BETTER", "k.py:relu"),
+        ("STATUS", "numpy"),
+    }
+
+
+def test_findings_are_not_compared_with_a_run_on_other_inputs(cli, repository):
+    (repository / "x.txt").write_text("5")
+    cli("report", "--out", "out")
+    run = cli("report", "--out", "out", "--inputs", "x.txt")
+    assert ("FIXED" in run.out, "not compared" in run.out) == (False, True)
+
+
 def test_a_changed_library_version_is_named(cli, need, tmp_path):
     need("ort-dnnl")
     from parity_backends import debian
