@@ -56,8 +56,9 @@ class Known:
                 np.maximum(high[here], entry.high),
             )
             bounded |= here & ~_exceeds(entry, failing) & (entry.symptom != Symptom.DIGITS_LOST)
-        inside: Mask = (failing["firm_low"] >= low) & (failing["firm_high"] <= high)
-        return inside & bounded & (failing["symptom"] == Symptom.DIGITS_LOST)
+        bounded &= (failing["firm_low"] >= low) & (failing["firm_high"] <= high)
+        bounded &= failing["symptom"] == Symptom.DIGITS_LOST
+        return bounded
 
     def stale(self, failing: Tallies | None, inputs: Floats) -> tuple[StaleEntry, ...]:
         """The entries that nothing in `failing` bears out. It is None if nothing was graded."""

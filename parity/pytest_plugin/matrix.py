@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -81,7 +82,7 @@ def test_speed(
 ) -> None:
     if not request.config.pluginmanager.hasplugin("benchmark"):
         pytest.skip("timing needs pytest-benchmark: pip install pytest-benchmark")
-    if hasattr(request.config, "workerinput"):
+    if "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("pytest-benchmark takes no timings under pytest-xdist")
     timer = parity_session.timer(rule)
     if isinstance(timer, str):  # Timings never gate.

@@ -72,7 +72,11 @@ def test_switching_the_instruction_set_does_not_fail_the_gate(cli, need, environ
 
 
 def test_a_smaller_error_and_a_dropped_cell_are_changes(cli, repository):
-    edit(repository / "k.py", "return np.maximum(x, 0)", "return np.maximum(x, 0) * 1.1")
+    edit(
+        repository / "k.py",
+        "return np.maximum(x, 0)",
+        "return np.where((x > 1) & (x < 2), x * 1.1, np.maximum(x, 0))",
+    )
     edit(repository / "pyproject.toml", '["tanh"]', '["tanh", "exp"]')
     cli("report", "--out", "out")
     edit(repository / "k.py", "* 1.1", "* 1.0001")
@@ -80,7 +84,6 @@ def test_a_smaller_error_and_a_dropped_cell_are_changes(cli, repository):
     changes = cli("report", "--out", "out", "--json", "-").json["changes"]
     kinds = {(change["kind"], change["backend"]) for change in changes}
     assert kinds == {
-        ("FIXED", "k.py:relu"),  # the overflow at the largest floats
         ("BETTER", "k.py:relu"),
         ("STATUS", "numpy"),
     }
