@@ -12,7 +12,7 @@ _MOST_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
 _MOST_ITEMS = 20
 # An underscore inside a word is no markup. A word joiner stops GitHub's links and emoji.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
-_LINKED = re.compile(r"@|#(?=\d)|:(?=//|[\w+-]+:)|www(?=\.)|GH(?=-\d)", re.IGNORECASE)
+_LINKED = re.compile(r"@|#(?=\d)|:(?=//|[a-z+-][\w+-]*:)|www(?=\.)|GH(?=-\d)", re.IGNORECASE)
 
 
 def render(results: Results) -> str:

@@ -61,7 +61,12 @@ def single(value):
 SOUND = {
     "logaddexp": ("softplus", ALL, wide(softplus), slope(sigmoid)),
     "threshold 20 serves softplus in float32": ("softplus", NARROW, wide(softrelu), None),
-    "gradient from y": ("softrelu", C_TYPES, wide(softrelu), lambda x, y, dy: -np.expm1(-y) * dy),
+    "gradient from y": (
+        "softrelu",
+        C_TYPES,
+        wide(softrelu),
+        lambda x, y, dy: -wide(np.expm1)(-y) * dy,
+    ),
     "scipy in the type itself": ("logsigmoid", ["float32"], special.log_expit, None),
     "exp of minus softplus": ("sigmoid", NARROW, wide(lambda x: np.exp(-softplus(-x))), None),
     "a Python loop over libm": ("tanh", ALL, wide(np.vectorize(math.tanh)), None),
