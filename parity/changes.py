@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -102,6 +101,4 @@ def _standing(region: Region, before: Sequence[Region]) -> str | None:
 
 
 def _overlapping(region: Region, others: Sequence[Region]) -> list[Region]:
-    if math.isnan(region.low):
-        return [other for other in others if math.isnan(other.low)]
-    return [other for other in others if other.low <= region.high and other.high >= region.low]
+    return [other for other in others if region.overlaps(other.low, other.high)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -89,6 +90,10 @@ class Region:
     high: float
     ulps: float
     absolute: float
+
+    def overlaps(self, low: float, high: float) -> bool:
+        """NaN is a place of its own, which overlaps only itself."""
+        return math.isnan(low) == math.isnan(self.low) and not (high < self.low or low > self.high)
 
 
 class Sample(NamedTuple):

@@ -93,8 +93,8 @@ class Block:
         for side in self.sides:
             lines += paragraph("  ran     ", str(side.provenance))
         for side in self.sides:
-            notes = [f"{note.replace('_', ' ')} ({count:,})" for note, count in side.notes.items()]
-            lines += paragraph("  notes   ", f"{side.backend}: {', '.join(notes)}" if notes else "")
+            if side.notes:
+                lines += paragraph("  notes   ", f"{side.backend}: {digest.notes(side)}")
         words = digest.repeat(results, self.sides, rows[0].finding.worst.x) if rows else []
         return lines + (text.command("  repeat  ", words) if words else [])
 

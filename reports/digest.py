@@ -153,6 +153,16 @@ def describe(finding: Finding, cell: Cell) -> str:
     )
 
 
+def known_last(result: Result) -> list[Finding]:
+    return sorted(result.findings, key=lambda finding: finding.standing == KNOWN)
+
+
+def notes(result: Result) -> str:
+    return ", ".join(
+        f"{note.replace('_', ' ')} ({count:,})" for note, count in result.notes.items()
+    )
+
+
 def repeat(results: Results, sides: Sequence[Result], x: float | None) -> list[str]:
     """The command that shows the same again: at one input, or on the whole cell."""
     if any(side.provenance.in_process for side in sides):

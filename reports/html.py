@@ -64,7 +64,7 @@ def _versions(results: Results) -> dict[str, str]:
 
 def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, Any]:
     """What the script shows of one result, already in words. Empty fields are left out."""
-    findings = sorted(result.findings, key=lambda finding: finding.standing == KNOWN)
+    findings = digest.known_last(result)
     flags = Counter(f.standing for f in findings if f.standing not in (None, KNOWN))
     flags.update([FIXED] * any(entry.standing == FIXED for entry in result.stale))
     flags.update([digest.LOST] * result.lost)
@@ -75,7 +75,6 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
         "none": False,
     }[plots]
     words = digest.repeat(results, [result], findings[0].worst.x if findings else None)
-    notes = (f"{note.replace('_', ' ')} ({count:,})" for note, count in result.notes.items())
     fields = {
         "backend": digest.shortened(result.backend),
         **{key: text.printable(value) for key, value in vars(result.cell).items()},
@@ -92,7 +91,7 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
             "reason": text.printable(result.reason),
             "inputs": result.inputs,
             "ran": text.printable(str(result.provenance)),
-            "notes": ", ".join(notes),
+            "notes": digest.notes(result),
             "repeat": shlex.join(map(text.printable, words)),
         }
     return {key: value for key, value in fields.items() if value}

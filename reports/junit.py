@@ -65,7 +65,7 @@ def _explain(element: Element, outcome: str, result: Result, items: list[digest.
     element.set("type", kind)
     element.set("message", printable(message))
     if outcome == "failed":
-        findings = sorted(result.findings, key=lambda finding: finding.standing == "KNOWN")
+        findings = digest.known_last(result)[:_MOST_FINDINGS]
         lines = [f"{f.standing or ''} {digest.describe(f, result.cell)}" for f in findings]
-        lines = [*lines[:_MOST_FINDINGS], f"ran {result.provenance}"]
+        lines.append(f"ran {result.provenance}")
         element.text = "\n".join(printable(line.strip()) for line in lines)

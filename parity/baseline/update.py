@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -96,7 +95,10 @@ def _widened(old: Entry, new: Entry) -> Entry:
 
 def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
     """`entry` with the reasons of the entries that it takes over from, so that none is lost."""
-    reasons = [entry.reason, *(old.reason for old in donors if _overlaps(entry, old.low, old.high))]
+    reasons = [
+        entry.reason,
+        *(old.reason for old in donors if entry.region.overlaps(old.low, old.high)),
+    ]
     parts = dict.fromkeys(part for reason in reasons for part in reason.split("; ") if part)
     return replace(entry, reason="; ".join(parts))
 
@@ -104,8 +106,4 @@ def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
 def _remark(fresh: Entry, result: Result) -> str:
     """What its finding looks like, for want of a reason."""
     own = (f for f in result.findings if f.symptom == fresh.symptom.word)
-    return next((f.worst.remark for f in own if _overlaps(fresh, *f.region)), "")
-
-
-def _overlaps(entry: Entry, low: float, high: float) -> bool:
-    return math.isnan(low) == math.isnan(entry.low) and not (high < entry.low or low > entry.high)
+    return next((f.worst.remark for f in own if fresh.region.overlaps(*f.region)), "")
