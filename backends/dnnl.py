@@ -145,7 +145,7 @@ class Workspace(ExitStack):
     def __init__(self, library: Library, dtype: str) -> None:
         super().__init__()
         self._library, self._data_type = library, DATA_TYPES[dtype]
-        self.layout = cache(self._layout)
+        self.layout, self._memory = cache(self._layout), cache(self._new_memory)
         self._engine = library.create(self, "engine", "engine_create", _CPU, c_size_t(0))
         self._stream = library.create(
             self, "stream", "stream_create", self._engine, c_uint(_IN_ORDER)
@@ -175,11 +175,14 @@ class Workspace(ExitStack):
 
     def execute(self, primitive: c_void_p, arrays: Mapping[int, Array]) -> None:
         library, arguments = self._library, (_Argument * len(arrays))()
-        with ExitStack() as memories:
-            for slot, (index, array) in enumerate(arrays.items()):
-                layout = self.layout(array.size, "float32" if array.dtype == np.float32 else None)
-                where = layout, self._engine, c_void_p(array.ctypes.data)
-                memory = library.create(memories, "memory", "memory_create", *where)
-                arguments[slot] = _Argument(index, memory)
-            library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
-            library.call("stream_wait", self._stream)
+        for slot, (index, array) in enumerate(arrays.items()):
+            memory = self._memory(index, array.size, array.dtype == np.float32)
+            library.call("memory_set_data_handle", memory, c_void_p(array.ctypes.data))
+            arguments[slot] = _Argument(index, memory)
+        library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
+        library.call("stream_wait", self._stream)
+
+    def _new_memory(self, index: int, size: int, float32: bool) -> c_void_p:
+        """For the argument `index`, as yet without a buffer: a null handle is DNNL_MEMORY_NONE."""
+        layout = self.layout(size, "float32" if float32 else None)
+        return self._library.create(self, "memory", "memory_create", layout, self._engine, None)

@@ -100,14 +100,14 @@ class OneDnn(Backend):
         primitives = cache(lambda size: list(map(space.primitive, describe(size))))
 
         def run(x: Array, dy: Array | None = None) -> Array:
-            y = np.zeros_like(x)
+            y = np.zeros(x.size, x.dtype)
             arrays = {SRC: x, DST: y}
             if name == "prelu":
                 arrays[WEIGHTS] = np.array([alpha], np.float32)
             space.execute(primitives(x.size)[0], arrays)
             if dy is None:
                 return y
-            dx = np.zeros_like(x)
+            dx = np.zeros(x.size, x.dtype)
             del arrays[SRC if self._from_dst else DST]
             if name == "prelu":
                 arrays[DIFF_WEIGHTS] = np.zeros(1, np.float32)

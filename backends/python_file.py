@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import importlib.util
 import re
 import sys
@@ -41,7 +43,7 @@ class PythonFile(FunctionBackend):
         module = _import(path)
         gradient = _function(module, options["grad"], path) if "grad" in options else None
         super().__init__(_function(module, options["function"], path), gradient)
-        self.provenance = replace(self.provenance, target=cpu_target())
+        self.provenance = replace(self.provenance, target=cpu_target(), source=_digest(path))
 
 
 def _import(path: Path) -> ModuleType:
@@ -53,6 +55,25 @@ def _import(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _digest(path: Path) -> str:
+    """Of the file, and of the modules and libraries that it has loaded from its own folder."""
+    names = [
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    ]
+    with contextlib.suppress(OSError):
+        maps = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
+        names += [fields[5] for fields in maps if fields[5:] and "x" in fields[1]]
+    folder, installed = path.resolve().parent, {sys.prefix, sys.base_prefix, "/usr"}
+    others = [Path(p).resolve() for p in installed if not folder.is_relative_to(Path(p).resolve())]
+    loaded = {Path(name).resolve() for name in names if isinstance(name, str)}
+    own = [
+        file
+        for file in sorted(loaded)
+        if file.is_relative_to(folder) and not any(map(file.is_relative_to, others))
+    ]
+    return hashlib.sha256(b"".join(f.read_bytes() for f in (path, *own) if f.is_file())).hexdigest()
 
 
 def _function(module: ModuleType, name: str, path: Path) -> Function:

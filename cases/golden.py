@@ -118,6 +118,5 @@ def _noise(keys: NDArray[np.int64]) -> Floats:
 
 def _nans(ftype: FloatType) -> NDArray[Any]:
     """Quiet NaNs of each sign, and the one whose bits carry over when a kernel rounds by hand."""
-    sign = 1 << (ftype.bits - 1)
-    quiet = sign - (1 << (ftype.precision - 2))
-    return np.array([quiet, sign | quiet, sign - 1], f"u{ftype.dtype.itemsize}").view(ftype.dtype)
+    sign, quiet = 1 << (ftype.bits - 1), ftype.nan_bits
+    return np.array([quiet, sign | quiet, sign - 1], ftype.unsigned).view(ftype.dtype)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from pathlib import Path
 from typing import Unpack
 
 from . import registry
 from .errors import UsageError
 from .floats import read_number
-from .plan import Options, Plan
+from .plan import Options, PathLike, Plan
 from .results import Results
+from .running.execute import VECTOR
 from .running.function import Function
 from .running.spec import BackendLike, backends
-from .session import VECTOR
 
 Activations = str | Sequence[str] | None
 
 _LONGEST_VECTOR = 1 << 24
+_MOST_JOBS = 1024
 
 
 def check(
@@ -47,6 +49,36 @@ def compare(
         comparisons = [session.compare(rule, plan.inputs(rule)) for rule in plan.rules]
     results = [side for comparison in comparisons for side in comparison.sides]
     return plan.conclude("compare", results=results, comparisons=comparisons)
+
+
+def sweep(
+    backend: BackendLike | Sequence[BackendLike],
+    activation: Activations = None,
+    *,
+    grad: Function | None = None,
+    range: str | Sequence[float | str] | None = None,
+    resume: PathLike | None = None,
+    scheduler: str | None = None,
+    jobs: int | None = None,
+    progress: bool = False,
+    **options: Unpack[Options],
+) -> Results:
+    """As `check`, but on every value of the type, or every one in `range`. float64 is sampled.
+
+    `resume` names a checkpoint, and `scheduler` a Dask scheduler's address. A function passed from
+    Python is called in this thread alone; a named backend runs on `jobs` cores, by default all.
+    """
+    from .sweeping import spans, sweep
+
+    if options.get("inputs") is not None:
+        raise UsageError("a sweep makes its own inputs: narrow it with a range, or use check")
+    if jobs is not None and (not isinstance(jobs, int) or not 1 <= jobs <= _MOST_JOBS):
+        raise UsageError(f"jobs is a number of cores from 1 to {_MOST_JOBS}, not {jobs!r}")
+    if jobs and scheduler:
+        raise UsageError("jobs is for this machine; with a scheduler, its workers' threads decide")
+    limits = None if range is None else spans.read_limits(range)
+    plan = Plan(_with_gradient(backend, grad), activation, **options)
+    return sweep.sweep(plan, limits, Path(resume) if resume else None, scheduler, jobs, progress)
 
 
 def assert_accurate(
@@ -81,7 +113,7 @@ def evaluate(
     """Grade single inputs, each run as a vector of `length` copies."""
     if not 1 <= length <= _LONGEST_VECTOR:
         raise UsageError(f"the length must be from 1 to {_LONGEST_VECTOR:,}")
-    exact = [read_number(number) for number in numbers]
+    exact = [None if "nan:" in number.lower() else read_number(number) for number in numbers]
     names = names or [name for name, backend in backends().items() if backend.reference]
     plan = Plan(names, activation, **options)
     values, remarks = [], []

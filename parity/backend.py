@@ -69,6 +69,13 @@ class Provenance:
     """False if the library has this kernel on some targets only."""
     in_process: bool = False
     """It ran in the caller's process, so no command line can repeat it."""
+    source: str = ""
+    """A digest of a user's own code, which has no version."""
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Provenance:
+        """Back from `asdict` and JSON."""
+        return cls(**{**fields, "details": tuple(fields["details"])})
 
     @property
     def in_brief(self) -> str:

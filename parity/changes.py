@@ -12,7 +12,8 @@ from .results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results
 
 def with_changes(results: Results, earlier: Results) -> Results:
     changes = list(_of_backends(results.results, earlier.results))
-    if results.rule == earlier.rule and results.golden and earlier.golden:
+    swept = results.command == earlier.command == "sweep" and results.limits == earlier.limits
+    if results.rule == earlier.rule and (swept or (results.golden and earlier.golden)):
         # By text first: two instruction sets share a label, and a moved library keeps only that.
         by_text = {(old.backend, old.cell): old for old in earlier.results}
         by_label = {(old.label, old.cell): old for old in earlier.results}
@@ -21,7 +22,7 @@ def with_changes(results: Results, earlier: Results) -> Results:
                 changes += _of_cell(new, old)
         changes += _dropped(results.results, earlier.results)
     else:
-        words = "not compared, since one of the runs had its own inputs or another tolerance"
+        words = "not compared, since the runs had different inputs or tolerances"
         changes.append(Change("STATUS", "findings", None, words))
     return replace(results, earlier=earlier.created, changes=tuple(changes))
 

@@ -17,6 +17,7 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _EXPONENT_BITS = 0x7FF << 52
+_FRACTION_BITS = (1 << 52) - 1
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,20 @@ class FloatType:
     @property
     def bits(self) -> int:
         return 8 * self.dtype.itemsize
+
+    @property
+    def unsigned(self) -> np.dtype[Any]:
+        """The integer type of its bits."""
+        return np.dtype(f"u{self.dtype.itemsize}")
+
+    @property
+    def infinity_bits(self) -> int:
+        return (1 << (self.bits - 1)) - (1 << (self.precision - 1))
+
+    @property
+    def nan_bits(self) -> int:
+        """The usual NaN: positive, quiet, and without a payload."""
+        return self.infinity_bits | 1 << (self.precision - 2)
 
     @property
     def smallest_normal(self) -> float:
@@ -73,32 +88,54 @@ class FloatType:
         return -magnitude if exact < 0 else magnitude
 
     def pack(self, values: ArrayLike) -> NDArray[Any]:
-        """Values that this type holds exactly, as an array of it."""
+        """Values that this type holds exactly, as an array of it. A NaN keeps its bits."""
+        wide = np.asarray(values, np.float64)
         with np.errstate(invalid="ignore"):
             if self.dtype.kind == "f":
-                return np.asarray(values, np.float64).astype(self.dtype)
-            return np.asarray(np.asarray(values, np.float32).view(np.uint32) >> 16, np.uint16)
+                raw = wide.astype(self.dtype)
+            else:
+                raw = np.asarray(wide.astype(np.float32).view(np.uint32) >> 16, np.uint16)
+        if self.bits < 64 and (nan := np.isnan(wide)).any():  # a cast quiets a signalling NaN
+            bits = wide.view(np.uint64)[nan]
+            fraction = (bits & _FRACTION_BITS) >> (53 - self.precision)
+            top = (bits >> 63 << (self.bits - 1)) | self.infinity_bits
+            raw.view(self.unsigned)[nan] = top | np.where(fraction, fraction, self.nan_bits)
+        return raw
 
     def unpack(self, raw: NDArray[Any]) -> Floats:
-        """An array of this type, or of its bits, as float64."""
+        """An array of this type, or of its bits, as float64. A NaN keeps its bits."""
         with np.errstate(invalid="ignore"):
             if self.dtype.kind == "f":
-                return raw.view(self.dtype).astype(np.float64)
-            return np.asarray(raw.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+                wide = raw.view(self.dtype).astype(np.float64)
+            else:
+                wide = np.asarray(raw.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+        if self.bits < 64 and (nan := np.isnan(wide)).any():
+            bits = raw.view(self.unsigned)[nan].astype(np.uint64)
+            fraction = (bits << (53 - self.precision)) & _FRACTION_BITS
+            wide.view(np.uint64)[nan] = (bits >> (self.bits - 1) << 63) | _EXPONENT_BITS | fraction
+        return wide
+
+    def to_bits(self, value: float) -> int:
+        return int(self.pack(value).view(self.unsigned))
+
+    def from_bits(self, bits: int) -> float:
+        return float(self.unpack(np.array(bits, self.unsigned)))
 
     def rank(self, values: ArrayLike) -> NDArray[np.int64]:
         """How many floats each value lies above zero."""
-        magnitude = self.pack(np.abs(values)).view(f"u{self.dtype.itemsize}").astype(np.int64)
+        magnitude = self.pack(np.abs(values)).view(self.unsigned).astype(np.int64)
         return np.where(np.signbit(values), -magnitude, magnitude)
 
     def step(self, values: ArrayLike, floats: ArrayLike) -> Floats:
         """Each value moved up by so many floats, stopping at the largest finite one."""
         top = self.rank(self.largest)
         moved = np.clip(self.rank(values) + np.asarray(floats, np.int64), -top, top)
-        return np.copysign(self.unpack(np.abs(moved).astype(f"u{self.dtype.itemsize}")), moved)
+        return np.copysign(self.unpack(np.abs(moved).astype(self.unsigned)), moved)
 
     def text(self, value: float) -> str:
         """The fewest digits that read back as `value` in this type."""
+        if math.isnan(value) and self.to_bits(value) != self.nan_bits:
+            return f"nan:{self.to_bits(value):#x}"
         if not math.isfinite(value) or value == 0:
             return f"{value:g}"
         for digits in range(1, 18):
@@ -109,6 +146,11 @@ class FloatType:
 
     def read(self, text: str) -> float:
         """The value of this type nearest to a written number."""
+        if match := _NAN_WITH_BITS.fullmatch(text.strip().lower()):
+            bits = int(match[1], 16)
+            if bits >> self.bits or not math.isnan(self.from_bits(bits)):
+                raise UsageError(f"{match[1]} is not the bits of a NaN in {self.name}")
+            return self.from_bits(bits)
         number = read_number(text)
         return self.nearest(number) if isinstance(number, Fraction) else number
 
@@ -140,6 +182,7 @@ def float_type(name: object) -> FloatType:
 _DECIMAL = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,4})?|\d+/0*[1-9]\d*)")
 _HEX = re.compile(r"([+-]?)0x(?=\.?[0-9a-f])([0-9a-f]*)\.?([0-9a-f]*)(?:p([+-]?\d{1,4}))?")
 _NOT_FINITE = re.compile(r"[+-]?(?:inf|infinity|nan)")
+_NAN_WITH_BITS = re.compile(r"nan:(0x[0-9a-f]{1,16})")
 _LONGEST_NUMBER = 1200  # any float64 can be written out in full
 
 

@@ -20,6 +20,7 @@ from .floats import float_type
 from .grading.grades import Tolerance
 from .grading.rule import Rule
 from .inputs import read_inputs
+from .judging import Judge
 from .results import GRADES, Results
 from .running.spec import BackendLike, Spec, read_spec, require_own_labels
 from .session import Session
@@ -84,8 +85,8 @@ class Plan:
             for one in ([_choice("direction", direction, DIRECTIONS)] if direction else DIRECTIONS)
         ]
         self._fail_on = _choice("grade to fail on", options.get("fail_on", GRADES[1]), GRADES[1:])
-        self._timeout = options.get("timeout", DEFAULT_TIMEOUT)
-        if not 0 < self._timeout <= _LONGEST_TIMEOUT:
+        self.timeout = options.get("timeout", DEFAULT_TIMEOUT)
+        if not 0 < self.timeout <= _LONGEST_TIMEOUT:
             raise UsageError(f"the timeout is in seconds, above 0 and up to {_LONGEST_TIMEOUT:.0f}")
 
         inputs = options.get("inputs")
@@ -97,6 +98,7 @@ class Plan:
             about_to_be_made = self._save_path and self._save_path.resolve() == path.resolve()
             first = about_to_be_made and not path.exists()
             self._baseline = baseline.Baseline() if first else baseline.read(path)
+        self.judge = Judge(self._baseline)
         self._baselines = [self._baseline] if self._baseline else []
         self._strict = options.get("strict", False)
         if self._strict and self._baseline is None:
@@ -122,33 +124,39 @@ class Plan:
         return self.conclude(command, results=results)
 
     def session(self, specs: Sequence[Spec] = ()) -> Session:
-        return Session(specs or self.specs, self._timeout, self._baseline)
+        return Session(specs or self.specs, self.timeout, self.judge)
 
     def inputs(self, rule: Rule) -> NDArray[Any]:
         """The user's inputs; or the golden ones, and the baseline's witnesses for this cell."""
         if self._inputs:
             return self._inputs.in_type(rule.ftype)
         golden: NDArray[Any] = registry.load("inputs", "golden")(rule.case, rule.ftype)
+        witnesses = self.witnesses(rule)
+        if not witnesses.size:
+            return golden
+        missing = witnesses[~np.isin(witnesses, golden.view(witnesses.dtype))]
+        return np.concatenate([golden, missing.view(golden.dtype)])
+
+    def witnesses(self, rule: Rule) -> NDArray[Any]:
+        """The bits of the baseline's witnesses for this cell."""
         witnesses = [
             entry.witness
             for known in self._baselines
             for spec in self.specs
             for entry in known.entries.get((spec.label, rule.cell), ())
-            if np.isfinite(entry.witness)
         ]
-        if not witnesses:
-            return golden
-        missing = np.unique(witnesses)
-        missing = missing[~np.isin(missing, rule.ftype.unpack(golden))]
-        return np.concatenate([golden, rule.ftype.pack(missing)])
+        return np.unique(rule.ftype.pack(witnesses).view(rule.ftype.unsigned))
 
-    def conclude(self, command: str, **found: Any) -> Results:
+    def conclude(
+        self, command: str, limits: tuple[str, str] | None = None, **found: Any
+    ) -> Results:
         """The Results of carrying out this plan. Saves the baseline, if that was asked for."""
         remarks = [self._inputs.rounding_remark(t) for t in self._types if self._inputs]
         remarks += found.pop("remarks", ())
         if self._save_path and any(result.graded for result in found["results"]):
             old = replace(self._to_update(), rule=self._tolerance.flags)
-            new = baseline.updated(old, found["results"], complete=not self._inputs)
+            complete, swept = not (self._inputs or limits), command == "sweep"
+            new = baseline.updated(old, found["results"], complete=complete, swept=swept)
             baseline.write(self._save_path, new)
             remarks.append(f"saved the baseline {self._save_path}")
             for label, cell in sorted(old.graded.keys() - new.graded.keys()):
@@ -161,7 +169,8 @@ class Plan:
             baseline=_shown(self._baseline_path) if self._baseline_path else None,
             rule=self._tolerance.flags,
             remarks=tuple(filter(None, remarks)),
-            golden=self._inputs is None,
+            golden=self._inputs is None and command != "sweep",
+            limits=limits,
             strict=self._strict,
             optional=self._optional,
             created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -142,6 +142,8 @@ class Result:
     curve: tuple[Sample, ...] = field(default=(), repr=False)
     ns: float | None = None
     """Nanoseconds per element, if the kernel was timed."""
+    exhaustive: bool = False
+    """Every value of the type was graded, or every one within a sweep's limits."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -212,7 +214,9 @@ class Results:
     remarks: tuple[str, ...] = ()
     """What was done to the user's inputs."""
     golden: bool = True
-    """False if the user chose the inputs."""
+    """False if the user chose the inputs, and for a sweep."""
+    limits: tuple[str, str] | None = None
+    """The ends of a sweep's range, as written."""
     strict: bool = False
     """Whether a FIXED entry fails, so that the baseline stays tight."""
     optional: tuple[str, ...] = ()

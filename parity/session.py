@@ -14,23 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import oracle
-from .backend import Call, Failed
-from .baseline import Baseline, Known, entries_for
+from .backend import Array, Call, Failed
 from .errors import UsageError
 from .floats import Floats
-from .grading.curve import curve
-from .grading.findings import findings, max_ulp, point_at, worst_point
+from .grading.findings import point_at
 from .grading.grades import Graded
 from .grading.matching import matches
 from .grading.rule import Rule
 from .grading.summary import Summary
-from .results import ERROR, UNSUPPORTED, Comparison, Finding, Mismatch, Result, Value
-from .running.execute import Outcome, keep_heap
+from .judging import Judge
+from .results import Comparison, Finding, Mismatch, Result, Value
+from .running.execute import VECTOR, Outcome, keep_heap
 from .running.runner import Runner
 from .running.spec import Spec
-
-VECTOR = 256
-"""Arrays are padded to a multiple of this, so that no input lands in a kernel's scalar tail."""
 
 _CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _GRADING_LENGTH = 1 << 17
@@ -40,12 +36,10 @@ _TIMING_LENGTHS, _TIMING_SECONDS = (1 << 14, 1 << 17, 1 << 19), 0.004
 class Session(ExitStack):
     """A set of started backends. Leaving the context ends their workers."""
 
-    def __init__(
-        self, specs: Sequence[Spec], timeout: float, baseline: Baseline | None = None
-    ) -> None:
+    def __init__(self, specs: Sequence[Spec], timeout: float, judge: Judge | None = None) -> None:
         super().__init__()
         keep_heap()
-        self._baseline = baseline
+        self._judge = judge or Judge()
         self._started: list[tuple[Spec, Runner]] = []
         with ExitStack() as started:
             for spec in specs:
@@ -56,12 +50,12 @@ class Session(ExitStack):
 
     def check(self, rule: Rule, inputs: NDArray[Any]) -> list[Result]:
         """Each backend's result on `inputs`, an array of the rule's type."""
-        x, outcomes = self._run(rule, inputs)
+        x, outcomes = self.run(rule, inputs)
         chunks = [[Summary.of(g) for g in chunk.values()] for chunk in _grade(rule, x, outcomes)]
         return self._results(rule, x, outcomes, chunks)
 
     def compare(self, rule: Rule, inputs: NDArray[Any]) -> Comparison:
-        x, outcomes = self._run(rule, inputs)
+        x, outcomes = self.run(rule, inputs)
         chunks, disputed, both_off = [], [], 0
         for chunk in _grade(rule, x, outcomes):
             chunks.append([Summary.of(graded) for graded in chunk.values()])
@@ -73,7 +67,7 @@ class Session(ExitStack):
         mismatches = [
             _mismatch(rule, side, finding, x, outcomes)
             for side, summary in enumerate(_merged(disputed))
-            for finding in self._findings(rule, sides[side], summary)
+            for finding in self._judge.findings(rule, sides[side], summary)
         ]
         mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
         return Comparison((first, second), tuple(mismatches), both_off)
@@ -87,7 +81,7 @@ class Session(ExitStack):
         for runner, outcome in zip(self._runners(rule), outcomes, strict=True):
             status, point = outcome.status, None
             if outcome.output is not None:
-                got = rule.ftype.unpack(np.unique(outcome.output.view(f"u{rule.ftype.bits // 8}")))
+                got = rule.ftype.unpack(np.unique(outcome.output.view(rule.ftype.unsigned)))
                 graded = rule.grade(copies[: got.size], got)
                 point = point_at(rule, graded, int(np.lexsort((graded.ulps, graded.severity))[-1]))
                 status = point.grade
@@ -122,12 +116,22 @@ class Session(ExitStack):
 
         return run, times * length
 
-    def _runners(self, rule: Rule) -> list[Runner]:
-        return [runner for spec, runner in self._started if spec.serves(rule.case)]
-
-    def _run(self, rule: Rule, inputs: NDArray[Any]) -> tuple[Floats, list[Outcome]]:
+    def run(self, rule: Rule, inputs: NDArray[Any]) -> tuple[Floats, list[Outcome]]:
+        """The inputs as float64, and each backend's outputs, with padding after them."""
         padded = np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
         return rule.ftype.unpack(inputs), self._outcomes(rule, padded, _CALL_LENGTH)
+
+    def stream(self, span: range) -> Iterator[Array]:
+        """The one backend's last kernel, on the float32 inputs with these bits."""
+        ((_, runner),) = self._started
+        return runner.stream(span)
+
+    def interrupt(self) -> None:
+        for _, runner in self._started:
+            runner.interrupt()
+
+    def _runners(self, rule: Rule) -> list[Runner]:
+        return [runner for spec, runner in self._started if spec.serves(rule.case)]
 
     def _outcomes(self, rule: Rule, x: NDArray[Any], length: int) -> list[Outcome]:
         params = {name: float(value) for name, value in rule.case.values}
@@ -138,51 +142,25 @@ class Session(ExitStack):
         for runner in self._runners(rule):
             runner.submit(call, tensors, length)
         outcomes = [runner.collect() for runner in self._runners(rule)]
-        _require_subnormals()
+        require_subnormals()
         return outcomes
 
     def _results(
         self, rule: Rule, x: Floats, outcomes: list[Outcome], chunks: list[list[Summary]]
     ) -> list[Result]:
+        def was_run(witness: float) -> bool:
+            return bool(_same(x, witness).any())
+
         summaries = iter(_merged(chunks))
+        every = x.size >= 1 << rule.ftype.bits == np.unique(x.view(np.uint64)).size
         results = []
         for runner, outcome in zip(self._runners(rule), outcomes, strict=True):
             status, reason, ran = outcome.status, outcome.reason, outcome.provenance
             result = Result(runner.text, runner.label, rule.cell, status, reason, ran)
-            if outcome.output is not None:
-                summary = next(summaries)
-                worst = worst_point(rule, summary)
-                result = replace(
-                    result,
-                    status=worst.grade,
-                    inputs=x.size,
-                    max_ulp=max_ulp(summary),
-                    worst=worst,
-                    findings=tuple(self._findings(rule, result, summary)),
-                    notes=summary.notes,
-                    regions=tuple(entry.region for entry in entries_for(summary.failing)),
-                    curve=curve(summary),
-                    summary=summary,
-                )
-            results.append(self._with_stale_entries(result, x))
+            summary = None if outcome.output is None else next(summaries)
+            result = replace(result, exhaustive=every and summary is not None)
+            results.append(self._judge.result(rule, result, summary, was_run))
         return results
-
-    def _known(self, result: Result) -> Known | None:
-        if self._baseline is None:
-            return None
-        return Known.of(self._baseline, result.label, result.cell, result.provenance.target)
-
-    def _findings(self, rule: Rule, result: Result, summary: Summary) -> list[Finding]:
-        known = self._known(result)
-        return findings(rule, summary.failing, known.standings(summary.failing) if known else None)
-
-    def _with_stale_entries(self, result: Result, x: Floats) -> Result:
-        known = self._known(result)
-        if known is None or (result.status == UNSUPPORTED and not known.was_graded):
-            return result
-        stale = known.stale(result.summary.failing if result.summary else None, x)
-        lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
-        return replace(result, stale=stale, lost=lost)
 
 
 def _grade(rule: Rule, x: Floats, outcomes: list[Outcome]) -> Iterator[dict[int, Graded]]:
@@ -210,17 +188,19 @@ def _merged(chunks: list[list[Summary]]) -> list[Summary]:
 def _mismatch(
     rule: Rule, side: int, finding: Finding, x: Floats, outcomes: list[Outcome]
 ) -> Mismatch:
-    def same(values: Floats, value: float) -> NDArray[np.bool_]:
-        return np.isnan(values) if np.isnan(value) else np.equal(values, value)
-
-    at = np.flatnonzero(same(x, finding.worst.x))
+    at = np.flatnonzero(_same(x, finding.worst.x))
     got = [rule.ftype.unpack(o.output[at]) for o in outcomes if o.output is not None]
-    here = same(got[side], finding.worst.got)  # x may stand more than once
+    here = _same(got[side], finding.worst.got)  # x may stand more than once
     other = rule.grade(x[at][here], got[1 - side][here])
     return Mismatch(side, finding, point_at(rule, other, 0))
 
 
-def _require_subnormals() -> None:
+def _same(values: Floats, value: float) -> NDArray[np.bool_]:
+    """Bit for bit, which tells NaNs apart."""
+    return np.equal(values.view(np.uint64), np.float64(value).view(np.uint64))
+
+
+def require_subnormals() -> None:
     """With flush-to-zero on, this process would misread outputs and truths alike."""
     smallest = np.ones(1, np.uint32).view(np.float32)
     if (smallest * np.float32(2)).view(np.uint32)[0] != 2:

@@ -37,9 +37,9 @@ class Block:
         statement = f"{result.backend} is {result.status}"
         if rows:
             count = sum(finding.count for finding in result.findings)
-            statement = f"{result.backend} fails at {count:,} of {plural(result.inputs, 'input')}"
+            statement = f"{result.backend} fails at {count:,} of {digest.inputs(result)}"
         elif result.status == "accurate":
-            statement += f" at {plural(result.inputs, 'input')}"
+            statement += f" at {digest.inputs(result)}"
             statement += "" if result.max_ulp is None else f", at most {result.max_ulp:.3g} ULP off"
         verdict = result.status.upper()
         if result.findings and result.findings[0].standing:

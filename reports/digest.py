@@ -85,6 +85,7 @@ def terms(results: Results) -> list[str]:
     standings = _counted(counts, (NEW, WORSE, LOST, FIXED, KNOWN, NOT_RERUN)) or "no findings"
     found = [
         (results.baseline, f"against {results.baseline}: {standings}"),
+        (results.limits, f"x from {' to '.join(results.limits or ())} only"),
         (results.strict, "FIXED entries fail too"),
         (results.fail_on != GRADES[1], f"only {results.fail_on} fails"),
         (results.rule, f"graded with {' '.join(results.rule)}"),
@@ -96,7 +97,8 @@ def headline(results: Results) -> str:
     """One sentence to follow the verdict."""
     graded = [result for result in results.results if result.graded]
     backends = text.plural(len({result.backend for result in graded}), "backend")
-    scope = f"{text.plural(len(graded), 'cell')} graded on {backends}"
+    done = "swept" if results.command == "sweep" else "graded"
+    scope = f"{text.plural(len(graded), 'cell')} {done} on {backends}"
     parts = tallies(results) if results.command == "compare" else [scope]
     if not results.baseline and results.findings:
         parts.append(f"{text.plural(len(results.findings), 'finding')}, and no baseline")
@@ -153,6 +155,10 @@ def describe(finding: Finding, cell: Cell) -> str:
     )
 
 
+def inputs(result: Result) -> str:
+    return "all " * (result.exhaustive and result.inputs > 1) + text.plural(result.inputs, "input")
+
+
 def known_last(result: Result) -> list[Finding]:
     return sorted(result.findings, key=lambda finding: finding.standing == KNOWN)
 
@@ -169,7 +175,9 @@ def repeat(results: Results, sides: Sequence[Result], x: float | None) -> list[s
         return []  # a function passed from Python has no name on the command line
     cell = sides[0].cell
     if x is None:
-        words = ["parity", "check", *(side.backend for side in sides), "-a", cell.activation]
+        command = "sweep" if results.command == "sweep" else "check"
+        words = ["parity", command, *(side.backend for side in sides), "-a", cell.activation]
+        words += [f"--range={':'.join(results.limits)}"] if results.limits else []
     else:
         words = ["parity", "eval", cell.activation, text.x_text(x, cell)]
         words += text.flat(("-b", side.backend) for side in sides)

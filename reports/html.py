@@ -89,7 +89,7 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
     if most:
         fields |= {
             "reason": text.printable(result.reason),
-            "inputs": result.inputs,
+            "inputs": digest.inputs(result) if result.inputs else "",
             "ran": text.printable(str(result.provenance)),
             "notes": digest.notes(result),
             "repeat": shlex.join(map(text.printable, words)),

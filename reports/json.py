@@ -8,7 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from parity.backend import Provenance
-from parity.results import Comparison, Finding, Inventory, Point, Result, Results, Value
+from parity.floats import TYPES
+from parity.results import Cell, Comparison, Finding, Inventory, Point, Result, Results, Value
 
 FORMAT = 1
 RUN_FIELDS = (
@@ -19,6 +20,7 @@ RUN_FIELDS = (
     "fail_on",
     "strict",
     "golden",
+    "limits",
     "rule",
     "optional",
     "remarks",
@@ -68,9 +70,10 @@ def _result(result: Result) -> dict[str, Any]:
         "status": result.status,
         "reason": result.reason or None,
         "inputs": result.inputs,
+        "exhaustive": result.exhaustive,
         "max_ulp": result.max_ulp,
-        "worst": _point(result.worst) if result.worst else None,
-        "findings": [_finding(finding) for finding in result.findings],
+        "worst": _point(result.worst, result.cell) if result.worst else None,
+        "findings": [_finding(finding, result.cell) for finding in result.findings],
         "notes": result.notes,
         "ran": _ran(result.provenance),
         "ns_per_element": result.ns,
@@ -96,11 +99,11 @@ def curve_text(result: Result) -> str:
     )
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def _finding(finding: Finding, cell: Cell) -> dict[str, Any]:
     return {
         "region": list(map(repr, finding.region)),
         "count": finding.count,
-        **_point(finding.worst),
+        **_point(finding.worst, cell),
         "symptom": finding.symptom,
         "cause": finding.cause,
         "standing": finding.standing,
@@ -108,16 +111,23 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _point(point: Point) -> dict[str, Any]:
+def _point(point: Point, cell: Cell) -> dict[str, Any]:
     return {
         "grade": point.grade,
         "x": repr(point.x),
+        "x_bits": _bits(point.x, cell),
         "got": repr(point.got),
         "truth": point.truth,
         "ulp": point.ulp if math.isfinite(point.ulp) else None,
         "abs_error": point.absolute if math.isfinite(point.absolute) else None,
         "remark": point.remark or None,
     }
+
+
+def _bits(x: float, cell: Cell) -> str:
+    """`x` alone cannot say which NaN it was."""
+    ftype = TYPES[cell.dtype]
+    return f"0x{ftype.to_bits(x):0{ftype.bits // 4}x}"
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
@@ -130,8 +140,8 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
             {
                 "backend": comparison.sides[m.side].backend,
                 "side": m.side,
-                **_finding(m.finding),
-                "other": _point(m.other),
+                **_finding(m.finding, comparison.cell),
+                "other": _point(m.other, comparison.cell),
             }
             for m in comparison.mismatches
         ],
@@ -139,12 +149,17 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
 
 
 def _value(value: Value) -> dict[str, Any]:
-    ungraded = {"grade": value.status, "x": repr(value.x), "truth": value.truth}
+    ungraded = {
+        "grade": value.status,
+        "x": repr(value.x),
+        "x_bits": _bits(value.x, value.cell),
+        "truth": value.truth,
+    }
     ungraded_nulls = dict.fromkeys(("got", "ulp", "abs_error", "remark"))
     return {
         "backend": value.backend,
         **asdict(value.cell),
-        **(_point(value.point) if value.point else {**ungraded, **ungraded_nulls}),
+        **(_point(value.point, value.cell) if value.point else {**ungraded, **ungraded_nulls}),
         "reason": value.reason or None,
         "ran": _ran(value.provenance),
     }

@@ -48,7 +48,7 @@ def read(data: bytes) -> Results:
     if body["format"] != FORMAT:
         raise UsageError(f"this release reads format {FORMAT}, not {body['format']!r}")
     if not body.get("results"):
-        raise UsageError("it holds no results of check, compare or report")
+        raise UsageError("it holds no results of check, compare, sweep or report")
     try:
         results = _results(body)
     except KeyError as error:
@@ -62,7 +62,7 @@ def read(data: bytes) -> Results:
 
 def _results(body: Any) -> Results:
     results = tuple(map(_result, body["results"]))
-    command = _among(body["command"], ("check", "compare", "report"))
+    command = _among(body["command"], ("check", "compare", "sweep", "report"))
     pairs = zip(results[::2], results[1::2], strict=True)
     return Results(
         command,
@@ -75,6 +75,7 @@ def _results(body: Any) -> Results:
         rule=_strings(body["rule"]),
         remarks=_strings(body["remarks"]),
         golden=bool(body["golden"]),
+        limits=body["limits"] and (str(body["limits"][0]), str(body["limits"][1])),
         strict=bool(body["strict"]),
         optional=_strings(body["optional"]),
         created=str(body["created"]),
@@ -92,17 +93,18 @@ def _results(body: Any) -> Results:
 
 
 def _result(given: Any) -> Result:
+    cell = _cell(given)
     return Result(
         str(given["backend"]),
         str(given["label"]),
-        _cell(given),
+        cell,
         _among(given["status"], (*GRADES, UNSUPPORTED, NOT_RUN, ERROR)),
         str(given["reason"] or ""),
         _provenance(given["ran"]) if given["ran"] else Provenance(),
         int(given["inputs"]),
         _finite(given["max_ulp"]),
-        _point(given["worst"]) if given["worst"] else None,
-        tuple(map(_finding, given["findings"])),
+        _point(given["worst"], cell) if given["worst"] else None,
+        tuple(_finding(finding, cell) for finding in given["findings"]),
         {str(note): int(count) for note, count in given["notes"].items()},
         tuple(
             StaleEntry(
@@ -117,6 +119,7 @@ def _result(given: Any) -> Result:
         tuple(_region(*line.split()) for line in given["regions"]),
         tuple(_sample(*line.split()) for line in given["curve"].split(",") if line),
         _finite(given["ns_per_element"]),
+        bool(given["exhaustive"]),
     )
 
 
@@ -129,29 +132,31 @@ def _provenance(ran: Any) -> Provenance:
 
 def _comparison(given: Any, sides: tuple[Result, Result]) -> Comparison:
     mismatches = (
-        Mismatch(_among(m["side"], (0, 1)), _finding(m), _point(m["other"]))
+        Mismatch(
+            _among(m["side"], (0, 1)), _finding(m, sides[0].cell), _point(m["other"], sides[0].cell)
+        )
         for m in given["mismatches"]
     )
     return Comparison(sides, tuple(mismatches), int(given["both_off"]))
 
 
-def _finding(given: Any) -> Finding:
+def _finding(given: Any, cell: Cell) -> Finding:
     standing = _among(given["standing"], (None, NEW, WORSE, KNOWN))
     symptom, cause, reason = (str(given[key] or "") for key in ("symptom", "cause", "reason"))
     return Finding(
-        symptom, _ends(given), int(given["count"]), _point(given), cause, standing, reason
+        symptom, _ends(given), int(given["count"]), _point(given, cell), cause, standing, reason
     )
 
 
-def _point(given: Any) -> Point:
+def _point(given: Any, cell: Cell) -> Point:
     ulp, absolute = (
         math.inf if given[k] is None else float(given[k]) for k in ("ulp", "abs_error")
     )
     float(given["truth"])  # kept as text, since it may lie beyond float64's range
     grade, remark = _among(given["grade"], GRADES), str(given["remark"] or "")
-    return Point(
-        float(given["x"]), float(given["got"]), str(given["truth"]), ulp, absolute, grade, remark
-    )
+    if math.isnan(x := float(given["x"])):
+        x = TYPES[cell.dtype].read(f"nan:{given['x_bits']}")
+    return Point(x, float(given["got"]), str(given["truth"]), ulp, absolute, grade, remark)
 
 
 def _region(grade: str, symptom: str, *numbers: str) -> Region:

@@ -23,21 +23,21 @@ def render(results: Results) -> str:
 
 
 def _render(results: Results, most: int) -> str:
-    parts = [f"## Activation parity: {digest.verdict(results)}", _escaped(digest.headline(results))]
+    parts = [f"## Activation parity: {digest.verdict(results)}", escaped(digest.headline(results))]
     for section in digest.sections(results, most):
         lines = [
-            f"- **{_escaped(item.tag)}** {_escaped(item.subject)}: {_escaped(item.text)}"
+            f"- **{escaped(item.tag)}** {escaped(item.subject)}: {escaped(item.text)}"
             for item in section.items
         ]
         lines += [f"- and {section.left_out:,} more, on the page"] * bool(section.left_out)
-        parts += [f"### {_escaped(section.title)}", "\n".join(lines)]
-    parts += map(_escaped, digest.closing(results)[:most])
-    tallies = [f"- {_escaped(line)}" for line in digest.tallies(results)[:most]]
+        parts += [f"### {escaped(section.title)}", "\n".join(lines)]
+    parts += map(escaped, digest.closing(results)[:most])
+    tallies = [f"- {escaped(line)}" for line in digest.tallies(results)[:most]]
     parts += ["<details><summary>Grades by backend</summary>", "\n".join(tallies), "</details>"]
     return "\n\n".join(parts)
 
 
-def _escaped(words: str) -> str:
+def escaped(words: str) -> str:
     words = _LINKED.sub("\\g<0>\N{WORD JOINER}", digest.shortened(words).strip())
     words = _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", words)
     # At the start of a line, these would begin a heading or a list.

@@ -32,7 +32,8 @@ def render(results: Results, everything: bool = False) -> str:
         blocks = _blocks(results, everything)
         # Where there is one cell and nothing to add, its heading is the verdict.
         alone = len(results.comparisons or results.results) == 1 and len(blocks) == 1
-        plain = not results.baseline and results.exit_status == bool(blocks and blocks[0].rows)
+        plain = not (results.baseline or results.limits)
+        plain &= results.exit_status == bool(blocks and blocks[0].rows)
         sections = [
             [] if alone and plain else _headline(results),
             *_evidence(blocks, results, everything),
@@ -75,7 +76,7 @@ def _evidence(blocks: list[Block], results: Results, everything: bool) -> list[l
 
     quiet: dict[str, list[Cell]] = defaultdict(list)
     for block in blocks[len(failing) :]:
-        if results.command == "check":
+        if results.command != "compare":
             quiet[f"{block.verdict.lower()} on {block.sides[0].backend}"].append(block.cell)
         elif block.verdict == "MATCH":
             quiet[block.statement.partition(" at ")[0]].append(block.cell)

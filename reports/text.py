@@ -30,7 +30,7 @@ def x_text(x: float, cell: Cell) -> str:
 
 
 def region_text(region: tuple[float, float], cell: Cell) -> str:
-    low, high = (x_text(end, cell) for end in region)
+    low, high = ("nan" if math.isnan(end) else x_text(end, cell) for end in region)
     return f"at {low}" if low == high else f"from {low} to {high}"
 
 

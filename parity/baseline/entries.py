@@ -28,6 +28,8 @@ class Entry:
     only: Targets = frozenset()
     """Empty if it holds on every target."""
     reason: str = ""
+    swept: bool = False
+    """A sweep found it, so a run on fewer inputs cannot narrow it."""
 
     @property
     def region(self) -> Region:

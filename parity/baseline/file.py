@@ -90,7 +90,7 @@ def _line(label: str, cell: Cell, entry: Entry) -> str:
     return (
         f"{_quoted(label)} {cell} {entry.symptom.grade} {entry.symptom.word} x={low}..{high} "
         f"ulp={ulps} abs={absolute} witness={TYPES[cell.dtype].text(entry.witness)}"
-        f"{_listing('only', entry.only)}{reason}"
+        f"{' by=sweep' * entry.swept}{_listing('only', entry.only)}{reason}"
     )
 
 
@@ -146,10 +146,11 @@ def _cell(activation: str, dtype: str, direction: str) -> Cell:
 def _entry(
     words: list[str], options: dict[str, str], only: Targets, reason: str
 ) -> tuple[Cell, Entry]:
+    swept = options.get("by") == "sweep" and bool(options.pop("by"))
     if len(words) != 5 or set(options) != set(_FIELDS) or ".." not in options["x"]:
         raise UsageError(
             "an entry is: backend activation type direction grade symptom "
-            "x=LOW..HIGH ulp=N abs=N witness=X [only=TARGETS] [# reason]"
+            "x=LOW..HIGH ulp=N abs=N witness=X [by=sweep] [only=TARGETS] [# reason]"
         )
     cell, (grade, word) = _cell(*words[:3]), words[3:]
     if word not in _SYMPTOMS:
@@ -163,4 +164,4 @@ def _entry(
     if not (ulps >= 0 and absolute >= 0):
         raise UsageError("ulp and abs are sizes of errors: zero or more")
     witness = TYPES[cell.dtype].read(options["witness"])
-    return cell, Entry(_SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason)
+    return cell, Entry(_SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept)

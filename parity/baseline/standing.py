@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import Floats, Mask
+from ..floats import Mask
 from ..grading.grades import Symptom
 from ..grading.summary import Tallies, bin_of
 from ..results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, Cell, StaleEntry
@@ -60,28 +61,33 @@ class Known:
         bounded &= failing["symptom"] == Symptom.DIGITS_LOST
         return bounded
 
-    def stale(self, failing: Tallies | None, inputs: Floats) -> tuple[StaleEntry, ...]:
+    def stale(
+        self, failing: Tallies | None, was_run: Callable[[float], bool]
+    ) -> tuple[StaleEntry, ...]:
         """The entries that nothing in `failing` bears out. It is None if nothing was graded."""
         stale = []
         for entry in self.entries:
             if failing is not None and self._shows(entry, failing):
                 continue
-            witness = np.isnan(inputs) if math.isnan(entry.witness) else inputs == entry.witness
-            standing = FIXED if failing is not None and witness.any() else NOT_RERUN
+            standing = FIXED if failing is not None and was_run(entry.witness) else NOT_RERUN
             region = entry.low, entry.high
             stale.append(StaleEntry(standing, entry.symptom.word, region, entry.witness))
         return tuple(stale)
 
     def _shows(self, entry: Entry, failing: Tallies) -> bool:
         """Its symptom is still there, or a failure that no other entry accounts for."""
-        inside = failing[_in_bins(entry, failing)]
-        if (inside["symptom"] == entry.symptom).any():
+        if has_symptom(entry, failing):
             return True
+        inside = failing[_in_bins(entry, failing)]
         explained = np.zeros(inside.size, bool)
         for other in self.entries:
             if other is not entry:
                 explained |= covers(other, inside)
         return not explained.all()
+
+
+def has_symptom(entry: Entry, failing: Tallies) -> bool:
+    return bool((failing["symptom"][_in_bins(entry, failing)] == entry.symptom).any())
 
 
 def covers(entry: Entry, failing: Tallies) -> Mask:

@@ -6,19 +6,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ..grading.summary import bin_of
 from ..results import UNSUPPORTED, Result
 from .entries import Baseline, Coverage, Entry, Key, Targets
 from .regions import entries_for
-from .standing import WORSE_FACTOR
+from .standing import WORSE_FACTOR, covers, has_symptom
 
 
-def updated(baseline: Baseline, results: Iterable[Result], *, complete: bool) -> Baseline:
+def updated(
+    baseline: Baseline, results: Iterable[Result], *, complete: bool, swept: bool = False
+) -> Baseline:
     """`baseline` with these results' findings accepted.
 
     Entries that no longer show are dropped, but only if the run was `complete`: on the golden
-    inputs and every witness. An entry that some of the targets seen so far lack is limited to the
-    others, so saving on one CPU keeps what is known of another.
+    inputs and every witness, or `swept` without limits. An entry that some of the targets seen so
+    far lack is limited to the others, so saving on one CPU keeps what is known of another.
     """
     by_key: dict[Key, list[Result]] = defaultdict(list)
     for result in results:
@@ -28,7 +32,7 @@ def updated(baseline: Baseline, results: Iterable[Result], *, complete: bool) ->
         before = graded.pop(key, None)
         if ran := [result for result in group if result.graded]:
             seen = before.seen if before else frozenset()
-            entries[key] = _entries(entries.get(key, ()), seen, ran, complete)
+            entries[key] = _entries(entries.get(key, ()), seen, ran, complete, swept)
         if coverage := _coverage(before, group):
             graded[key] = coverage
     return replace(baseline, entries=entries, graded=graded)
@@ -45,22 +49,29 @@ def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | No
 
 
 def _entries(
-    before: Sequence[Entry], seen: Targets, ran: Sequence[Result], complete: bool
+    before: Sequence[Entry], seen: Targets, ran: Sequence[Result], complete: bool, swept: bool
 ) -> tuple[Entry, ...]:
     targets = frozenset(result.provenance.target for result in ran)
     entries = list(before)
     holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
         assert result.summary is not None
-        for fresh in entries_for(result.summary.failing):
+        failing, target = result.summary.failing, result.provenance.target
+        unexplained = np.ones(failing.size, bool)
+        for old, own in zip(before, holds, strict=False):
+            applies = old.swept and not swept and target in (old.only or [target])
+            if applies and has_symptom(old, failing):
+                own.add(target)
+                unexplained &= ~covers(old, failing)
+        for fresh in (replace(entry, swept=swept) for entry in entries_for(failing[unexplained])):
             index = next((i for i, old in enumerate(entries) if _similar(old, fresh)), None)
             if index is None:
                 heir = _with_reasons(fresh, (old for old in before if old.symptom == fresh.symptom))
                 entries.append(replace(heir, reason=heir.reason or _remark(fresh, result)))
-                holds.append({result.provenance.target})
+                holds.append({target})
             else:
                 entries[index] = _widened(entries[index], fresh)
-                holds[index].add(result.provenance.target)
+                holds[index].add(target)
     dropped = [entry for entry, own in zip(entries, holds, strict=True) if not own]
     return tuple(
         replace(
@@ -90,6 +101,7 @@ def _widened(old: Entry, new: Entry) -> Entry:
         high=max(old.high, new.high),
         ulps=max(old.ulps, new.ulps),
         absolute=max(old.absolute, new.absolute),
+        swept=old.swept or new.swept,
     )
 
 

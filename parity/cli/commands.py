@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,6 +69,60 @@ _grading_command("compare", "Find where two backends differ, and which is at fau
 _grading_command(
     "check", "Grade backends against the truth; by default those of [tool.parity].", "[BACKEND...]"
 )
+
+
+@app.command()
+def sweep(
+    context: typer.Context,
+    backends: Annotated[list[str], typer.Argument(metavar="BACKEND...")],
+    activation: o.Activations = None,
+    dtype: o.Types = None,
+    direction: o.Direction = None,
+    limits: Annotated[
+        str | None,
+        typer.Option("--range", metavar="LOW:HIGH", help="Only these inputs, both ends included."),
+    ] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep a checkpoint, and go on from it.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option("-j", "--jobs", metavar="N", help="Use N cores. [default: all]")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
+    fail_on: o.FailOn = None,
+    baseline: o.Baseline = None,
+    save_baseline: o.SaveBaseline = None,
+    strict: o.Strict = None,
+    ulps: o.Ulps = None,
+    rtol: o.Rtol = None,
+    atol: o.Atol = None,
+    timeout: o.Timeout = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the results as a Markdown table.")
+    ] = None,
+    everything: o.Everything = False,
+) -> None:
+    """Grade every input: all 2^32 of float32. float64 is sampled."""
+    from .. import api
+
+    given = _plan_options(context)
+    kept = _paths_in_use(given, None)
+    if resume and resume.resolve() in map(Path.resolve, kept):
+        raise UsageError(f"{resume} cannot be both the checkpoint and a baseline")
+    output = Output(json, {"html": html, "table": table}, resume, *kept)
+    given |= {"range": limits, "resume": resume, "jobs": jobs, "scheduler": scheduler}
+    try:
+        results = api.sweep(backends, activation, progress=True, **given)
+    except KeyboardInterrupt:
+        advice = "repeat the command to go on" if resume else "--resume FILE would keep the work"
+        print(f"parity: interrupted; {advice}", file=sys.stderr, flush=True)
+        os._exit(130)  # The workers are gone, but a thread that numba is compiling in cannot stop.
+    output.write(results, "terminal", everything)
+    raise typer.Exit(results.exit_status)
 
 
 @app.command()

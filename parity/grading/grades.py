@@ -16,6 +16,9 @@ from ..results import GRADES
 
 _MOST_ULPS = 2.0**40
 
+# An imprecise output within this many allowances may come and go with the CPU.
+MARGINAL_ALLOWANCES = 2
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -115,6 +118,14 @@ class Graded:
     @property
     def failing(self) -> Mask:
         return np.not_equal(self.symptom, 0)
+
+    @property
+    def firm(self) -> Mask:
+        """The failures that are more than marginal."""
+        with np.errstate(over="ignore"):
+            beyond = self.absolute > MARGINAL_ALLOWANCES * self.allowance
+        firm: Mask = self.failing & ((self.severity == 2) | beyond)
+        return firm
 
     @property
     def measured(self) -> Mask:

@@ -18,10 +18,16 @@ from .grades import Graded, Note, Symptom, Tolerance
 FLOORS = {"float16": 2.0**-9, "bfloat16": 2.0**-6, "float32": 2.0**-19, "float64": 2.0**-26}
 IMPRECISE_ALLOWANCES = 4
 
+REVISION = 1
+"""Raise it when any output's grade or bin changes: sweeps under two revisions are never merged."""
+
 
 @dataclass(frozen=True)
 class Rule:
-    """Grades outputs of one function, in one type and direction."""
+    """Grades outputs of one function, in one type and direction.
+
+    A sweep asks it about a few outputs of each kind, so `edges.py` must list where kinds end.
+    """
 
     case: Case
     ftype: FloatType
@@ -32,6 +38,11 @@ class Rule:
     def cell(self) -> Cell:
         return Cell(self.case.name, self.ftype.name, self.direction)
 
+    @property
+    def readings(self) -> list[Rule]:
+        """This rule, then one for each other way to take the parameters."""
+        return [self, *(replace(self, case=case) for case in self.case.roundings(self.ftype))]
+
     def truth(self, x: Floats) -> Truth:
         return oracle.truth(self.case, self.direction, x, self.ftype)
 
@@ -39,10 +50,9 @@ class Rule:
         """Grade got = kernel(x). Pass `truth` if `self.truth(x)` is already at hand."""
         with np.errstate(all="ignore"):
             best = self._with_notes(x, got, self.truth(x) if truth is None else truth)
-            for reading, case in enumerate(self.case.roundings(self.ftype), start=1):
+            for reading, rule in enumerate(self.readings[1:], start=1):
                 if not (failing := np.flatnonzero(best.failing)).size:
                     break
-                rule = replace(self, case=case)
                 other = rule._with_notes(x[failing], got[failing], rule.truth(x[failing]))
                 other.reading[:] = reading
                 other.notes[:] |= int(Note.PARAMETER_ROUNDED)
@@ -82,7 +92,7 @@ class Rule:
 
         ulps = error((got - t) / truth.ulp - truth.offset)
         absolute = error((got - t) - truth.offset * truth.ulp)
-        allowance, allowed = self._allowance(truth)
+        allowance, allowed = self.allowance(truth)
 
         def within(allowances: int) -> Mask:
             # In float64, fractions of an ULP underflow as absolute errors, and absolute errors
@@ -90,7 +100,7 @@ class Rule:
             in_ulps = ulps <= allowances * allowed
             return np.where(allowed < 2.0**60, in_ulps, absolute <= allowances * allowance)
 
-        small = absolute <= FLOORS[ftype.name] * np.maximum(1, np.abs(t))
+        small = absolute <= self.floor(t)
         low, high = self.case.range(self.direction, ftype)
 
         symptom = np.full(x.shape, Symptom.FAR_OFF, np.uint8)
@@ -108,12 +118,11 @@ class Rule:
         other_zero = exact & (got == 0) & (np.signbit(got) != np.signbit(t))
         graded.excuse(other_zero & np.isfinite(x) & (x != 0), Note.SIGN_OF_ZERO)
 
-        room = ftype.largest - np.abs(t) + ftype.ulp(ftype.largest) / 2
         overflowed = ~exact & (got == np.sign(t) * np.inf) & (low <= got) & (got <= high)
-        graded.excuse(overflowed & (room <= graded.allowance), Note.OVERFLOW_WITHIN_ALLOWANCE)
+        graded.excuse(overflowed & self.may_overflow(t, allowance), Note.OVERFLOW_WITHIN_ALLOWANCE)
         return graded
 
-    def _allowance(self, truth: Truth) -> tuple[Floats, Floats]:
+    def allowance(self, truth: Truth) -> tuple[Floats, Floats]:
         """The allowance as an absolute error, and in ULP."""
         own, size = self.tolerance, np.abs(truth.value)
         if own.is_own:
@@ -124,37 +133,53 @@ class Rule:
             both = floats * np.maximum(truth.ulp, truth.move), floats * np.maximum(1, truth.sway)
         return np.where(np.isfinite(size), both[0], 0.0), np.where(np.isfinite(size), both[1], 0.0)
 
+    def floor(self, t: Floats) -> Floats:
+        return FLOORS[self.ftype.name] * np.maximum(1, np.abs(t))
+
+    def may_overflow(self, t: Floats, allowance: Floats) -> Mask:
+        room: Floats = self.ftype.largest - np.abs(t) + self.ftype.ulp(self.ftype.largest) / 2
+        return room <= allowance
+
+    def may_flush(self, t: Floats, allowance: Floats) -> Mask:
+        # t - allowance while the allowance is small. Where it is not, tails fall exponentially.
+        least: Floats = np.abs(t) * np.exp(-allowance / np.abs(t))
+        return least < self.ftype.smallest_normal
+
+    def needs_sign(self, x: Floats, t: Floats) -> Mask:
+        """Where zero or the opposite sign is never accurate, however wide the allowance."""
+        needs: Mask = (np.abs(t) >= self.ftype.smallest_normal) & (not self.tolerance.is_own)
+        if (at := np.flatnonzero(needs)).size:
+            for floats in (-self._reach, self._reach):
+                moved = self.truth(self.ftype.step(x[at], floats))
+                needs[at] &= np.sign(moved.value) == np.sign(t[at])
+        return needs
+
+    def around_kinks(self) -> list[tuple[float, float, Floats]]:
+        """For each kink: the ends of its reach, and the floats on either side of it."""
+        found = []
+        for kink in filter(math.isfinite, map(self.ftype.nearest, self.case.kinks)):
+            low, high, *sides = self.ftype.step(kink, [-self._reach, self._reach, -1, 1])
+            found.append((low, high, np.array(sides)))
+        return found
+
     def _refuse_lost_signs(self, graded: Graded, truth: Truth) -> None:
         """In bfloat16 tails the allowance exceeds t, and would let zero or -t through."""
-        if self.tolerance.is_own:
-            return
-        sign = np.sign(truth.value)
-        lost = ~graded.failing & (np.sign(graded.got) != sign)
-        at = np.flatnonzero(lost & (np.abs(truth.value) >= self.ftype.smallest_normal))
-        if at.size:
-            keeps_sign = np.ones(at.size, bool)
-            for floats in (-self._reach, self._reach):
-                moved = self.truth(self.ftype.step(graded.x[at], floats))
-                keeps_sign &= np.sign(moved.value) == sign[at]
-            graded.symptom[at[keeps_sign]] = Symptom.DIGITS_LOST
+        at = np.flatnonzero(~graded.failing & (np.sign(graded.got) != np.sign(truth.value)))
+        graded.symptom[at[self.needs_sign(graded.x[at], truth.value[at])]] = Symptom.DIGITS_LOST
 
     def _excuse_flushed_results(self, graded: Graded, truth: Truth) -> None:
         at = np.flatnonzero(
             graded.failing & (graded.got == 0) & (graded.symptom <= Symptom.FAR_OFF)
         )
-        size = np.abs(truth.value[at])
-        # t - allowance while the allowance is small. Where it is not, tails fall exponentially.
-        least = size * np.exp(-graded.allowance[at] / size)
-        graded.excuse(at[least < self.ftype.smallest_normal], Note.RESULT_FLUSHED)
+        flushed = self.may_flush(truth.value[at], graded.allowance[at])
+        graded.excuse(at[flushed], Note.RESULT_FLUSHED)
 
     def _excuse_kinks(self, graded: Graded) -> None:
-        for kink in map(self.ftype.nearest, self.case.kinks):
-            low, high = self.ftype.step(kink, [-self._reach, self._reach])
+        for low, high, sides in self.around_kinks():
             at = np.flatnonzero(graded.failing & (graded.x >= low) & (graded.x <= high))
-            if not at.size or math.isinf(kink):
+            if not at.size:
                 continue
-            sides, got = self.ftype.step(kink, [-1, 1]), graded.got[at]
-            truth = self.truth(sides)
+            got, truth = graded.got[at], self.truth(sides)
             fits: Mask = (got >= truth.value.min()) & (got <= truth.value.max())
             for side in (np.zeros(at.size, int), np.ones(at.size, int)):
                 fits |= ~self._measure(sides[side], got, truth[side]).failing

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..floats import Floats
+from ..floats import FLOAT64, Floats
 from .grades import Graded, Note
 
 # The lower edge of each bin of abs(x): a binade each, and eighths of one where networks live.
@@ -22,9 +22,6 @@ _EDGES = np.array(
     ]
 )
 _INFINITY_BIN, _NAN_BIN = len(_EDGES) + 2, len(_EDGES) + 4  # nobody's neighbours
-
-# An imprecise output within this many allowances may come and go with the CPU.
-MARGINAL_ALLOWANCES = 2
 
 OUTPUT = np.dtype(
     [*((name, "f8") for name in ("x", "got", "ulps", "absolute", "allowed")), ("reading", "u1")]
@@ -53,6 +50,11 @@ def bin_of(x: ArrayLike) -> NDArray[np.int64]:
     return np.where(np.isnan(x), _NAN_BIN, np.where(np.signbit(x), -size, size))
 
 
+def bin_edges() -> Floats:
+    """The lowest abs(x) of each finite bin but zero's."""
+    return _EDGES
+
+
 def edge_between(bin_below: int) -> float:
     """The x at which a bin meets the next one up."""
     return float(_EDGES[bin_below] if bin_below >= 0 else -_EDGES[-bin_below - 1])
@@ -66,13 +68,11 @@ class Summary:
     notes: Mapping[str, int]
 
     @classmethod
-    def of(cls, graded: Graded) -> Summary:
-        x, measured = graded.x, graded.measured
-        with np.errstate(over="ignore"):
-            firm = (graded.severity == 2) | (
-                graded.absolute > MARGINAL_ALLOWANCES * graded.allowance
-            )
-        firm &= graded.failing
+    def of(cls, graded: Graded, counts: NDArray[np.int64] | None = None) -> Summary:
+        """With `counts`, each output stands for so many that are graded as it is."""
+        x, measured, firm = graded.x, graded.measured, graded.firm
+        counts = np.ones(x.size, np.int64) if counts is None else counts
+        place = np.where(np.isnan(x), np.nan, x)  # one NaN for all, so that order cannot matter
         outputs = {
             "x": x,
             "got": graded.got,
@@ -84,21 +84,26 @@ class Summary:
         each = {
             "bin": bin_of(x),
             "symptom": graded.symptom,
-            "count": np.ones(x.size, np.int64),
-            "low": x,
-            "high": x,
-            "firm_low": np.where(firm, x, np.inf),
-            "firm_high": np.where(firm, x, -np.inf),
+            "count": counts,
+            "low": place,
+            "high": place,
+            "firm_low": np.where(firm, place, np.inf),
+            "firm_high": np.where(firm, place, -np.inf),
             "by_ulps": outputs,
             "by_absolute": outputs,
         }
-        noted = graded.notes[graded.notes != 0]
-        counts = {str(note.name).lower(): int(np.count_nonzero(noted & note)) for note in Note}
-        return cls(_combine(each), {name: count for name, count in counts.items() if count})
+        noted = np.flatnonzero(graded.notes)
+        made = np.bincount(graded.notes[noted], counts[noted])
+        notes = (
+            (str(note.name).lower(), int(made[np.arange(made.size) & note.value != 0].sum()))
+            for note in (Note if noted.size else ())
+        )
+        return cls(_combine(each), {name: count for name, count in notes if count})
 
-    def merge(self, other: Summary) -> Summary:
-        tallies = _combine(np.concatenate([self.tallies, other.tallies]))
-        return Summary(tallies, dict(Counter(self.notes) + Counter(other.notes)))
+    def merge(self, *others: Summary) -> Summary:
+        parts = (self, *others)
+        notes = sum((Counter(part.notes) for part in parts), Counter[str]())
+        return Summary(_combine(np.concatenate([part.tallies for part in parts])), dict(notes))
 
     @property
     def failing(self) -> Tallies:
@@ -125,11 +130,17 @@ def _combine(rows: Any) -> Tallies:
             tallies[column] = reduce.reduceat(rows[column][order], starts)
     for error in ("ulps", "absolute"):
         outputs = rows[f"by_{error}"]
-        nearness = np.where(np.isfinite(outputs["x"]), -np.abs(outputs["x"]), 0.0)
-        worst = order[_largest(starts, outputs[error][order], nearness[order])]
+        worst = order[_largest(starts, outputs[error][order], _plainness(outputs["x"][order]))]
         for column in OUTPUT.names or ():
             tallies[f"by_{error}"][column] = outputs[column][worst]
     return tallies
+
+
+def _plainness(x: Floats) -> Floats:
+    """Of equally bad inputs, the one to show is nearest to zero, or to the usual NaN."""
+    oddness = np.where(np.isnan(x), x.view(np.uint64) ^ np.uint64(FLOAT64.nan_bits), np.abs(x))
+    plainness: Floats = -oddness
+    return plainness
 
 
 def _largest(starts: NDArray[np.intp], score: Floats, tie_break: Floats) -> NDArray[np.intp]:

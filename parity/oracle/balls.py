@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
@@ -14,6 +15,7 @@ from ..activation import Case, Formula, Params, Real
 PRECISIONS = (128, 512, 2560, 10240, 40960)
 TIGHT_BITS = 100
 _NOTHING = arb((1, -20000))  # far below any product of float64 numbers in a formula
+_PRECISION_LOCK = threading.RLock()
 
 
 class _Undecided(Exception):
@@ -64,11 +66,13 @@ class Evaluator:
         self._rungs: dict[int, tuple[_Balls, Params]] = {}
 
     def __enter__(self) -> Evaluator:
+        _PRECISION_LOCK.acquire()
         self._outer_precision = ctx.prec
         return self
 
     def __exit__(self, *exception: object) -> None:
         ctx.prec = self._outer_precision
+        _PRECISION_LOCK.release()
 
     def balls(self, formula: Formula, x: arb, enough: int = PRECISIONS[-1]) -> Iterator[arb]:
         """Ever smaller balls that hold formula(x), until one has had `enough` bits."""

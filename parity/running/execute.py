@@ -5,13 +5,16 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ..backend import Absent, Array, Backend, Call, Failed, Provenance, Unsupported
+from ..backend import Absent, Array, Backend, Call, Failed, Kernel, Provenance, Unsupported
 from ..results import ERROR, NOT_RUN, UNSUPPORTED
+
+VECTOR = 256
+"""Arrays are padded to a multiple of this, so that no input lands in a kernel's scalar tail."""
 
 _LONGEST_REASON = 600
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
@@ -27,19 +30,37 @@ class Outcome:
     provenance: Provenance = field(default_factory=Provenance)
 
 
+class Ungraded(Exception):
+    """An Outcome without output, raised. `at` has the bits of the inputs under way, if known."""
+
+    def __init__(self, outcome: Outcome, at: range = range(0)) -> None:
+        super().__init__(outcome.reason)
+        self.outcome, self.at = outcome, at
+
+
+class Loaded:
+    """A backend's kernel for one call, made on first use and kept for further runs."""
+
+    def __init__(self, backend: Backend, call: Call) -> None:
+        self.call, self.provenance, self._backend = call, backend.provenance, backend
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        kernel = self._backend.kernel(self.call)
+        self.provenance = kernel.provenance
+        return kernel
+
+
 def execute(
-    backend: Backend,
-    call: Call,
+    loaded: Loaded,
     tensors: Mapping[str, Array],
     length: int,
     alive: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """Run the kernel over `tensors`, `length` elements a call, and report being `alive` between."""
-    provenance = backend.provenance
     try:
         with np.errstate(all="ignore"):
-            kernel = backend.kernel(call)
-            provenance = kernel.provenance
+            kernel = loaded.kernel
             output = np.empty_like(tensors["x"])
             for start in range(0, output.size, length):
                 part = slice(start, start + length)
@@ -47,27 +68,20 @@ def execute(
                 got = kernel.run(**{name: array[part].copy() for name, array in tensors.items()})
                 output[part] = like(output[part], got)
                 alive()
-        return Outcome(output, provenance=provenance)
+        return Outcome(output, provenance=loaded.provenance)
     except (Exception, SystemExit) as error:
-        return failure(error, provenance)
+        return failure(error, loaded.provenance)
 
 
-def repeater(
-    backend: Backend, call: Call, tensors: Mapping[str, Array]
-) -> Callable[[int], Outcome]:
-    """A function that runs the kernel so many times and does nothing else, for timing."""
-    kernel = cache(lambda: backend.kernel(call))
-
-    def repeat(times: int) -> Outcome:
-        try:
-            with np.errstate(all="ignore"):
-                for _ in range(times):
-                    kernel().run(**tensors)
-        except (Exception, SystemExit) as error:
-            return failure(error)
-        return Outcome()
-
-    return repeat
+def repeat(loaded: Loaded, tensors: Mapping[str, Array], times: int) -> Outcome:
+    """Run the kernel so many times and do nothing else, for timing."""
+    try:
+        with np.errstate(all="ignore"):
+            for _ in range(times):
+                loaded.kernel.run(**tensors)
+    except (Exception, SystemExit) as error:
+        return failure(error)
+    return Outcome()
 
 
 def keep_heap() -> None:

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from ..backend import Absent, Array, Backend, Call, Provenance, Unsupported
 from ..errors import UsageError
 from ..results import ERROR, NOT_RUN, UNSUPPORTED
-from . import wire
-from .execute import Outcome, execute, failure
+from . import stream, wire
+from .execute import Loaded, Outcome, Ungraded, execute, failure
+from .process import Worker
 
 _LEAST_START_TIME = 120.0  # importing a framework from a cold disk is slow, not a hang
 
@@ -42,6 +35,16 @@ class Runner:
         """Repeat the last run where its inputs already are, and bring back no output."""
         return Outcome(None, UNSUPPORTED, "only kernels in a worker are timed")
 
+    def stream(self, span: range) -> Iterator[Array]:
+        """The last run's kernel on the float32 inputs with these bits. Raises Ungraded.
+
+        Each array is overwritten by a later one.
+        """
+        raise NotImplementedError
+
+    def interrupt(self) -> None:
+        """From another thread: make whatever is running end at once."""
+
     def close(self) -> None:
         """Release whatever the runner holds."""
 
@@ -51,11 +54,24 @@ class LocalRunner(Runner):
 
     def __init__(self, text: str, backend: Backend) -> None:
         super().__init__(text, text)
-        self._backend = backend
+        self._backend, self._slots = backend, stream.ring(-1)
 
     def submit(self, call: Call, tensors: Mapping[str, Array], length: int) -> None:
-        outcome = execute(self._backend, call, tensors, length)
-        self._ready = replace(outcome, provenance=replace(outcome.provenance, in_process=True))
+        self._loaded = Loaded(self._backend, call)
+        self._ready = self._marked(execute(self._loaded, tensors, length))
+
+    def stream(self, span: range) -> Iterator[Array]:
+        loaded = self._loaded
+        for first, outputs in stream.chunks(self._slots, span.start, span.stop):
+            try:
+                stream.fill(loaded.kernel, loaded.call, first, outputs)
+            except (Exception, SystemExit) as error:
+                outcome = self._marked(failure(error, loaded.provenance))
+                raise Ungraded(outcome, range(first, first + outputs.size)) from None
+            yield outputs
+
+    def _marked(self, outcome: Outcome) -> Outcome:
+        return replace(outcome, provenance=replace(outcome.provenance, in_process=True))
 
 
 class WorkerRunner(Runner):
@@ -71,7 +87,7 @@ class WorkerRunner(Runner):
     ) -> None:
         super().__init__(text, label)
         self._backend, self._options, self._timeout = backend, options, timeout
-        self._worker: _Worker | None = None
+        self._worker: Worker | None = None
         self._provenance = Provenance()
         self._given_up: Outcome | None = None  # the answer to every further call
         self._start()
@@ -102,6 +118,26 @@ class WorkerRunner(Runner):
             wire.send(self._worker.channel, {"again": times})
         return self._reply(self._worker)
 
+    def stream(self, span: range) -> Iterator[Array]:
+        worker = self._worker
+        assert worker is not None, "stream follows a run that succeeded"
+        with contextlib.suppress(OSError):  # the reply says why
+            wire.send(worker.channel, {"span": [span.start, span.stop]})
+        return self._filled(worker, span)
+
+    def _filled(self, worker: Worker, span: range) -> Iterator[Array]:
+        for first, outputs in stream.chunks(worker.slots, span.start, span.stop):
+            if (outcome := self._reply(worker)).status:
+                raise Ungraded(outcome, range(first, first + outputs.size))
+            yield outputs
+            if first + stream.SLOTS * stream.CHUNK < span.stop:
+                with contextlib.suppress(OSError):
+                    wire.send(worker.channel, {"freed": first})
+
+    def interrupt(self) -> None:
+        if worker := self._worker:
+            worker.kill()
+
     def close(self) -> None:
         if self._worker is not None:
             self._worker.end()
@@ -109,13 +145,13 @@ class WorkerRunner(Runner):
 
     def _start(self) -> None:
         try:
-            self._worker = _Worker(self._backend, self._options)
+            self._worker = Worker(self._backend, self._options)
         except Absent as error:
             self._given_up = failure(error)
         except OSError as error:
             self._given_up = Outcome(None, NOT_RUN, f"cannot start its interpreter: {error}")
 
-    def _live_worker(self) -> _Worker | None:
+    def _live_worker(self) -> Worker | None:
         if self._worker is None and self._given_up is None:
             self._start()
         worker = self._worker
@@ -130,7 +166,7 @@ class WorkerRunner(Runner):
             worker.channel.settimeout(self._timeout)
         return worker
 
-    def _reply(self, worker: _Worker) -> Outcome:
+    def _reply(self, worker: Worker) -> Outcome:
         try:
             header, tensors = wire.receive(worker.channel)
             while not header:  # a sign of life
@@ -139,11 +175,12 @@ class WorkerRunner(Runner):
             return self._lose(worker, error)
         if "usage" in header:
             raise UsageError(header["usage"])
-        ran = header["provenance"]
-        provenance = Provenance(**{**ran, "details": tuple(ran["details"])})
+        if "filled" in header:
+            return Outcome()
+        provenance = Provenance.of(header["provenance"])
         return Outcome(tensors.get("output"), header["status"], header["reason"], provenance)
 
-    def _lose(self, worker: _Worker, error: Exception) -> Outcome:
+    def _lose(self, worker: Worker, error: Exception) -> Outcome:
         if isinstance(error, TimeoutError):
             reason = f"it hung: no answer in {worker.channel.gettimeout():g} s (see --timeout)"
             # Waiting as long again for each remaining cell would hang the run itself.
@@ -152,56 +189,3 @@ class WorkerRunner(Runner):
             reason = worker.cause_of_death()
         self.close()
         return Outcome(None, ERROR, reason, self._provenance)
-
-
-class _Worker:
-    """The process. What it prints goes to a scratch file, and is quoted only if it dies."""
-
-    def __init__(self, backend: type[Backend], options: Mapping[str, str]) -> None:
-        launch = backend.launch(options)
-        self.greeted = False
-        packages = ("parity", backend.__module__.partition(".")[0])
-        with contextlib.ExitStack() as stack:
-            self._output = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
-            self.channel, theirs = map(stack.enter_context, socket.socketpair())
-            start = {
-                "packages": {name: sys.modules[name].__file__ for name in packages},
-                "module": backend.__module__,
-                "class": backend.__name__,
-                "options": dict(options),
-                "channel": theirs.fileno(),
-            }
-            self._process = subprocess.Popen(
-                [*launch.command, str(Path(__file__).with_name("worker.py")), json.dumps(start)],
-                env={**os.environ, **launch.environment},
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-            theirs.close()
-            self._resources = stack.pop_all()
-
-    def forget_output(self) -> None:
-        self._output.truncate(0)
-
-    def cause_of_death(self) -> str:
-        try:
-            code = self._process.wait(5)
-        except subprocess.TimeoutExpired:
-            return "it closed its connection"
-        cause = (
-            f"it crashed: {signal.strsignal(-code)}"
-            if code < 0
-            else f"it exited with status {code}"
-        )
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
-        lines = self._output.read().decode(errors="replace").strip().splitlines()
-        return cause + (f"; its last words were: {lines[-1]}" if lines else "")
-
-    def end(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # its own children too
-        self._process.wait()
-        self._resources.close()

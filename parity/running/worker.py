@@ -14,10 +14,12 @@ import os
 import signal
 import socket
 import sys
+import time
 from dataclasses import asdict
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_QUIET_SECONDS = 0.01
 
 
 def _import_from(name: str, file: str) -> None:
@@ -31,13 +33,32 @@ def _import_from(name: str, file: str) -> None:
 def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.backend import Call
     from parity.errors import UsageError
-    from parity.running import wire
-    from parity.running.execute import Outcome, execute, failure, keep_heap, repeater
+    from parity.running import stream, wire
+    from parity.running.execute import Loaded, Outcome, execute, failure, keep_heap, repeat
 
     def reply(outcome: Outcome) -> None:
         header = {"status": outcome.status, "reason": outcome.reason}
         tensors = {} if outcome.output is None else {"output": outcome.output}
         wire.send(channel, {**header, "provenance": asdict(outcome.provenance)}, tensors)
+
+    spoke = time.monotonic()
+
+    def alive() -> None:
+        nonlocal spoke
+        if time.monotonic() - spoke > _QUIET_SECONDS:
+            wire.send(channel, {})
+            spoke = time.monotonic()
+
+    def sweep(loaded: Loaded, first: int, stop: int) -> None:
+        """Say when each slot is full, and fill it again only once the runner has freed it."""
+        for index, (bits, outputs) in enumerate(stream.chunks(slots, first, stop)):
+            if index >= stream.SLOTS:
+                wire.receive(channel)
+            try:
+                stream.fill(loaded.kernel, loaded.call, bits, outputs, alive)
+            except (Exception, SystemExit) as error:
+                return reply(failure(error, loaded.provenance))
+            wire.send(channel, {"filled": bits})
 
     try:
         module = importlib.import_module(start["module"])
@@ -49,17 +70,19 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     reply(Outcome(provenance=backend.provenance))
 
     keep_heap()
+    slots = stream.ring(start["ring"])
     while True:
         try:
-            header, tensors = wire.receive(channel)
+            header, given = wire.receive(channel)
         except EOFError:
             return None
         if "call" in header:
-            call = Call(**header["call"])
-            again = repeater(backend, call, tensors)
-            reply(execute(backend, call, tensors, header["length"], lambda: wire.send(channel, {})))
-        else:
-            reply(again(header["again"]))
+            loaded, tensors = Loaded(backend, Call(**header["call"])), given
+            reply(execute(loaded, tensors, header["length"], alive))
+        elif "again" in header:
+            reply(repeat(loaded, tensors, header["again"]))
+        elif "span" in header:
+            sweep(loaded, *header["span"])
 
 
 def main() -> None:

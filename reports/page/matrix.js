@@ -121,7 +121,7 @@ function show(cell) {
   const facts = Object.entries({
     Reason: cell.reason,
     Ran: cell.ran,
-    Inputs: cell.inputs?.toLocaleString("en"),
+    Inputs: cell.inputs,
     Notes: cell.notes,
     Repeat: cell.repeat && element("pre", {}, cell.repeat),
   }).filter(([, value]) => value);

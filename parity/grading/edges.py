@@ -1,0 +1,52 @@
+"""Where the rule's verdict can change. This says nothing of what the verdict is.
+
+Two outputs get the same verdict if their inputs are in one regime, their errors lie between the
+same error edges, and their values between the same output edges.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..floats import Floats
+from ..oracle import Truth
+from .grades import MARGINAL_ALLOWANCES
+from .rule import IMPRECISE_ALLOWANCES, Rule
+
+
+def error_edges(rule: Rule, truth: Truth) -> Floats:
+    """Three rows of ascending errors in ULP. An error equal to an edge counts as below it."""
+    _, allowed = rule.allowance(truth)
+    imprecise = np.maximum(IMPRECISE_ALLOWANCES * allowed, rule.floor(truth.value) / truth.ulp)
+    edges: Floats = np.maximum([allowed, MARGINAL_ALLOWANCES * allowed, imprecise], 0.5)
+    return edges
+
+
+def regime(rule: Rule, x: Floats, truth: Truth) -> Floats:
+    """Rows of what the verdict takes from x alone."""
+    t, ftype = truth.value, rule.ftype
+    allowance, _ = rule.allowance(truth)
+    rounded = ftype.round(t)
+    needs_sign = np.abs(t) <= allowance  # elsewhere the error alone refuses a lost sign
+    needs_sign[needs_sign] = rule.needs_sign(x[needs_sign], t[needs_sign])
+    facts = (np.signbit(t), np.isfinite(t), np.isinf(rounded), rounded == 0, needs_sign)
+    excuses = (rule.may_flush(t, allowance), rule.may_overflow(t, allowance))
+    return np.array([truth.ulp, *facts, *excuses])
+
+
+def output_edges(rule: Rule, *, subnormal: bool) -> Floats:
+    """Outputs that may be judged unlike their neighbours, however small the error between them.
+
+    An output at a `subnormal` x may also be judged as if x were zero.
+    """
+    ftype = rule.ftype
+    edges = [np.array([-np.inf, -0.0, 0.0, np.inf])]
+    for reading in rule.readings:
+        edges.append(np.array(reading.case.range(rule.direction, ftype)))
+        if subnormal:
+            sides = (s for low, high, s in reading.around_kinks() if low <= 0 <= high)
+            truth = reading.truth(np.concatenate([np.zeros(1), *sides]))
+            reach = error_edges(reading, truth)[0] * truth.ulp
+            ends = ftype.round(truth.value + np.array([[-1], [0], [1]]) * reach).ravel()
+            edges.append(ftype.step(ends[:, None], [-1, 0, 1]).ravel())
+    return np.concatenate(edges)

@@ -1,0 +1,76 @@
+"""A unit of work and its answer. Both are plain data, to be stored or sent to another machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .. import registry
+from ..backend import Provenance
+from ..floats import TYPES
+from ..grading.grades import Tolerance
+from ..grading.rule import Rule
+from ..grading.summary import Summary
+from ..results import Cell
+from ..running.spec import Spec
+from .spans import Limits, Span
+
+
+@dataclass(frozen=True)
+class Job:
+    """One backend on one cell."""
+
+    spec: Spec
+    cell: Cell
+    tolerance: Tolerance
+    limits: Limits | None
+    timeout: float
+    witnesses: tuple[int, ...]
+    """The bits of inputs that a sample must include."""
+    travels: bool
+    """Whether its shards may come from other runs or machines, and so need a fingerprint."""
+
+    @property
+    def rule(self) -> Rule:
+        case = registry.find_case(self.cell.activation)
+        return Rule(case, TYPES[self.cell.dtype], self.cell.direction, self.tolerance)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """With an empty span, it only asks what would run."""
+
+    number: int
+    """The job's place in the sweep."""
+    span: Span
+    job: Job = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What gave a shard's answer. Answers merge only if theirs are equal."""
+
+    provenance: Provenance
+    outputs: str = ""
+    """A digest of the kernel's outputs at a few thousand inputs."""
+    rule: str = ""
+    """A digest of the rule's revision and of some truths."""
+
+    def contrast(self, other: Identity) -> str:
+        """How it differs from `other`."""
+        if str(self.provenance) != str(other.provenance):
+            return f"one ran {self.provenance}, the other {other.provenance}"
+        if self.provenance != other.provenance:
+            return "the kernel's source files differ"
+        if self.rule != other.rule:
+            return "they were graded by different rules or formulas, of two releases"
+        return f"both ran {self.provenance}, but gave different outputs for the same inputs"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A shard's summary, or the status that says why there is none."""
+
+    identity: Identity
+    summary: Summary | None = None
+    status: str = ""
+    reason: str = ""
