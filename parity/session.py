@@ -27,6 +27,7 @@ from .results import Comparison, Finding, Mismatch, Result, Value
 from .running.execute import VECTOR, Outcome, keep_heap
 from .running.runner import Runner
 from .running.spec import Spec
+from .running.stream import Ramp
 
 _CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _GRADING_LENGTH = 1 << 17
@@ -121,7 +122,7 @@ class Session(ExitStack):
         padded = np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
         return rule.ftype.unpack(inputs), self._outcomes(rule, padded, _CALL_LENGTH)
 
-    def stream(self, span: range) -> Iterator[Array]:
+    def stream(self, span: range) -> Iterator[Array | Ramp]:
         """The one backend's last kernel, on the float32 inputs with these bits."""
         ((_, runner),) = self._started
         return runner.stream(span)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
+from typing import Any
 
 from ..backend import Absent, Array, Backend, Call, Provenance, Unsupported
 from ..errors import UsageError
@@ -12,6 +13,7 @@ from ..results import ERROR, NOT_RUN, UNSUPPORTED
 from . import stream, wire
 from .execute import Loaded, Outcome, Ungraded, execute, failure
 from .process import Worker
+from .stream import Ramp
 
 _LEAST_START_TIME = 120.0  # importing a framework from a cold disk is slow, not a hang
 
@@ -35,7 +37,7 @@ class Runner:
         """Repeat the last run where its inputs already are, and bring back no output."""
         return Outcome(None, UNSUPPORTED, "only kernels in a worker are timed")
 
-    def stream(self, span: range) -> Iterator[Array]:
+    def stream(self, span: range) -> Iterator[Array | Ramp]:
         """The last run's kernel on the float32 inputs with these bits. Raises Ungraded.
 
         Each array is overwritten by a later one.
@@ -60,15 +62,15 @@ class LocalRunner(Runner):
         self._loaded = Loaded(self._backend, call)
         self._ready = self._marked(execute(self._loaded, tensors, length))
 
-    def stream(self, span: range) -> Iterator[Array]:
+    def stream(self, span: range) -> Iterator[Array | Ramp]:
         loaded = self._loaded
         for first, outputs in stream.chunks(self._slots, span.start, span.stop):
             try:
-                stream.fill(loaded.kernel, loaded.call, first, outputs)
+                ramp = stream.fill(loaded.kernel, loaded.call, first, outputs)
             except (Exception, SystemExit) as error:
                 outcome = self._marked(failure(error, loaded.provenance))
                 raise Ungraded(outcome, range(first, first + outputs.size)) from None
-            yield outputs
+            yield ramp or outputs
 
     def _marked(self, outcome: Outcome) -> Outcome:
         return replace(outcome, provenance=replace(outcome.provenance, in_process=True))
@@ -118,18 +120,19 @@ class WorkerRunner(Runner):
             wire.send(self._worker.channel, {"again": times})
         return self._reply(self._worker)
 
-    def stream(self, span: range) -> Iterator[Array]:
+    def stream(self, span: range) -> Iterator[Array | Ramp]:
         worker = self._worker
         assert worker is not None, "stream follows a run that succeeded"
         with contextlib.suppress(OSError):  # the reply says why
             wire.send(worker.channel, {"span": [span.start, span.stop]})
         return self._filled(worker, span)
 
-    def _filled(self, worker: Worker, span: range) -> Iterator[Array]:
+    def _filled(self, worker: Worker, span: range) -> Iterator[Array | Ramp]:
         for first, outputs in stream.chunks(worker.slots, span.start, span.stop):
-            if (outcome := self._reply(worker)).status:
+            header, outcome = self._message(worker)
+            if outcome:
                 raise Ungraded(outcome, range(first, first + outputs.size))
-            yield outputs
+            yield Ramp(*header["filled"]) if header["filled"] else outputs
             if first + stream.SLOTS * stream.CHUNK < span.stop:
                 with contextlib.suppress(OSError):
                     wire.send(worker.channel, {"freed": first})
@@ -167,18 +170,23 @@ class WorkerRunner(Runner):
         return worker
 
     def _reply(self, worker: Worker) -> Outcome:
+        _, outcome = self._message(worker)
+        assert outcome is not None, "slots are filled only for a stream"
+        return outcome
+
+    def _message(self, worker: Worker) -> tuple[dict[str, Any], Outcome | None]:
         try:
             header, tensors = wire.receive(worker.channel)
             while not header:  # a sign of life
                 header, tensors = wire.receive(worker.channel)
         except (OSError, EOFError) as error:
-            return self._lose(worker, error)
+            return {}, self._lose(worker, error)
         if "usage" in header:
             raise UsageError(header["usage"])
         if "filled" in header:
-            return Outcome()
-        provenance = Provenance.of(header["provenance"])
-        return Outcome(tensors.get("output"), header["status"], header["reason"], provenance)
+            return header, None
+        ran = Provenance.of(header["provenance"])
+        return header, Outcome(tensors.get("output"), header["status"], header["reason"], ran)
 
     def _lose(self, worker: Worker, error: Exception) -> Outcome:
         if isinstance(error, TimeoutError):

@@ -5,18 +5,44 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import Array, Call, Kernel
 from .execute import VECTOR, like
 
-CALL_LENGTH = 1 << 17
+CALL_LENGTH = 1 << 18
 """A call's arrays stay in the cache, and its fixed cost is still small."""
 CHUNK = 8 * CALL_LENGTH
 SLOTS = 2
 """A worker fills one chunk while the other is graded."""
 RING_BYTES = SLOTS * CHUNK * 4
+
+
+class Ramp(NamedTuple):
+    """float32 values whose bits rise by `step`, 0 or 1, from `first`.
+
+    Most floats are tiny or huge, and there most outputs are a constant, or x times a power of
+    two. Seeing that costs less than a copy to shared memory, and loses nothing.
+    """
+
+    first: int
+    step: int
+    size: int
+
+    @classmethod
+    def of(cls, values: Array) -> Ramp | None:
+        bits = values.view(np.uint32)
+        first, last = int(bits[0]), int(bits[-1])
+        if last - first not in (0, bits.size - 1):
+            return None
+        level = bits if last == first else bits - _steps()[: bits.size]
+        return cls(first, int(last > first), bits.size) if level.min() == level.max() else None
+
+    def array(self) -> Array:
+        steps = _steps()[: self.size] if self.step else np.zeros(self.size, np.uint32)
+        return (steps + np.uint32(self.first)).view(np.float32)
 
 
 def ring(file: int) -> Array:
@@ -32,19 +58,28 @@ def chunks(slots: Array, start: int, stop: int) -> Iterator[tuple[int, Array]]:
 
 def fill(
     kernel: Kernel, call: Call, first: int, outputs: Array, alive: Callable[[], None] = lambda: None
-) -> None:
-    """Compute the outputs for the inputs whose bits are `first` and up."""
-    with np.errstate(all="ignore"):
-        for at in range(0, outputs.size, CALL_LENGTH):
-            part = outputs[at : at + CALL_LENGTH]
-            x = (_steps()[: part.size] + np.uint32(first + at)).view(np.float32)
-            if x.size % VECTOR:
-                x = np.resize(x, x.size - x.size % -VECTOR)
-            upstream = {"dy": np.ones_like(x)} if call.direction == "gradient" else {}
-            part[:] = like(x, kernel.run(x=x, **upstream))[: part.size]
-            alive()
+) -> Ramp | None:
+    """Run the inputs whose bits are `first` and up: into `outputs`, unless they make a Ramp."""
+    ramp = None
+    for at in range(0, outputs.size, CALL_LENGTH):
+        part = outputs[at : at + CALL_LENGTH]
+        x = Ramp(first + at, 1, part.size).array()
+        if x.size % VECTOR:
+            x = np.resize(x, x.size - x.size % -VECTOR)
+        upstream = {"dy": np.ones_like(x)} if call.direction == "gradient" else {}
+        with np.errstate(all="ignore"):
+            got = like(x, kernel.run(x=x, **upstream))[: part.size]
+        own = Ramp.of(got) if ramp or not at else None
+        if own and (not ramp or own[:2] == (ramp.first + ramp.step * at, ramp.step)):
+            ramp = (ramp or own)._replace(size=at + part.size)
+        else:
+            if ramp:
+                outputs[:at], ramp = ramp.array(), None
+            part[:] = got
+        alive()
+    return ramp
 
 
 @cache
 def _steps() -> Array:
-    return np.arange(CALL_LENGTH, dtype=np.uint32)
+    return np.arange(CHUNK, dtype=np.uint32)

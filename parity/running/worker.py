@@ -55,10 +55,10 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
             if index >= stream.SLOTS:
                 wire.receive(channel)
             try:
-                stream.fill(loaded.kernel, loaded.call, bits, outputs, alive)
+                ramp = stream.fill(loaded.kernel, loaded.call, bits, outputs, alive)
             except (Exception, SystemExit) as error:
                 return reply(failure(error, loaded.provenance))
-            wire.send(channel, {"filled": bits})
+            wire.send(channel, {"filled": ramp})
 
     try:
         module = importlib.import_module(start["module"])

@@ -24,14 +24,16 @@ _QUEUED_PER_THREAD = 3
 
 
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[Any]:
+def connected(address: str, patience: float) -> Iterator[Any]:
     try:
         distributed = importlib.import_module("distributed")
     except ImportError:
         raise UsageError("--scheduler needs Dask: install this package with '.[dask]'") from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its errors come back as ours
+    for name in ("distributed", "distributed.client"):  # What matters comes back as an error.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        seconds = min(patience, _CONNECT_SECONDS)
+        client = distributed.Client(address, timeout=seconds, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     try:

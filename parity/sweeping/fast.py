@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import Array
 from ..floats import FLOAT32
-from ..grading.edges import output_edges
 from ..grading.rule import Rule
 from ..grading.summary import Summary
-from . import grouping
+from ..running.stream import Ramp
+from .grouping import GROUP, WORST
 from .pieces import Pieces, cut
+from .sorter import Sorter
 from .spans import Span
 
-Outputs = Callable[[Span], Iterable[Array]]
+Outputs = Callable[[Span], Iterable[Array | Ramp]]
 """Runs a kernel over a span. Each array that it yields may be overwritten by the next."""
 
 _AT_ONCE = 1 << 14  # a stop is heeded between these, even where each needs Arb
@@ -45,42 +45,23 @@ class _Tally:
 
     def __init__(self, rule: Rule, span: Span, pieces: Pieces, heed: Callable[[], None]) -> None:
         self._rule, self._span, self._pieces, self._heed = rule, span, pieces, heed
-        normal = FLOAT32.to_bits(FLOAT32.smallest_normal)
-        subnormal = any(span.start < zero + normal and span.stop > zero for zero in (0, 1 << 31))
-        self._cuts = _cuts(rule, subnormal)
+        self._sorter = Sorter(rule, span, pieces)
         self._next = span.start
-        self._groups: list[NDArray[np.int64]] = []  # numpy copies records slowly
+        self._groups: list[NDArray[np.int64]] = []
         self._loose: list[NDArray[np.int64]] = []
         self._waiting = 0
         self._summaries: list[Summary] = []
-        self._room = np.empty(0, grouping.GROUP), np.empty(0, np.int64)
-        self._scratch = grouping.scratch(pieces.fits.shape[1])
         self.disputed: list[int] = []
         """The pieces in which the rule told two outputs of one group apart."""
 
-    def add(self, chunk: Array) -> None:
-        got, pieces = chunk.view(np.int32), self._pieces
-        if self._next + got.size > self._span.stop:
+    def add(self, chunk: Array | Ramp) -> None:
+        if self._next + chunk.size > self._span.stop:
             raise ValueError("more outputs than inputs")
-        if self._room[1].size < got.size:  # for the worst case; untouched pages cost nothing
-            self._room = np.empty(got.size, grouping.GROUP), np.empty(got.size, np.int64)
-        groups, unsure = self._room
-        grouped, left = grouping.group(
-            got,
-            self._next,
-            pieces.first,
-            pieces.fitted,
-            pieces.fits,
-            self._cuts,
-            groups,
-            unsure,
-            self._scratch,
-        )
-        self._groups.append(groups[:grouped].view(np.int64).copy())
-        if left:
-            self._loose.append(np.array([self._next + unsure[:left], got[unsure[:left]]]))
-        self._next += got.size
-        self._waiting += grouped + left
+        groups, loose = self._sorter.sort(chunk, self._next)
+        self._groups.append(groups)
+        self._loose.append(loose)
+        self._next += chunk.size
+        self._waiting += len(groups) + len(loose)
         if self._waiting > _AT_ONCE:
             self._grade()
 
@@ -92,22 +73,23 @@ class _Tally:
         return summary
 
     def _grade(self) -> None:
-        groups = np.concatenate([np.empty(0, np.int64), *self._groups]).view(grouping.GROUP)
-        loose = np.concatenate([np.empty((2, 0), np.int64), *self._loose], axis=1)
+        if not self._waiting:
+            return
+        groups, loose = np.concatenate(self._groups).view(GROUP)[:, 0], np.concatenate(self._loose)
         self._groups, self._loose, self._waiting = [], [], 0
-        for start in range(0, max(4 * groups.size, loose.shape[1]), _AT_ONCE):
+        for start in range(0, max(4 * groups.size, len(loose)), _AT_ONCE):
             self._heed()
             some = groups[start // 4 : (start + _AT_ONCE) // 4]
-            self._summaries.append(self._summary(some, loose[:, start : start + _AT_ONCE]))
+            self._summaries.append(self._summary(some, loose[start : start + _AT_ONCE]))
         if len(self._summaries) > 64:
             self._summaries = [Summary.merge(*self._summaries)]
 
     def _summary(self, groups: NDArray[np.void], loose: NDArray[np.int64]) -> Summary:
         """Each group's first, last and worst outputs hold all that a summary keeps of it."""
-        shown = grouping.WORST + self._pieces.fits.shape[1]
+        shown = WORST + self._pieces.fits.shape[1]
         x, got = (
             FLOAT32.unpack(np.append(groups[name][:, :shown], bits).astype(np.uint32))
-            for name, bits in zip(("x", "got"), loose, strict=True)
+            for name, bits in zip(("x", "got"), loose.T, strict=True)
         )
         graded = self._rule.grade(x, got)
         verdicts = np.array([graded.symptom, graded.notes, graded.reading, graded.firm])
@@ -119,12 +101,3 @@ class _Tally:
         counts[: groups.size * shown] = 0
         counts[: groups.size * shown : shown] = groups["count"]
         return Summary.of(graded, counts)
-
-
-@lru_cache(maxsize=16)
-def _cuts(rule: Rule, subnormal: bool) -> NDArray[np.int32]:
-    """Where each zone of outputs begins. An output edge is a zone by itself."""
-    with np.errstate(all="ignore"):
-        edges = FLOAT32.pack(output_edges(rule, subnormal=subnormal))
-    orders = grouping.order_of(edges.view(np.int32))
-    return np.union1d(orders, orders + 1)

@@ -30,7 +30,7 @@ GROUP = np.dtype(
     ]
 )
 
-_BLOCK = 2048  # its errors and kinds fit in a level-1 cache
+_BLOCK = 2048  # its errors and kinds fit in the level-1 cache
 _STEPS = np.arange(float(_BLOCK))
 _LEVEL_BITS, _ZONE_SHIFT = 2, 4
 _UNSURE, _PAST_ALL = 1 << 20, 1 << 30
@@ -75,77 +75,87 @@ def order_of(bits: Any) -> Any:
 _order_of = _compiled(order_of)
 
 
-def scratch(readings: int) -> tuple[Any, Any, Any]:
-    """The `room` in which `group` works."""
-    return np.empty((readings, _BLOCK)), np.empty(_BLOCK, np.int32), np.empty(readings)
+def scratch(readings: int) -> tuple[Any, ...]:
+    """For a block's bits, kinds, errors, and largest error by each reading."""
+    bits, kinds = np.empty((2, _BLOCK), np.int32)
+    return bits, kinds, np.empty((readings, _BLOCK)), np.empty(readings)
 
 
 @_compiled
 def group(
-    got: Any,
-    start: int,
-    first: Any,
-    fitted: Any,
-    fits: Any,
-    cuts: Any,
-    groups: Any,
-    unsure: Any,
-    room: Any,
+    outputs: Any, start: int, pieces: Any, cuts: Any, groups: Any, loose: Any, scratch: Any
 ) -> tuple[int, int]:
-    """Sort `got`, the int32 bits of the outputs for the inputs from `start` on.
+    """Sort the outputs for the inputs from `start` on.
 
-    `cuts` holds the order at which each zone begins. Fills `groups`, and `unsure` with the
-    indices of the outputs that are in none; returns how much of each was filled.
+    `outputs` has their int32 bits and then a Ramp's fields, with a step of -1 if the bits count.
+    `cuts` has the order at which each zone begins. Returns how many rows it filled of `groups`,
+    and of `loose`, which takes the outputs whose kind is not sure.
     """
-    errors, kinds, worst = room
-    grouped = left = at = piece = np.int64(
-        0
-    ).item()  # A literal 0 would be compiled for separately.
+    (first, fitted, fits), (bits, kinds, errors, worst) = pieces, scratch
+    grouped = left = at = piece = np.int64(0).item()  # A literal 0 is compiled for separately.
     while first[piece + 1] <= start:
         piece += 1
-    while at < got.size:
-        stop, since = min(got.size, first[piece + 1] - start), grouped
-        if not fitted[piece]:
-            for index in range(at, stop):
-                unsure[left] = index
-                left += 1
-            at = stop
+    while at < outputs[3]:
+        stop, since = min(outputs[3], first[piece + 1] - start), grouped
         while at < stop:
-            block, x = got[at : min(at + _BLOCK, stop)], start + at
-            step = float(x - first[piece])
-            lowest, highest = _orders(block)
-            kind = _one_kind(block, lowest, highest, step, fits[piece], cuts, worst)
-            if kind >= 0:
-                row, grouped = _row(groups, since, grouped, piece, kind, x, block[0])
-                _add_block(groups[row], block, x, worst)
-            else:
-                _each_kind(block, lowest, highest, step, fits[piece], cuts, errors, kinds)
-                own = kinds[: block.size]
-                grouped = _add_each(groups, since, grouped, piece, block, x, errors, own)
-                if _count(own, np.int32(_UNSURE - 1))[1] < _PAST_ALL:
-                    for index in range(block.size):
-                        if own[index] >= _UNSURE:
-                            unsure[left] = at + index
-                            left += 1
-            at += block.size
+            size, x = min(_BLOCK, stop - at), start + at
+            ramp = _spell_out(outputs, at, size, bits)
+            block = bits[:size] if ramp else outputs[0][at : at + size]
+            step, own = float(x - first[piece]), kinds[:size]
+            at += size
+            if fitted[piece]:
+                lowest, highest = _orders(block, ramp)
+                even = lowest == highest or (ramp and block[0] >> 23 == block[-1] >> 23)
+                kind = _one_kind(block, lowest, highest, even, step, fits[piece], cuts, worst)
+                if kind >= 0:
+                    row, grouped = _row(groups, since, grouped, piece, kind, x, block[0])
+                    _add_block(groups[row], block, x, worst)
+                    continue
+                _each_kind(block, lowest, highest, step, fits[piece], cuts, errors, own)
+                grouped, all_sure = _add_each(groups, since, grouped, piece, block, x, errors, own)
+                if all_sure:
+                    continue
+            for index in range(block.size):
+                if not fitted[piece] or own[index] >= _UNSURE:
+                    loose[left, 0], loose[left, 1] = x + index, block[index]
+                    left += 1
         for row in range(since, grouped):
-            _locate_worst(groups[row], got, start, first[piece], fits[piece], errors[0])
+            _locate_worst(groups[row], outputs, start, first[piece], fits[piece], bits, errors[0])
         piece += 1
     return grouped, left
 
 
 @_compiled
-def _orders(block: Any) -> tuple[int, int]:
-    lowest = highest = _order_of(block[0])
+def _spell_out(outputs: Any, at: int, size: int, bits: Any) -> bool:
+    """If the outputs are a Ramp, write some of them to `bits`."""
+    _, first, step, _ = outputs
+    if step < 0:
+        return False
+    value = np.int32(first + step * at)
+    for index in range(size):
+        bits[index] = value
+        value = np.int32(value + step)
+    return True
+
+
+@_compiled
+def _orders(block: Any, ramp: bool) -> tuple[int, int]:
+    """No output's order is below the first, or above the second."""
+    low, high = min(block[0], block[-1]), max(block[0], block[-1])
+    if not ramp:
+        for index in range(block.size):
+            low, high = min(low, block[index]), max(high, block[index])
+    if (low < 0) == (high < 0):
+        return min(_order_of(low), _order_of(high)), max(_order_of(low), _order_of(high))
+    low = high = _order_of(block[0])
     for index in range(block.size):
-        order = _order_of(block[index])
-        lowest, highest = min(lowest, order), max(highest, order)
-    return lowest, highest
+        low, high = min(low, _order_of(block[index])), max(high, _order_of(block[index]))
+    return low, high
 
 
 @_compiled
 def _one_kind(
-    block: Any, lowest: int, highest: int, step: float, fits: Any, cuts: Any, worst: Any
+    block: Any, lowest: int, highest: int, even: bool, step: float, fits: Any, cuts: Any, worst: Any
 ) -> int:
     """The kind that all of `block` surely is, with its largest errors in `worst`; else -1."""
     zone = 0
@@ -160,7 +170,7 @@ def _one_kind(
         return kind
     for reading in range(fits.size):
         fit = fits[reading]
-        least, worst[reading] = _error_range(block.view(np.float32), lowest == highest, step, fit)
+        least, worst[reading] = _error_range(block.view(np.float32), even, step, fit)
         for edge in range(3):
             side = _side(fit, edge, step, block.size, least, worst[reading])
             if side < 0:
@@ -170,8 +180,11 @@ def _one_kind(
 
 
 @_compiled
-def _error_range(got: Any, constant: bool, step: float, fit: Any) -> tuple[float, float]:
-    """No error is below the first figure, and the largest is the second."""
+def _error_range(got: Any, even: bool, step: float, fit: Any) -> tuple[float, float]:
+    """No error is below the first figure, and the largest is the second.
+
+    Outputs that are `even`ly spaced lie on a line.
+    """
     scale, (c0, c1, c2, c3, c4, c5) = fit.scale, _shifted(fit.truth, step)
     low = high = got[0] * scale - c0
     if fit.curved:
@@ -179,13 +192,16 @@ def _error_range(got: Any, constant: bool, step: float, fit: Any) -> tuple[float
             u = _STEPS[index]
             error = got[index] * scale - (c0 + u * (c1 + u * (c2 + u * (c3 + u * (c4 + u * c5)))))
             low, high = _smaller(low, error), _larger(high, error)
-    elif constant:
-        error = got[0] * scale - (c0 + (got.size - 1) * c1)
+    elif even:
+        error = got[got.size - 1] * scale - (c0 + (got.size - 1) * c1)
         low, high = min(low, error), max(high, error)
     else:
-        for index in range(got.size):
+        # Two halves at once, which may share an output: LLVM does not unroll this loop.
+        rest, middle = got[got.size // 2 :], c0 + got.size // 2 * c1
+        for index in range(rest.size):
             error = got[index] * scale - (c0 + _STEPS[index] * c1)
-            low, high = _smaller(low, error), _larger(high, error)
+            other = rest[index] * scale - (middle + _STEPS[index] * c1)
+            low, high = _smaller(low, _smaller(error, other)), _larger(high, _larger(error, other))
     return max(0.0, low, -high), max(high, -low)
 
 
@@ -296,8 +312,11 @@ def _add_block(row: Any, block: Any, x: int, worst: Any) -> None:
 @_compiled
 def _add_each(
     groups: Any, since: int, grouped: int, piece: int, block: Any, x: int, errors: Any, kinds: Any
-) -> int:
-    """Add a mixed block, one kind at a time: passes that vectorise beat one that does not."""
+) -> tuple[int, bool]:
+    """Add a mixed block, one kind at a time: passes that vectorise beat one that does not.
+
+    Returns the rows in use, and whether every output's kind was sure.
+    """
     _, kind = _count(kinds, np.int32(-1))
     while kind < _UNSURE:
         count, following = _count(kinds, kind)
@@ -322,7 +341,7 @@ def _add_each(
                 row.error[reading], row.within[reading] = most, 0
                 row.x[WORST + reading], row.got[WORST + reading] = x + at, block[at]
         kind = following
-    return grouped
+    return grouped, kind == _PAST_ALL
 
 
 @_compiled
@@ -337,11 +356,16 @@ def _count(kinds: Any, kind: Any) -> tuple[Any, Any]:
 
 
 @_compiled
-def _locate_worst(row: Any, got: Any, start: int, first: int, fits: Any, errors: Any) -> None:
+def _locate_worst(
+    row: Any, outputs: Any, start: int, first: int, fits: Any, bits: Any, errors: Any
+) -> None:
     for reading in range(fits.size):
         if row.within[reading]:
             x = row.x[WORST + reading]
-            block = got[x - start : x - start + row.within[reading]]
+            at, size = x - start, row.within[reading]
+            block = (
+                bits[:size] if _spell_out(outputs, at, size, bits) else outputs[0][at : at + size]
+            )
             _, most = _fill_errors(block, float(x - first), fits[reading], errors)
             at = 0
             while errors[at] != most:

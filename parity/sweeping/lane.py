@@ -17,6 +17,7 @@ from ..grading.rule import REVISION, Rule
 from ..grading.summary import Summary
 from ..results import ERROR
 from ..running.execute import Outcome, Ungraded
+from ..running.stream import Ramp
 from ..session import Session, require_subnormals
 from . import spans
 from .sample import sample
@@ -118,11 +119,11 @@ class Lane:
 
         return reduce(Summary.merge, map(summary, range(0, x.size, _AT_ONCE)))
 
-    def _stream(self, shard: Shard, span: spans.Span) -> Iterator[Array]:
+    def _stream(self, shard: Shard, span: spans.Span) -> Iterator[Array | Ramp]:
         assert self._session is not None
         return self._watched(shard, self._session.stream(span))
 
-    def _watched(self, shard: Shard, chunks: Iterator[Array]) -> Iterator[Array]:
+    def _watched(self, shard: Shard, chunks: Iterator[Array | Ramp]) -> Iterator[Array | Ramp]:
         done = 0
         try:
             for chunk in chunks:

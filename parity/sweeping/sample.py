@@ -18,7 +18,7 @@ Bits = NDArray[np.uint64]
 _PER_BIN, _PER_MIDDLE_BIN, _MIDDLE = 16, 384, (2.0**-56, 2.0**16)
 _LEAST_PER_SHARD = 1 << 13
 _LEADS, _PER_LEAD = 16, 64
-_REACHES = [1 << bits for bits in range(48, 0, -6)]  # in floats, on either side of a lead
+_REACHES = [1 << bits for bits in range(48, 0, -4)]  # in floats, on either side of a lead
 
 
 def sample(

@@ -88,7 +88,7 @@ def sweep(
         if scheduler:
             from . import cluster
 
-            client = stack.enter_context(cluster.connected(scheduler))
+            client = stack.enter_context(cluster.connected(scheduler, plan.timeout))
             run = partial(cluster.on_cluster, client, plan.timeout)
         elif in_process:
             run = partial(local.in_this_thread, advance=progress.advance)
