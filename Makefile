@@ -13,7 +13,7 @@ UPSTREAM := .upstream
 CONDA_TOOL ?= $(shell command -v micromamba || command -v mamba || command -v conda || echo micromamba)
 FROM_CONDA_FORGE := $(CONDA_TOOL) create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test lint lint-workflow benchmark report nightly summary gpu tables
+.PHONY: demo test lint lint-workflow benchmark report nightly summary gpu tables exhaustive
 .PHONY: install install-dev ort-dnnl upstream
 
 # Status 1 is the mismatch that the demo is there to find.
@@ -56,6 +56,9 @@ benchmark: install-dev ort-dnnl
 
 gpu: install-dev
 	$(BIN)/parity check torch-cuda $(ALL_TYPES) --save-baseline cases/baseline.txt || test $$? -eq 1
+
+exhaustive: install-dev ort-dnnl
+	$(BIN)/parity sweep onednn ort ort-dnnl torch --table docs/exhaustive.md $(ARGS) || test $$? -eq 1
 
 tables: install
 	$(BIN)/python -m parity_cases.golden_tables

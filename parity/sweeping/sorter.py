@@ -14,6 +14,7 @@ from ..grading.edges import output_edges
 from ..grading.rule import Rule
 from ..running.stream import CHUNK, Ramp
 from . import grouping
+from .kinds import order_of
 from .pieces import Integers, Pieces
 from .spans import Span
 
@@ -52,5 +53,5 @@ def _cuts(rule: Rule, subnormal: bool) -> NDArray[np.int32]:
     """Where each zone of outputs begins. An output edge is a zone by itself."""
     with np.errstate(all="ignore"):
         edges = FLOAT32.pack(output_edges(rule, subnormal=subnormal))
-    orders = grouping.order_of(edges.view(np.int32))
+    orders = order_of(edges.view(np.int32))
     return np.union1d(orders, orders + 1)
