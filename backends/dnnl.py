@@ -17,8 +17,12 @@ from typing import Any
 import numpy as np
 
 from parity.backend import Absent, Array, Call, Failed, Unsupported
+from parity.errors import unknown
 
-LIB_OPTION = {"lib": "another libdnnl.so.3, or its folder"}
+OPTIONS = {
+    "isa": "the widest instruction set to use, such as sse41, avx2 or avx512_core",
+    "lib": "another libdnnl.so.3, or its folder",
+}
 
 DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 7}
 ISAS = {
@@ -36,6 +40,7 @@ ISAS = {
     "avx10_2": 0x201FF,
     "avx10_2_amx_2": 0x22FFF,
 }
+_ISA_NAMES = {"avx512": "avx512_core", "sse4.1": "sse41"}
 _ELTWISE = (
     "relu tanh elu square abs sqrt linear soft_relu hardsigmoid logistic exp gelu_tanh swish log "
     "clip clip_v2 pow gelu_erf round mish hardswish"
@@ -80,6 +85,15 @@ def find_library(options: Mapping[str, str]) -> Path:
     )
 
 
+def named_isa(options: Mapping[str, str]) -> str | None:
+    if "isa" not in options:
+        return None
+    isa = _ISA_NAMES.get(options["isa"].lower(), options["isa"].lower())
+    if isa not in ISAS:
+        raise unknown("instruction set", options["isa"], ISAS)
+    return isa
+
+
 def require_float32_params(call: Call) -> None:
     """oneDNN's alpha and beta, like ONNX's attributes, are float32."""
     for name, value in call.params.items():
@@ -103,6 +117,17 @@ def traced(run: Callable[[], object]) -> list[str]:
     return list(dict.fromkeys(name for primitive, name in lines if primitive != "reorder"))
 
 
+Form = tuple[tuple[int, ...], tuple[int, ...]]
+"""Dimensions and strides, in elements."""
+
+
+def form_of(array: Array) -> Form:
+    """To oneDNN, no dimensions mean no tensor; so a scalar has one."""
+    if array.size <= 1 and array.ndim <= 1:
+        return (array.size,), (1,)
+    return array.shape, tuple(stride // array.itemsize for stride in array.strides)
+
+
 class Library:
     """One loaded libdnnl."""
 
@@ -122,6 +147,20 @@ class Library:
         """The widest instruction set that the library will use."""
         code = self._dll.dnnl_get_effective_cpu_isa()
         return next((name for name, value in ISAS.items() if value == code), hex(code))
+
+    def cap(self, options: Mapping[str, str]) -> None:
+        """Keep to the instruction set that `isa=` names, if any."""
+        if isa := named_isa(options):
+            self.call("set_max_cpu_isa", ISAS[isa])
+            if self.isa != isa:
+                raise Failed(f"isa={options['isa']} did not take effect: this CPU gives {self.isa}")
+
+    def use_threads(self, count: int) -> None:
+        """Through the OpenMP runtime that the library is linked to."""
+        if hasattr(self._dll, "omp_set_num_threads"):
+            self._dll.omp_set_num_threads(count)
+        elif count > 1:
+            raise Unsupported("this oneDNN was built without OpenMP")
 
     def call(self, name: str, *arguments: Any) -> None:
         status = getattr(self._dll, f"dnnl_{name}")(*arguments)
@@ -151,12 +190,14 @@ class Workspace(ExitStack):
             self, "stream", "stream_create", self._engine, c_uint(_IN_ORDER)
         )
 
-    def _layout(self, size: int, dtype: str | None = None) -> c_void_p:
-        """The memory descriptor of a dense vector."""
-        dims = (c_int64 * _MAX_NDIMS)(size)
-        data_type = DATA_TYPES[dtype] if dtype else self._data_type
-        constructor = "memory_desc_create_with_strides"
-        return self._library.create(self, "memory_desc", constructor, 1, dims, data_type, None)
+    def _layout(self, form: Form, float32: bool = False) -> c_void_p:
+        """A memory descriptor."""
+        dims, strides = ((c_int64 * _MAX_NDIMS)(*numbers) for numbers in form)
+        data_type = DATA_TYPES["float32"] if float32 else self._data_type
+        arguments = len(form[0]), dims, data_type, strides
+        return self._library.create(
+            self, "memory_desc", "memory_desc_create_with_strides", *arguments
+        )
 
     def descriptor(self, primitive: str, *arguments: Any) -> c_void_p:
         """A primitive descriptor without attributes, such as `eltwise_forward`'s."""
@@ -176,13 +217,13 @@ class Workspace(ExitStack):
     def execute(self, primitive: c_void_p, arrays: Mapping[int, Array]) -> None:
         library, arguments = self._library, (_Argument * len(arrays))()
         for slot, (index, array) in enumerate(arrays.items()):
-            memory = self._memory(index, array.size, array.dtype == np.float32)
+            memory = self._memory(index, form_of(array), array.dtype == np.float32)
             library.call("memory_set_data_handle", memory, c_void_p(array.ctypes.data))
             arguments[slot] = _Argument(index, memory)
         library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
         library.call("stream_wait", self._stream)
 
-    def _new_memory(self, index: int, size: int, float32: bool) -> c_void_p:
+    def _new_memory(self, index: int, form: Form, float32: bool) -> c_void_p:
         """For the argument `index`, as yet without a buffer: a null handle is DNNL_MEMORY_NONE."""
-        layout = self.layout(size, "float32" if float32 else None)
+        layout = self.layout(form, float32)
         return self._library.create(self, "memory", "memory_create", layout, self._engine, None)

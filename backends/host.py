@@ -6,11 +6,12 @@ import os
 import platform
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from parity.backend import Absent, Launch
+from parity.errors import unknown
 
 PYTHON_OPTION = {"python": "another interpreter, which needs numpy and the framework"}
 
@@ -20,7 +21,20 @@ def launch_python(options: Mapping[str, str]) -> Launch:
     if python is None:
         raise Absent(f"python={options.get('python')} is not a program that can be run")
     # Threads cut an array at machine-dependent places, and each cut ends in a scalar tail.
-    return Launch((python,), {"OMP_NUM_THREADS": "1"})
+    # Once they have been started, they should not spin beside the grading.
+    return Launch((python,), {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"})
+
+
+def choice(options: Mapping[str, str], name: str, values: Sequence[str]) -> str:
+    """An option's value, which is the first of `values` unless it is given."""
+    value = options.get(name, values[0]).lower()
+    if value not in values:
+        raise unknown(f"value of {name}", options[name], values)
+    return value
+
+
+def is_set(options: Mapping[str, str], name: str) -> bool:
+    return choice(options, name, ("false", "true", "0", "1")) in ("true", "1")
 
 
 def target_of(isa: str) -> str:

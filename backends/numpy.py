@@ -206,10 +206,10 @@ class Numpy(Backend):
         params = [inner.type(value) for value in call.params.values()]
 
         def run(x: Array, dy: Array | None = None) -> Array:
-            y = np.asarray(formula(x.view(dtype).astype(inner), *params), inner)
+            y = np.asarray(formula(x.view(dtype).astype(inner).ravel(), *params), inner)
             if dy is not None:
-                y = y * dy.view(dtype).astype(inner)
-            return y.astype(working).astype(dtype).view(x.dtype)
+                y = y * dy.view(dtype).astype(inner).ravel()
+            return y.astype(working).astype(dtype).view(x.dtype).reshape(x.shape)
 
         name = "long double" if inner.type is np.longdouble else inner.name
         return Kernel(run, replace(self.provenance, kernel=f"reference formula in {name}"))

@@ -11,12 +11,12 @@ from functools import cache
 
 import numpy as np
 
-from parity.backend import Array, Backend, Call, Failed, Kernel, Launch, Provenance, Unsupported
-from parity.errors import unknown
+from parity.backend import Array, Backend, Call, Kernel, Launch, Provenance, Script, Unsupported
+from parity.layout import Layout, poisoned_like
 
-from . import dnnl
+from . import dnnl, dnnl_script
 from .dnnl import DIFF_DST, DIFF_SRC, DIFF_WEIGHTS, DST, FORWARD_TRAINING, SRC, WEIGHTS
-from .host import launch_python, plain_target, target_of
+from .host import choice, is_set, launch_python, plain_target, target_of
 
 # Each activation's eltwise algorithm, alpha and beta. `prelu` is a primitive of its own.
 KERNELS: dict[str, Callable[..., tuple[str, float, float]]] = {
@@ -40,23 +40,19 @@ KERNELS: dict[str, Callable[..., tuple[str, float, float]]] = {
     "gelu_tanh": lambda: ("gelu_tanh", 0, 0),
     "quick_gelu": lambda alpha: ("swish", alpha, 0),
 }
-_ISA_NAMES = {"avx512": "avx512_core", "sse4.1": "sse41"}
 
 
 class OneDnn(Backend):
     summary = "oneDNN through its C API"
     options = {  # noqa: RUF012
-        "isa": "the widest instruction set to use, such as sse41, avx2 or avx512_core",
-        **dnnl.LIB_OPTION,
+        **dnnl.OPTIONS,
+        "inplace": "true to write y over x, and dx over dy",
         "backward": "src (default), or dst for the kernels that take the gradient from y",
     }
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
-        if "isa" in options and _isa(options) not in dnnl.ISAS:
-            raise unknown("instruction set", options["isa"], dnnl.ISAS)
-        if options.get("backward", "src") not in ("src", "dst"):
-            raise unknown("value of backward", options["backward"], ("src", "dst"))
+        dnnl.named_isa(options), _from_dst(options), is_set(options, "inplace")
         launch = launch_python({})
         environment = dict(launch.environment)
         folder = dnnl.find_library(options).parent
@@ -65,17 +61,29 @@ class OneDnn(Backend):
             environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
         return replace(launch, environment=environment)
 
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script:
+        return dnnl_script.script(
+            call,
+            layout,
+            KERNELS[call.activation](**call.params),
+            library=str(dnnl.find_library(options)) if "lib" in options else None,
+            isa=dnnl.ISAS.get(dnnl.named_isa(options) or ""),
+            from_dst=_from_dst(options),
+            inplace=is_set(options, "inplace"),
+        )
+
     def __init__(self, options: Mapping[str, str]) -> None:
         self._library = library = dnnl.Library(str(dnnl.find_library(options)))
-        self._from_dst = options.get("backward") == "dst"
-        if "isa" in options:
-            library.call("set_max_cpu_isa", dnnl.ISAS[_isa(options)])
-            if library.isa != _isa(options):
-                raise Failed(
-                    f"isa={options['isa']} did not take effect: this CPU gives {library.isa}"
-                )
+        self._from_dst, self._inplace = _from_dst(options), is_set(options, "inplace")
+        library.cap(options)
         target = target_of(library.isa) or plain_target()
         self.provenance = Provenance("oneDNN", library.version, target=target)
+
+    def use_threads(self, count: int) -> None:
+        self._library.use_threads(count)
 
     def kernel(self, call: Call) -> Kernel:
         if call.activation not in KERNELS:
@@ -87,51 +95,54 @@ class OneDnn(Backend):
             raise Unsupported("oneDNN's prelu has no float64")
         if self._from_dst and name not in dnnl.ALGORITHMS_FROM_DST:
             raise Unsupported("oneDNN has no such primitive that takes its gradient from dst")
+        if self._inplace and name == "prelu":
+            raise Unsupported("oneDNN's prelu is not documented to work in place")
         backward = call.direction == "gradient"
 
         space = dnnl.Workspace(self._library, call.dtype)
 
-        def describe(size: int) -> list[c_void_p]:
+        def describe(form: dnnl.Form) -> list[c_void_p]:
             if name == "prelu":
-                return _prelu(space, size, backward)
+                return _prelu(space, form, backward)
             algorithm = (dnnl.ALGORITHMS_FROM_DST if self._from_dst else dnnl.ALGORITHMS)[name]
-            return _eltwise(space, size, backward, algorithm, c_float(alpha), c_float(beta))
+            return _eltwise(space, form, backward, algorithm, c_float(alpha), c_float(beta))
 
-        primitives = cache(lambda size: list(map(space.primitive, describe(size))))
+        primitives = cache(lambda form: list(map(space.primitive, describe(form))))
 
         def run(x: Array, dy: Array | None = None) -> Array:
-            y = np.zeros(x.size, x.dtype)
+            forward, *rest = primitives(dnnl.form_of(x))
+            y = x if self._inplace and dy is None else poisoned_like(x)
             arrays = {SRC: x, DST: y}
             if name == "prelu":
-                arrays[WEIGHTS] = np.array([alpha], np.float32)
-            space.execute(primitives(x.size)[0], arrays)
+                arrays[WEIGHTS] = np.full((1,) * x.ndim, alpha, np.float32)
+            space.execute(forward, arrays)
             if dy is None:
                 return y
-            dx = np.zeros(x.size, x.dtype)
+            dx = dy if self._inplace else poisoned_like(x)
             del arrays[SRC if self._from_dst else DST]
             if name == "prelu":
-                arrays[DIFF_WEIGHTS] = np.zeros(1, np.float32)
-            space.execute(primitives(x.size)[1], {**arrays, DIFF_DST: dy, DIFF_SRC: dx})
+                arrays[DIFF_WEIGHTS] = np.zeros_like(arrays[WEIGHTS])
+            space.execute(rest[0], {**arrays, DIFF_DST: dy, DIFF_SRC: dx})
             return dx
 
         weakref.finalize(run, space.close)
-        implementation = space.implementation(describe(256)[-1])
+        implementation = space.implementation(describe(dnnl.form_of(call.zeros()))[-1])
         algorithm = name if name == "prelu" else f"eltwise_{name}"
-        details = (algorithm + "_use_dst_for_bwd" * self._from_dst,)
+        details = (algorithm + "_use_dst_for_bwd" * self._from_dst, *["in place"] * self._inplace)
         portable = call.dtype == "float32"
         return Kernel(
             run, replace(self.provenance, kernel=implementation, details=details, portable=portable)
         )
 
 
-def _isa(options: Mapping[str, str]) -> str:
-    return _ISA_NAMES.get(options["isa"].lower(), options["isa"].lower())
+def _from_dst(options: Mapping[str, str]) -> bool:
+    return choice(options, "backward", ("src", "dst")) == "dst"
 
 
 def _eltwise(
-    space: dnnl.Workspace, size: int, backward: bool, algorithm: int, *params: c_float
+    space: dnnl.Workspace, form: dnnl.Form, backward: bool, algorithm: int, *params: c_float
 ) -> list[c_void_p]:
-    data = space.layout(size)
+    data = space.layout(form)
     forward = space.descriptor("eltwise_forward", FORWARD_TRAINING, algorithm, data, data, *params)
     if not backward:
         return [forward]
@@ -139,8 +150,9 @@ def _eltwise(
     return [forward, space.descriptor("eltwise_backward", *arguments)]
 
 
-def _prelu(space: dnnl.Workspace, size: int, backward: bool) -> list[c_void_p]:
-    data, weight = space.layout(size), space.layout(1, "float32")
+def _prelu(space: dnnl.Workspace, form: dnnl.Form, backward: bool) -> list[c_void_p]:
+    ones = (1,) * len(form[0])
+    data, weight = space.layout(form), space.layout((ones, ones), True)
     forward = space.descriptor("prelu_forward", FORWARD_TRAINING, data, weight, data)
     if not backward:
         return [forward]

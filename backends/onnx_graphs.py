@@ -41,9 +41,9 @@ class Graph:
         self.nodes.append(helper.make_node(op, names, [f"t{len(self.nodes)}"], **attributes))
         return f"t{len(self.nodes) - 1}"
 
-    def model(self, opset: int) -> bytes:
+    def model(self, opset: int, rank: int) -> bytes:
         x, y = (
-            helper.make_tensor_value_info(name, ELEMENT_TYPES[self._dtype], ["n"])
+            helper.make_tensor_value_info(name, ELEMENT_TYPES[self._dtype], list("abcd"[:rank]))
             for name in ("x", self.nodes[-1].output[0])
         )
         graph = helper.make_graph(self.nodes, "activation", [x], [y], self._constants)
@@ -124,7 +124,7 @@ GRAPHS: dict[str, list[Callable[..., str]]] = {
 
 
 def candidates(call: Call) -> list[dict[str, Any]]:
-    """The models that could serve `call`, best first, in a form that JSON can carry."""
+    """The models that could serve `call`, best first and each for ranks 0 to 4, as JSON."""
     if call.direction != "forward":
         raise Unsupported("onnxruntime computes no gradients")
     if call.activation not in GRAPHS:
@@ -137,6 +137,6 @@ def candidates(call: Call) -> list[dict[str, Any]]:
             require_float32_params(call)
         operators = [".".join(filter(None, (node.domain, node.op_type))) for node in graph.nodes]
         for opset in OPSETS:
-            model = base64.b64encode(graph.model(opset)).decode()
-            found.append({"model": model, "opset": opset, "operators": operators})
+            models = [base64.b64encode(graph.model(opset, rank)).decode() for rank in range(5)]
+            found.append({"models": models, "opset": opset, "operators": operators})
     return found

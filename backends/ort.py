@@ -5,35 +5,71 @@ from __future__ import annotations
 import base64
 import json
 import tempfile
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from parity.backend import Absent, Array, Backend, Call, Kernel, Launch, Provenance, Unsupported
-from parity.errors import unknown
+from parity.backend import (
+    Absent,
+    Array,
+    Backend,
+    Call,
+    Failed,
+    Kernel,
+    Launch,
+    Provenance,
+    Script,
+    Unsupported,
+)
+from parity.layout import Layout, poisoned
 
-from .host import PYTHON_OPTION, cpu_target, launch_python
+from .host import PYTHON_OPTION, choice, cpu_target, launch_python
 
-DOMAIN_OPTION = {"domain": "whose GELU operators to try first: ai.onnx or com.microsoft"}
+OPTIONS = {
+    "domain": "whose GELU operators to try first: ai.onnx or com.microsoft",
+    "opt": "the graph's optimisation level: all (default), extended, basic or none",
+}
 
 _DOMAINS = ("ai.onnx", "com.microsoft")
+_LEVELS = {
+    "all": "ORT_ENABLE_ALL",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "basic": "ORT_ENABLE_BASIC",
+    "none": "ORT_DISABLE_ALL",
+}
+_SCRIPT = """\
+import onnxruntime as ort
+
+# {operators}, at opset {opset}
+model = bytes.fromhex(
+{model}
+)
+options = ort.SessionOptions()
+options.intra_op_num_threads = {threads}
+options.graph_optimization_level = ort.GraphOptimizationLevel.{level}
+session = ort.InferenceSession(model, options, providers=["{provider}"])
+assert "{provider}" in session.get_providers()
+
+
+def run(x):
+    return session.run(None, {{"x": x}})[0]"""
 _BFLOAT16 = 16  # in ONNX's TensorProto.DataType
 _FATAL = 4
 
 
 class Ort(Backend):
     summary = "onnxruntime's CPU provider"
-    options = {**PYTHON_OPTION, **DOMAIN_OPTION}  # noqa: RUF012
+    options = {**PYTHON_OPTION, **OPTIONS}  # noqa: RUF012
     provider = "CPUExecutionProvider"
     domain = "ai.onnx"
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
-        if options.get("domain", cls.domain) not in _DOMAINS:
-            raise unknown("domain", options["domain"], _DOMAINS)
+        choice(options, "domain", _DOMAINS), choice(options, "opt", list(_LEVELS))
         return launch_python(options)
 
     @classmethod
@@ -41,6 +77,24 @@ class Ort(Backend):
         from .onnx_graphs import candidates
 
         return candidates(call)
+
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script | None:
+        if call.dtype == "bfloat16":  # numpy cannot hand it over
+            return None
+        (candidate, *_) = (c for c in call.prepared if _is_described(c, ran))
+        model = base64.b64decode(candidate["models"][len(layout.shape)]).hex()
+        setup = _SCRIPT.format(
+            operators=" ".join(candidate["operators"]),
+            opset=candidate["opset"],
+            model="\n".join(f'    "{line}"' for line in textwrap.wrap(model, 88)),
+            threads=layout.threads,
+            level=_LEVELS[choice(options, "opt", list(_LEVELS))],
+            provider=cls.provider,
+        )
+        return Script(setup)
 
     def __init__(self, options: Mapping[str, str]) -> None:
         try:
@@ -50,30 +104,52 @@ class Ort(Backend):
         onnxruntime.set_default_logger_severity(_FATAL)
         onnxruntime.disable_telemetry_events()
         self._ort = onnxruntime
-        self._contrib_first = options.get("domain", self.domain) == "com.microsoft"
+        self._threads, self._level = 1, choice(options, "opt", list(_LEVELS))
+        self._contrib_first = options.get("domain", self.domain).lower() == "com.microsoft"
         self.provenance = Provenance("onnxruntime", onnxruntime.__version__, target=cpu_target())
         if self.provider not in onnxruntime.get_available_providers():
             raise Absent(
                 f"this build of onnxruntime {onnxruntime.__version__} has no {self.provider}"
             )
 
+    def use_threads(self, count: int) -> None:
+        self._threads = count
+
     def kernel(self, call: Call) -> Kernel:
-        sample = call.zeros()
         reason = f"onnxruntime has no {call.dtype} kernel for it"
         for candidate in sorted(call.prepared, key=self._is_second_choice):
-            with tempfile.TemporaryDirectory() as folder:
-                session = self._load(base64.b64decode(candidate["model"]), folder)
-                if session is None:
-                    continue
-                _run(session, sample)
-                events = json.loads(Path(session.end_profiling()).read_text())
-            # get_providers() lists every provider either way; only the profile says who ran a node.
-            nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
-            if {node["provider"] for node in nodes} == {self.provider}:
-                provenance = self._describe(candidate, [node["op_name"] for node in nodes])
-                return self._ready(Kernel(lambda x: _run(session, x), provenance), sample)  # noqa: B023
-            reason = f"{self.provider} leaves it to the CPU provider"
+            session, nodes = self._profiled(candidate, call.zeros())
+            if session is not None:
+                run = self._by_rank(candidate, session)
+                return self._ready(Kernel(run, self._describe(candidate, nodes)), call.zeros())
+            if nodes:
+                reason = f"{self.provider} leaves it to the CPU provider"
         raise Unsupported(reason)
+
+    def _profiled(self, candidate: Mapping[str, Any], sample: Array) -> tuple[Any, list[str]]:
+        """A session for the sample's rank, if all its nodes run on the provider; and the nodes."""
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._load(base64.b64decode(candidate["models"][sample.ndim]), folder)
+            if session is None:
+                return None, []
+            _run(session, sample)
+            events = json.loads(Path(session.end_profiling()).read_text())
+        # get_providers() lists every provider either way; only the profile says who ran a node.
+        nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
+        own = {node["provider"] for node in nodes} == {self.provider}
+        return session if own else None, [node["op_name"] for node in nodes]
+
+    def _by_rank(self, candidate: Mapping[str, Any], first: Any) -> Callable[[Array], Array]:
+        sessions = {(1, 1): first}
+
+        def run(x: Array) -> Array:
+            if (key := (x.ndim, self._threads)) not in sessions:
+                sessions[key], _ = self._profiled(candidate, np.zeros((2,) * x.ndim, x.dtype))
+            if sessions[key] is None:
+                raise Unsupported(f"{self.provider} does not take this rank")
+            return _run(sessions[key], x)
+
+        return run
 
     def _is_second_choice(self, candidate: Mapping[str, Any]) -> bool:
         return self._contrib_first and not candidate["operators"][0].startswith("com.microsoft")
@@ -85,7 +161,10 @@ class Ort(Backend):
     def _load(self, model: bytes, folder: str) -> Any:
         """A session that profiles into `folder`, or None if this build cannot run the model."""
         options = self._ort.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = self._threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        level = getattr(self._ort.GraphOptimizationLevel, _LEVELS[self._level])
+        options.graph_optimization_level = level
         options.log_severity_level = _FATAL
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(folder, "profile"))
@@ -96,6 +175,8 @@ class Ort(Backend):
             if kind in ("NotImplemented", "InvalidGraph") or "opset" in str(error).lower():
                 return None
             raise
+        if session.get_session_options().graph_optimization_level != level:
+            raise Failed(f"opt={self._level} did not take effect")
         session.disable_fallback()
         return session
 
@@ -105,18 +186,27 @@ class Ort(Backend):
         details = [f"opset {candidate['opset']}"]
         if len(candidate["operators"]) > 1:
             details.append(f"no single operator, so the graph that exporters write: {written}")
-        elif kernel != written:
+        elif kernel != written or self.provider != Ort.provider:
             details.append(f"for {written}")
+        if self._level != "all":
+            details.append(f"optimisation {self._level}")
         if "Cast" in ran:
             details.append("inserted casts")
         return replace(self.provenance, kernel=kernel, details=tuple(details))
+
+
+def _is_described(candidate: Mapping[str, Any], ran: Provenance) -> bool:
+    written = " ".join(candidate["operators"])
+    named = ran.kernel == written or any(words.endswith(f" {written}") for words in ran.details)
+    return named and f"opset {candidate['opset']}" in ran.details
 
 
 def _run(session: Any, x: Array) -> Array:
     if x.dtype != np.uint16:
         y: Array = session.run(None, {"x": x})[0]
         return y
-    y, binding = np.zeros_like(x), session.io_binding()
+    x = np.require(x, requirements="C")  # as onnxruntime's own binding does
+    y, binding = poisoned(x.shape, x.dtype), session.io_binding()
     binding.bind_input("x", "cpu", 0, _BFLOAT16, x.shape, x.ctypes.data)
     binding.bind_output(session.get_outputs()[0].name, "cpu", 0, _BFLOAT16, y.shape, y.ctypes.data)
     session.run_with_iobinding(binding)

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from parity.backend import Absent, Array, Failed, Kernel, Launch
+from parity.backend import Absent, Array, Call, Failed, Kernel, Launch, Provenance, Script
+from parity.layout import Layout
 
 from . import debian, dnnl
 from .host import plain_target, target_of
-from .ort import DOMAIN_OPTION, Ort
+from .ort import OPTIONS, Ort
 
 _LIBRARY_VARIABLE = "PARITY_WORKER_LIBDNNL"  # a foreign interpreter cannot find the library itself
 
@@ -20,8 +21,8 @@ class OrtDnnl(Ort):
     summary = "oneDNN through onnxruntime's DNNL provider"
     options = {  # noqa: RUF012
         "python": "an interpreter whose onnxruntime has the DNNL provider",
-        **dnnl.LIB_OPTION,
-        **DOMAIN_OPTION,
+        **dnnl.OPTIONS,
+        **OPTIONS,
     }
     provider = "DnnlExecutionProvider"
     # The provider ignores the `approximate` of ai.onnx's Gelu; only FastGelu reaches the tanh form.
@@ -34,6 +35,7 @@ class OrtDnnl(Ort):
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         library = dnnl.find_library(options)
+        dnnl.named_isa(options)
         launch = super().launch(options)
         if "python" not in options:
             if not debian.is_unpacked():
@@ -44,9 +46,27 @@ class OrtDnnl(Ort):
             launch = debian.launch(launch, library.parent)
         return replace(launch, environment={**launch.environment, _LIBRARY_VARIABLE: str(library)})
 
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script | None:
+        if (script := super().script(call, options, layout, ran)) is None:
+            return None
+        setup = (
+            "import ctypes, os\n\n"
+            "# This needs an onnxruntime with the DNNL provider, such as Debian's.\n"
+            f"onednn = {str(dnnl.find_library(options))!r}  # {ran.version}, in place of its own\n"
+            "if os.path.exists(onednn):\n    ctypes.CDLL(onednn, os.RTLD_GLOBAL)\n\n"
+        )
+        environment = {"OMP_NUM_THREADS": str(layout.threads)}
+        if isa := dnnl.named_isa(options):
+            environment["ONEDNN_MAX_CPU_ISA"] = isa.upper()
+        return Script(setup + script.setup, environment=environment)
+
     def __init__(self, options: Mapping[str, str]) -> None:
         # Loaded first and globally, its symbols win over those of the provider's own oneDNN.
         self._library = dnnl.Library(os.environ[_LIBRARY_VARIABLE], os.RTLD_GLOBAL)
+        self._library.cap(options)
         super().__init__(options)
         self.provenance = replace(
             self.provenance,
@@ -55,6 +75,9 @@ class OrtDnnl(Ort):
             stack=f"through the DNNL provider of onnxruntime {self.provenance.version}",
             target=target_of(self._library.isa) or plain_target(),
         )
+
+    def use_threads(self, count: int) -> None:
+        self._library.use_threads(count)
 
     def _ready(self, kernel: Kernel, sample: Array) -> Kernel:
         """Hear from the library itself that it, and not another oneDNN, runs the node."""

@@ -12,7 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
+from parity.backend import Call, Provenance, Script
 from parity.errors import UsageError, unknown
+from parity.layout import Layout
 from parity.running.function import Function, FunctionBackend
 
 from .host import cpu_target
@@ -37,6 +39,20 @@ class PythonFile(FunctionBackend):
             raise UsageError(f"there is no file {path}")
         options = {key: name for key, name in names.groupdict().items() if name}
         return f"{path.name}:{names['function']}", {"file": str(path.absolute()), **options}
+
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script:
+        file, function = options["file"], f"kernels[{options['function']!r}]"
+        setup = f"import runpy, sys\n\nsys.path.insert(0, {str(Path(file).parent)!r})\n"
+        setup += f"kernels = runpy.run_path({file!r})\n"
+        if call.direction == "forward":
+            return Script(f"{setup}run = {function}")
+        gradient = f"kernels[{options['grad']!r}]"
+        return Script(
+            f"{setup}\n\ndef run(x, dy):\n    return {gradient}(x, {function}(x.copy('K')), dy)"
+        )
 
     def __init__(self, options: Mapping[str, str]) -> None:
         path = Path(options["file"])

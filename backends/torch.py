@@ -7,54 +7,42 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from parity.backend import Absent, Array, Backend, Call, Kernel, Launch, Provenance, Unsupported
+from parity.backend import (
+    Absent,
+    Array,
+    Backend,
+    Call,
+    Failed,
+    Kernel,
+    Launch,
+    Provenance,
+    Script,
+    Unsupported,
+)
 from parity.errors import UsageError
+from parity.layout import Layout
 
 from . import dnnl
-from .host import PYTHON_OPTION, launch_python, plain_target, target_of
+from .host import PYTHON_OPTION, choice, cpu_target, is_set, launch_python, plain_target, target_of
+from .torch_kernels import WRITTEN_OUT, expression
 
-
-def _hardsigmoid(f: Any, x: Any, alpha: float, beta: float) -> Any:
-    if (alpha, beta) != (1 / 6, 0.5):
-        raise Unsupported("torch's hardsigmoid has no parameters")
-    return f.hardsigmoid(x)
-
-
-# Each takes torch.nn.functional, the tensor and the parameters.
-KERNELS: dict[str, Callable[..., Any]] = {
-    "relu": lambda f, x: f.relu(x),
-    "relu6": lambda f, x: f.relu6(x),
-    "leaky_relu": lambda f, x, negative_slope: f.leaky_relu(x, negative_slope),
-    "prelu": lambda f, x, weight: f.prelu(x, x.new_full((1,), weight)),
-    "thresholded_relu": lambda f, x, threshold: f.threshold(x, threshold, 0.0),
-    "squared_relu": lambda f, x: f.relu(x).square(),
-    "hardsigmoid": _hardsigmoid,
-    "hardtanh": lambda f, x, min_val, max_val: f.hardtanh(x, min_val, max_val),
-    "softshrink": lambda f, x, lambd: f.softshrink(x, lambd),
-    "hardshrink": lambda f, x, lambd: f.hardshrink(x, lambd),
-    "elu": lambda f, x, alpha: f.elu(x, alpha),
-    "celu": lambda f, x, alpha: f.celu(x, alpha),
-    "selu": lambda f, x: f.selu(x),
-    "softplus": lambda f, x, beta: f.softplus(x, beta),
-    "softrelu": lambda f, x: f.softplus(x),
-    "logsigmoid": lambda f, x: f.logsigmoid(x),
-    "exp": lambda f, x: x.exp(),
-    "sigmoid": lambda f, x: x.sigmoid(),
-    "tanh": lambda f, x: x.tanh(),
-    "softsign": lambda f, x: f.softsign(x),
-    "tanhshrink": lambda f, x: f.tanhshrink(x),
-    "silu": lambda f, x: f.silu(x),
-    "hardswish": lambda f, x: f.hardswish(x),
-    "mish": lambda f, x: f.mish(x),
-    "gelu": lambda f, x: f.gelu(x),
-    "gelu_tanh": lambda f, x: f.gelu(x, approximate="tanh"),
-    "quick_gelu": lambda f, x, alpha: x * (alpha * x).sigmoid(),
+# For each value of isa=: its family, and the limits for torch's own oneDNN and its MKL.
+_ISAS = {
+    "default": ("pre_avx2", {"ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}),
+    "avx2": ("avx2", {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}),
+    "avx512": ("avx512", {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}),
 }
-_WRITTEN_OUT = {"squared_relu": "relu(x).square()", "quick_gelu": "x * sigmoid(alpha * x)"}
+_ISA_NAMES = {"sse41": "default", "avx512_core": "avx512"}  # as the onednn backend spells them
+_OPTIONS = {
+    **PYTHON_OPTION,
+    "compile": "true to run each function through torch.compile",
+    "inplace": "true for the forms that overwrite x",
+}
+_MOST_COMPILATIONS = 64  # of one function; past its default of 8, torch goes back to eager
 
 # torch's words for a type that a kernel lacks, and for a parameter that a type cannot hold.
 _REFUSAL = re.compile(
@@ -64,13 +52,36 @@ _REFUSAL = re.compile(
 
 class Torch(Backend):
     summary = "PyTorch on the CPU"
-    options = PYTHON_OPTION
+    options = {**_OPTIONS, "isa": "the widest instruction set: default, avx2 or avx512"}  # noqa: RUF012
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
-        return launch_python(options)
+        is_set(options, "inplace"), is_set(options, "compile")
+        launch = launch_python(options)
+        return replace(launch, environment={**launch.environment, **_isa_variables(options)})
+
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script:
+        forward = call.direction == "forward"
+        lines = ["import torch", "import torch.nn.functional as F", ""]
+        if cls is TorchCuda:
+            lines.append(f'torch.set_default_device("cuda:{_device_index(options)}")')
+        lines += [f"torch.set_num_threads({layout.threads})", "", ""]
+        lines += ["@torch.compile(fullgraph=True, dynamic=True)"] * is_set(options, "compile")
+        lines.append(f"def {'run' if forward else 'forward'}(x):")
+        lines.append(f"    return {expression(call, is_set(options, 'inplace'))}")
+        if not forward:
+            lines.append("\n\ndef run(x, dy):")
+            lines.append("    return torch.autograd.grad(forward(x.requires_grad_()), x, dy)[0]")
+        return Script("\n".join(lines), "torch", _isa_variables(options))
 
     def __init__(self, options: Mapping[str, str]) -> None:
+        self._isa = _isa(options)
+        # torch takes ATEN_CPU_CAPABILITY on trust, and would then run instructions that fault.
+        if self._isa and _width(cpu_target()) < _width(_ISAS[self._isa][0]):
+            raise Failed(f"isa={options['isa']} did not take effect: this CPU is {cpu_target()}")
         try:
             import torch
         except ImportError as error:
@@ -78,27 +89,39 @@ class Torch(Backend):
         torch.set_num_threads(1)
         self._torch: Any = torch
         self._device = torch.device("cpu")
+        self._inplace, self._compile = is_set(options, "inplace"), is_set(options, "compile")
         target = target_of(torch.backends.cpu.get_cpu_capability()) or plain_target()
         self._aten_target = target
+        self._require_isa(target)
         if target == "avx2" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             target = "avx2_vnni_2"  # where its oneDNN has 16-bit gelu, but refuses the gradient
         self.provenance = Provenance("torch", str(torch.__version__), target=target)
+        if self._compile:  # The first compilation is slow, and start-up is allowed more time.
+            self._function("x + 1")(torch.ones(2))
+
+    def use_threads(self, count: int) -> None:
+        if count != self._torch.get_num_threads():
+            self._torch.set_num_threads(count)
 
     def kernel(self, call: Call) -> Kernel:
-        if call.activation not in KERNELS:
-            raise Unsupported("torch has no such function")
-        torch, function = self._torch, KERNELS[call.activation]
+        torch, function = self._torch, self._function(expression(call, self._inplace))
 
         def to_device(array: Array) -> Any:
             # Through integers: the bits arrive as they are, and numpy has no bfloat16.
             bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-            return bits.to(self._device).view(getattr(torch, call.dtype))
+            if self._device.type != "cpu":  # `to` would close the gaps and align the start
+                layout = Layout.of(array)
+                memory = torch.empty(layout.extent, dtype=bits.dtype, device=self._device)
+                bits = memory.as_strided(layout.shape, layout.strides, layout.offset).copy_(bits)
+            return bits.view(getattr(torch, call.dtype))
 
         def run(x: Array, dy: Array | None = None) -> Array:
             tensor = to_device(x).requires_grad_(dy is not None)
-            result = function(torch.nn.functional, tensor, **call.params)
+            result = function(tensor)
             if dy is not None:
                 (result,) = torch.autograd.grad(result, tensor, to_device(dy))
+            elif self._inplace and result.data_ptr() != tensor.data_ptr():
+                raise Failed("inplace=true did not take effect: the result is another tensor")
             self._finish()
             if result.dtype == torch.bfloat16:
                 return np.asarray(result.detach().cpu().view(torch.int16).numpy()).view(np.uint16)
@@ -112,13 +135,39 @@ class Torch(Backend):
             if _REFUSAL.search(str(error)):
                 raise Unsupported(f"torch refuses it: {error}") from None
             raise
-        details = provenance.details
-        if call.activation in _WRITTEN_OUT:
-            details += (f"no single function, so written as {_WRITTEN_OUT[call.activation]}",)
+        self._require_isa(provenance.target)
+        if self._compile:
+            provenance = replace(provenance, kernel="compiled by Inductor")
+        details = provenance.details + ("in place",) * self._inplace
+        if call.activation in WRITTEN_OUT:
+            details += (f"no single function, so written as {WRITTEN_OUT[call.activation]}",)
         if call.direction == "gradient":
             details += ("autograd",)
         portable = call.activation != "gelu" or sample.itemsize > 2 or call.direction == "forward"
         return Kernel(run, replace(provenance, details=details, portable=portable))
+
+    def _function(self, text: str) -> Callable[[Any], Any]:
+        torch = self._torch
+        names = {"F": torch.nn.functional, "torch": torch}
+        if not self._compile:
+            return cast(Callable[[Any], Any], eval(f"lambda x: {text}", names))
+        torch.compiler.reset()
+        function = eval(f"lambda x: ({text}, torch.compiler.is_compiling())", names)
+        compiled = torch.compile(function, fullgraph=True, dynamic=True)
+        limit = torch._dynamo.config.patch(cache_size_limit=_MOST_COMPILATIONS)
+
+        def run(x: Any) -> Any:
+            with limit:
+                y, was_compiled = compiled(x)
+            if not was_compiled:
+                raise Failed("compile=true did not take effect: torch ran the function eagerly")
+            return y
+
+        return run
+
+    def _require_isa(self, target: str) -> None:
+        if self._isa and target != _ISAS[self._isa][0]:
+            raise Failed(f"isa={self._isa} did not take effect: torch runs {target} code")
 
     def _first_run(self, run: Callable[[], Array]) -> Provenance:
         """Run once, to learn whether ATen does the work or hands it to torch's own oneDNN."""
@@ -140,7 +189,7 @@ class Torch(Backend):
 
 class TorchCuda(Torch):
     summary = "PyTorch on an NVIDIA GPU"
-    options = {**PYTHON_OPTION, "device": "the GPU's index (default 0)"}  # noqa: RUF012
+    options = {**_OPTIONS, "device": "the GPU's index (default 0)"}  # noqa: RUF012
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
@@ -178,6 +227,22 @@ class TorchCuda(Torch):
     def _finish(self) -> None:
         # Kernels run asynchronously: this is where one's fault is raised.
         self._torch.cuda.synchronize(self._device)
+
+
+def _isa(options: Mapping[str, str]) -> str | None:
+    if "isa" not in options:
+        return None
+    isa = choice(options, "isa", [*_ISAS, *_ISA_NAMES])
+    return _ISA_NAMES.get(isa, isa)
+
+
+def _isa_variables(options: Mapping[str, str]) -> dict[str, str]:
+    isa = _isa(options)
+    return {"ATEN_CPU_CAPABILITY": isa, **_ISAS[isa][1]} if isa else {}
+
+
+def _width(target: str) -> int:
+    return 2 if target.startswith("avx512") else int(target.startswith("avx2"))
 
 
 def _device_index(options: Mapping[str, str]) -> int:

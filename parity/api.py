@@ -46,7 +46,7 @@ def compare(
     """Find where two backends differ, and which is to blame. A pair (f, g) gives f a gradient."""
     plan = Plan([first, second], activation, **options)
     with plan.session() as session:
-        comparisons = [session.compare(rule, plan.inputs(rule)) for rule in plan.rules]
+        comparisons = [plan.examination(session, rule).compare() for rule in plan.rules]
     results = [side for comparison in comparisons for side in comparison.sides]
     return plan.conclude("compare", results=results, comparisons=comparisons)
 

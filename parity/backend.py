@@ -11,8 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .layout import Layout
+
 Array = NDArray[Any]
-"""A contiguous 1-D array of the call's type. bfloat16, which numpy lacks, comes as uint16 bits."""
+"""An array of the call's type, of any shape and strides. bfloat16 comes as uint16 bits."""
 
 
 class Absent(Exception):
@@ -78,6 +80,11 @@ class Provenance:
         return cls(**{**fields, "details": tuple(fields["details"])})
 
     @property
+    def repeatable(self) -> bool:
+        """Whether another process can run the kernel on an input of its choice."""
+        return not self.in_process
+
+    @property
     def in_brief(self) -> str:
         return ", ".join(filter(None, (f"{self.library} {self.version}", self.target)))
 
@@ -94,6 +101,19 @@ class Kernel:
 
     run: Callable[..., Array]
     provenance: Provenance
+
+
+@dataclass(frozen=True)
+class Script:
+    """Python source that runs a kernel with its framework alone, for a reproducer.
+
+    `setup` defines `run(x)`, or `run(x, dy)` for a gradient.
+    """
+
+    setup: str
+    arrays: str = "numpy"
+    """What `run` takes and returns: `numpy` or `torch` arrays, or the `bytes` that they lie in."""
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -137,6 +157,13 @@ class Backend:
         return None
 
     @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script | None:
+        """How a reproducer calls the kernel that `ran`. Without one, it calls this class."""
+        return None
+
+    @classmethod
     def set_up(cls) -> Path | None:
         """Fetch what the backend needs and return its folder; None if it needs nothing."""
         return None
@@ -147,3 +174,6 @@ class Backend:
     def kernel(self, call: Call) -> Kernel:
         """The kernel for `call`. Raises Unsupported if there is none."""
         raise NotImplementedError
+
+    def use_threads(self, count: int) -> None:
+        """Let kernels use so many threads from now on. A backend begins with one."""

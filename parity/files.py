@@ -43,6 +43,13 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
 
 
+def require_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
 def write_texts(texts: Mapping[Path, str]) -> None:
     """Write every file aside, and only then put them in place, each in one step.
 

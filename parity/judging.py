@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .baseline import Baseline, Known, entries_for
+from .conditions import wording
+from .conditions.catalogue import FAMILIES
+from .conditions.effects import Effects
 from .grading.curve import curve
 from .grading.findings import findings, max_ulp, worst_point
 from .grading.rule import Rule
 from .grading.summary import Summary
-from .results import ERROR, UNSUPPORTED, Finding, Result
+from .results import ERROR, GRADES, UNSUPPORTED, Finding, Result
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,43 @@ class Judge:
         lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
         return replace(result, stale=stale, lost=lost)
 
-    def findings(self, rule: Rule, result: Result, summary: Summary) -> list[Finding]:
-        known = self._known(result)
-        return findings(rule, summary.failing, known.standings(summary.failing) if known else None)
+    def with_effects(self, result: Result, effects: Effects) -> Result:
+        """A graded `result`, with what the conditions add to it."""
+        found = list(result.findings)
+        summaries = {when: Summary.of(own.graded) for when, own in effects.failures.items()}
+        regions, stale, errors = list(result.regions), list(result.stale), [result.max_ulp]
+        for when in FAMILIES:
+            failing = summaries[when].failing if when in summaries else None
+            if failing is not None and failing.size:
+                own = self.findings(effects.rule, result, summaries[when], when)
+                found += [wording.described(effects, when, finding) for finding in own]
+                regions += [entry.region for entry in entries_for(failing, when)]
+                errors.append(max_ulp(summaries[when]))
+            if known := self._known(result, when):
+                stale += known.stale(failing, lambda x: x != x or x in effects.plain.x)
+        found.sort(key=lambda finding: finding.urgency, reverse=True)
+        if found and GRADES.index(found[0].grade) > GRADES.index(result.status):
+            result = replace(result, status=found[0].grade, worst=found[0].worst)
+        return replace(
+            result,
+            findings=tuple(found),
+            max_ulp=max((error for error in errors if error is not None), default=None),
+            notes={**result.notes, **effects.notes},
+            regions=tuple(regions),
+            stale=tuple(stale),
+            calls=int(effects.answered.sum()),
+            untried=wording.untried(effects),
+            conditional=summaries,
+        )
 
-    def _known(self, result: Result) -> Known | None:
+    def findings(
+        self, rule: Rule, result: Result, summary: Summary, when: str = ""
+    ) -> list[Finding]:
+        known, failing = self._known(result, when), summary.failing
+        standings = known.standings(failing) if known else None
+        return findings(rule, failing, standings, scattered=bool(when))
+
+    def _known(self, result: Result, when: str = "") -> Known | None:
         if self.baseline is None:
             return None
-        return Known.of(self.baseline, result.label, result.cell, result.provenance.target)
+        return Known.of(self.baseline, result.label, result.cell, result.provenance.target, when)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import baseline, files, registry
 from .activation import DIRECTIONS
 from .errors import UsageError, unknown
+from .examination import Examination, Paper
 from .floats import float_type
 from .grading.grades import Tolerance
 from .grading.rule import Rule
@@ -31,7 +32,7 @@ _LONGEST_TIMEOUT = 1e6
 PathLike = str | os.PathLike[str]
 _KINDS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("direction", "fail_on"), (str, "a string")),
-    **dict.fromkeys(("baseline", "save_baseline"), (str | os.PathLike, "a path")),
+    **dict.fromkeys(("baseline", "save_baseline", "repro"), (str | os.PathLike, "a path")),
     **dict.fromkeys(("ulps", "rtol", "atol", "timeout"), (Real, "a number")),
 }
 
@@ -50,6 +51,8 @@ class Options(TypedDict, total=False):
     atol: float | None
     timeout: float
     strict: bool
+    conditions: bool
+    repro: PathLike | None
 
 
 class Plan:
@@ -104,6 +107,10 @@ class Plan:
         if self._strict and self._baseline is None:
             raise UsageError("strict fails on a baseline's stale entries, so it needs a baseline")
         self._optional = tuple(optional)
+        self._conditions = options.get("conditions", True)
+        self._repro = _path(options.get("repro"))
+        if self._repro:
+            files.require_folder(self._repro)
         if self._save_path:
             files.require_writable(self._save_path)
             require_own_labels(self.specs)
@@ -120,11 +127,19 @@ class Plan:
     def check(self, command: str = "check") -> Results:
         """Grade every backend on every cell."""
         with self.session() as session:
-            results = [r for rule in self.rules for r in session.check(rule, self.inputs(rule))]
+            results = [r for rule in self.rules for r in self.examination(session, rule).check()]
         return self.conclude(command, results=results)
 
     def session(self, specs: Sequence[Spec] = ()) -> Session:
-        return Session(specs or self.specs, self.timeout, self.judge)
+        return Session(specs or self.specs, self.timeout)
+
+    def examination(self, session: Session, rule: Rule) -> Examination:
+        golden, witnesses = self._inputs is None, self.witnesses(rule)
+        paper = Paper(rule, self.batches(rule), golden, witnesses, self._conditions)
+        return Examination(paper, session.runners(rule), self.judge)
+
+    def batches(self, rule: Rule) -> Iterable[NDArray[Any]]:
+        return [self.inputs(rule)]
 
     def inputs(self, rule: Rule) -> NDArray[Any]:
         """The user's inputs; or the golden ones, and the baseline's witnesses for this cell."""
@@ -162,7 +177,7 @@ class Plan:
             for label, cell in sorted(old.graded.keys() - new.graded.keys()):
                 remarks.append(f"the baseline no longer expects {label} to have {cell}")
         parts: Any = {name: tuple(items) for name, items in found.items()}
-        return Results(
+        results = Results(
             command,
             **parts,
             fail_on=self._fail_on,
@@ -174,7 +189,14 @@ class Plan:
             strict=self._strict,
             optional=self._optional,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
+            conditions=self._conditions and command not in ("sweep", "eval"),
         )
+        if self._repro:
+            from .reproducers import write_reproducers
+
+            remark = write_reproducers(self, results, self._repro)
+            results = replace(results, remarks=(*results.remarks, remark))
+        return results
 
     def _to_update(self) -> baseline.Baseline:
         if self._save_path and self._save_path.is_file():

@@ -15,7 +15,7 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(_LISTS, ((list, str), "a list of strings")),
     **dict.fromkeys((*_PATHS, "direction", "fail_on"), ((str,), "a string")),
     **dict.fromkeys(("ulps", "rtol", "atol", "timeout"), ((int, float), "a number")),
-    "strict": ((bool,), "true or false"),
+    **dict.fromkeys(("strict", "conditions"), ((bool,), "true or false")),
     "kernels": ((dict,), 'a table such as { "kernels.py:my_gelu" = "gelu" }'),
 }
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from .backend import Provenance
+from .backend import Provenance, Script
+from .layout import Layout
 
 if TYPE_CHECKING:
     from .grading.summary import Summary
@@ -45,6 +46,16 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One call of a kernel, and the place of one output. Its arrays repeat these values."""
+
+    layout: Layout
+    x: tuple[float, ...]
+    dy: tuple[float, ...] = (1.0,)
+    index: int = 0
+
+
+@dataclass(frozen=True)
 class Finding:
     """A run of neighbouring bins that fail the same way."""
 
@@ -53,11 +64,21 @@ class Finding:
     count: int
     worst: Point
     """The input with the largest absolute error."""
-    cause: str
+    cause: str = "unknown"
     standing: str | None = None
     """NEW, WORSE or KNOWN, if there is a baseline."""
     reason: str = ""
     """What the baseline says of it."""
+    explanation: str = ""
+    """The evidence for the cause, in a sentence."""
+    cure: str = ""
+    when: str = ""
+    """The family of conditions that it needs, if it does not show in a plain vector."""
+    condition: str = ""
+    """In words: the calls that show it or, without `when`, those that do not."""
+    index: int | None = None
+    """The worst output's place in its call, if it needs a condition."""
+    trial: Trial | None = field(default=None, repr=False, compare=False)
 
     @property
     def grade(self) -> str:
@@ -144,7 +165,13 @@ class Result:
     """Nanoseconds per element, if the kernel was timed."""
     exhaustive: bool = False
     """Every value of the type was graded, or every one within a sweep's limits."""
+    calls: int = 0
+    """How many calls were graded under other conditions than a plain vector."""
+    untried: tuple[str, ...] = ()
+    """The conditions that the kernel refused, each with its words."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
+    conditional: Mapping[str, Summary] = field(default_factory=dict, repr=False, compare=False)
+    """For each family of conditions that ran, what fails under it alone."""
 
     @property
     def graded(self) -> bool:
@@ -225,6 +252,8 @@ class Results:
     earlier: str | None = None
     """When the run was made that `changes` are measured from."""
     changes: tuple[Change, ...] = ()
+    conditions: bool = False
+    """Whether kernels were also called in other ways than on a plain vector."""
 
     def fails(self, finding: Finding) -> bool:
         """Whether a finding is grave and new enough to fail the run."""
@@ -277,6 +306,20 @@ class Results:
 
     def _is_grave(self, grade: str) -> bool:
         return GRADES.index(grade) >= GRADES.index(self.fail_on)
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A finding, and the smallest call that was seen to show it."""
+
+    name: str
+    """Of its files, without a suffix."""
+    result: Result
+    finding: Finding
+    accepted: tuple[float, float]
+    """The least and the greatest output that would be accurate."""
+    trial: Trial | None
+    script: Script | None
 
 
 @dataclass(frozen=True)

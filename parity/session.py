@@ -1,13 +1,11 @@
-"""Takes running backends through one cell at a time: inputs, outputs, grades, Results."""
+"""A set of running backends, and the ways in which their kernels are called."""
 
 from __future__ import annotations
 
 import math
 import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -18,29 +16,23 @@ from .backend import Array, Call, Failed
 from .errors import UsageError
 from .floats import Floats
 from .grading.findings import point_at
-from .grading.grades import Graded
-from .grading.matching import matches
 from .grading.rule import Rule
-from .grading.summary import Summary
-from .judging import Judge
-from .results import Comparison, Finding, Mismatch, Result, Value
+from .results import Value
 from .running.execute import VECTOR, Outcome, keep_heap
-from .running.runner import Runner
+from .running.runner import Calls, Runner
 from .running.spec import Spec
 from .running.stream import Ramp
 
-_CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
-_GRADING_LENGTH = 1 << 17
+CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _TIMING_LENGTHS, _TIMING_SECONDS = (1 << 14, 1 << 17, 1 << 19), 0.004
 
 
 class Session(ExitStack):
-    """A set of started backends. Leaving the context ends their workers."""
+    """Leaving the context ends the workers."""
 
-    def __init__(self, specs: Sequence[Spec], timeout: float, judge: Judge | None = None) -> None:
+    def __init__(self, specs: Sequence[Spec], timeout: float) -> None:
         super().__init__()
         keep_heap()
-        self._judge = judge or Judge()
         self._started: list[tuple[Spec, Runner]] = []
         with ExitStack() as started:
             for spec in specs:
@@ -49,37 +41,17 @@ class Session(ExitStack):
                 self._started.append((spec, runner))
             self.push(started.pop_all())
 
-    def check(self, rule: Rule, inputs: NDArray[Any]) -> list[Result]:
-        """Each backend's result on `inputs`, an array of the rule's type."""
-        x, outcomes = self.run(rule, inputs)
-        chunks = [[Summary.of(g) for g in chunk.values()] for chunk in _grade(rule, x, outcomes)]
-        return self._results(rule, x, outcomes, chunks)
-
-    def compare(self, rule: Rule, inputs: NDArray[Any]) -> Comparison:
-        x, outcomes = self.run(rule, inputs)
-        chunks, disputed, both_off = [], [], 0
-        for chunk in _grade(rule, x, outcomes):
-            chunks.append([Summary.of(graded) for graded in chunk.values()])
-            if len(chunk) == 2:
-                match = matches(chunk[0], chunk[1])
-                both_off += int(np.count_nonzero(match & chunk[0].failing))
-                disputed.append([Summary.of(g[g.failing & ~match]) for g in chunk.values()])
-        first, second = sides = self._results(rule, x, outcomes, chunks)
-        mismatches = [
-            _mismatch(rule, side, finding, x, outcomes)
-            for side, summary in enumerate(_merged(disputed))
-            for finding in self._judge.findings(rule, sides[side], summary)
-        ]
-        mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
-        return Comparison((first, second), tuple(mismatches), both_off)
+    def runners(self, rule: Rule) -> list[Runner]:
+        """Those that are to be graded on this cell."""
+        return [runner for spec, runner in self._started if spec.serves(rule.case)]
 
     def evaluate(self, rule: Rule, x: float, length: int) -> list[Value]:
         """Each backend's worst output on `length` copies of x."""
-        copies = np.full(length, x)
-        outcomes = self._outcomes(rule, rule.ftype.pack(copies), length)
+        copies, runners = np.full(length, x), self.runners(rule)
+        outcomes = called(runners, rule, {"x": rule.ftype.pack(copies)}, length)
         truth = oracle.digits(rule.case, rule.direction, x)
         values = []
-        for runner, outcome in zip(self._runners(rule), outcomes, strict=True):
+        for runner, outcome in zip(runners, outcomes, strict=True):
             status, point = outcome.status, None
             if outcome.output is not None:
                 got = rule.ftype.unpack(np.unique(outcome.output.view(rule.ftype.unsigned)))
@@ -92,17 +64,17 @@ class Session(ExitStack):
 
     def probe(self, rule: Rule) -> list[Outcome]:
         """Whether each backend has this kernel, found by running it once."""
-        return self._outcomes(rule, rule.ftype.pack(np.zeros(VECTOR)), VECTOR)
+        return called(self.runners(rule), rule, {"x": rule.ftype.pack(np.zeros(VECTOR))}, VECTOR)
 
     def timer(self, rule: Rule) -> tuple[Callable[[], object], int] | str:
         """A call to time for the one backend, and how many elements it computes; or why not.
 
         The array, and then the repeats, grow until the costs of a call no longer matter.
         """
-        (runner,) = self._runners(rule)
+        (runner,) = self.runners(rule)
         for length in _TIMING_LENGTHS:
             x = rule.ftype.round(np.random.default_rng(0).normal(0, 3, length))
-            (outcome,) = self._outcomes(rule, rule.ftype.pack(x), length)
+            (outcome,) = called([runner], rule, {"x": rule.ftype.pack(x)}, length)
             outcome = outcome if outcome.status else runner.again(1)
             if outcome.status:
                 return outcome.reason
@@ -117,11 +89,6 @@ class Session(ExitStack):
 
         return run, times * length
 
-    def run(self, rule: Rule, inputs: NDArray[Any]) -> tuple[Floats, list[Outcome]]:
-        """The inputs as float64, and each backend's outputs, with padding after them."""
-        padded = np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
-        return rule.ftype.unpack(inputs), self._outcomes(rule, padded, _CALL_LENGTH)
-
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         """The one backend's last kernel, on the float32 inputs with these bits."""
         ((_, runner),) = self._started
@@ -131,74 +98,42 @@ class Session(ExitStack):
         for _, runner in self._started:
             runner.interrupt()
 
-    def _runners(self, rule: Rule) -> list[Runner]:
-        return [runner for spec, runner in self._started if spec.serves(rule.case)]
 
-    def _outcomes(self, rule: Rule, x: NDArray[Any], length: int) -> list[Outcome]:
-        params = {name: float(value) for name, value in rule.case.values}
-        call = Call(rule.case.activation.name, params, rule.ftype.name, rule.direction)
-        tensors = {"x": x}
-        if rule.direction == "gradient":
-            tensors["dy"] = np.full_like(x, rule.ftype.pack(1.0))
-        for runner in self._runners(rule):
-            runner.submit(call, tensors, length)
-        outcomes = [runner.collect() for runner in self._runners(rule)]
-        require_subnormals()
-        return outcomes
-
-    def _results(
-        self, rule: Rule, x: Floats, outcomes: list[Outcome], chunks: list[list[Summary]]
-    ) -> list[Result]:
-        def was_run(witness: float) -> bool:
-            return bool(_same(x, witness).any())
-
-        summaries = iter(_merged(chunks))
-        every = x.size >= 1 << rule.ftype.bits == np.unique(x.view(np.uint64)).size
-        results = []
-        for runner, outcome in zip(self._runners(rule), outcomes, strict=True):
-            status, reason, ran = outcome.status, outcome.reason, outcome.provenance
-            result = Result(runner.text, runner.label, rule.cell, status, reason, ran)
-            summary = None if outcome.output is None else next(summaries)
-            result = replace(result, exhaustive=every and summary is not None)
-            results.append(self._judge.result(rule, result, summary, was_run))
-        return results
+def call_of(rule: Rule) -> Call:
+    params = {name: float(value) for name, value in rule.case.values}
+    return Call(rule.case.activation.name, params, rule.ftype.name, rule.direction)
 
 
-def _grade(rule: Rule, x: Floats, outcomes: list[Outcome]) -> Iterator[dict[int, Graded]]:
-    """For each stretch of the inputs, the graded outputs of each backend that has any."""
-    outputs = {i: o.output[: x.size] for i, o in enumerate(outcomes) if o.output is not None}
-    for start in range(0, x.size if outputs else 0, _GRADING_LENGTH):
-        part = slice(start, start + _GRADING_LENGTH)
-        truth = _truth(rule, x[part].tobytes())
-        yield {
-            side: rule.grade(x[part], rule.ftype.unpack(output[part]), truth)
-            for side, output in outputs.items()
-        }
+def begun(
+    runners: Sequence[Runner], rule: Rule, tensors: Mapping[str, Array], calls: Calls
+) -> Callable[[], list[Outcome]]:
+    """Sets the runners to work, and returns what waits for them. dy is 1 unless it is given."""
+    if rule.direction == "gradient" and "dy" not in tensors:
+        tensors = {**tensors, "dy": np.full_like(tensors["x"], rule.ftype.pack(1.0))}
+    for runner in runners:
+        runner.submit(call_of(rule), tensors, calls)
+    require_subnormals()
+    return lambda: [runner.collect() for runner in runners]
 
 
-@lru_cache(maxsize=8)
-def _truth(rule: Rule, x: bytes) -> oracle.Truth:
-    """Tests ask for one cell many times over, a backend at a time."""
-    return rule.truth(np.frombuffer(x))
+def called(
+    runners: Sequence[Runner], rule: Rule, tensors: Mapping[str, Array], calls: Calls
+) -> list[Outcome]:
+    return begun(runners, rule, tensors, calls)()
 
 
-def _merged(chunks: list[list[Summary]]) -> list[Summary]:
-    return [reduce(Summary.merge, parts) for parts in zip(*chunks, strict=True)]
+def padded(inputs: NDArray[Any]) -> NDArray[Any]:
+    return np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
 
 
-def _mismatch(
-    rule: Rule, side: int, finding: Finding, x: Floats, outcomes: list[Outcome]
-) -> Mismatch:
-    at = np.flatnonzero(_same(x, finding.worst.x))
-    got = [rule.ftype.unpack(o.output[at]) for o in outcomes if o.output is not None]
-    here = _same(got[side], finding.worst.got)  # x may stand more than once
-    other = rule.grade(x[at][here], got[1 - side][here])
-    return Mismatch(side, finding, point_at(rule, other, 0))
+def in_vectors(runners: Sequence[Runner], rule: Rule, inputs: NDArray[Any]) -> list[Outcome]:
+    """Each one's outputs for `inputs` in plain vectors, with padding after them."""
+    return called(runners, rule, {"x": padded(inputs)}, CALL_LENGTH)
 
 
-def _same(values: Floats, value: float) -> NDArray[np.bool_]:
-    """Bit for bit, which tells NaNs apart."""
-    return np.equal(values.view(np.uint64), np.float64(value).view(np.uint64))
+def outputs_of(runner: Runner, rule: Rule, x: Floats) -> Floats | None:
+    (outcome,) = in_vectors([runner], rule, rule.ftype.pack(x))
+    return None if outcome.output is None else rule.ftype.unpack(outcome.output[: x.size])
 
 
 def require_subnormals() -> None:

@@ -85,8 +85,9 @@ class Block:
                 [["x", "true", *self._names()], *map(self._numbers, rows)]
             )
             lines += ["", *header]
-            for row, first_lines in zip(rows, numbers, strict=True):
-                lines += first_lines + self._explanation(row)
+            for index, (row, first_lines) in enumerate(zip(rows, numbers, strict=True)):
+                said = any(digest.why(r.finding) == digest.why(row.finding) for r in rows[:index])
+                lines += first_lines + self._explanation(row, said)
             if left_out := len(self.rows) - len(rows):
                 lines.append(f"  and {plural(left_out, 'milder finding')} (--all prints them)")
             lines.append("")
@@ -95,26 +96,27 @@ class Block:
         for side in self.sides:
             if side.notes:
                 lines += paragraph("  notes   ", f"{side.backend}: {digest.notes(side)}")
-        words = digest.repeat(results, self.sides, rows[0].finding.worst.x) if rows else []
+        words = digest.repeat(results, self.sides, rows[0].finding) if rows else []
         return lines + (text.command("  repeat  ", words) if words else [])
 
     def overview_rows(self) -> list[list[str]]:
-        """x, truth, output, errors and remark for the worst finding of each symptom."""
+        """x, truth, output, errors and remark for the worst finding of each kind."""
         several = len({row.side for row in self.rows}) > 1
         return [
             [
                 *self._numbers(Row(0, row.finding, (row.finding.worst,))),
                 *text.error_texts(row.finding.worst),
-                f"{self._names()[row.side]}: " * several + row.finding.worst.remark,
+                f"{self._names()[row.side]}: " * several + _in_brief(row.finding),
             ]
             for row in self._chosen(_ROWS_IN_OVERVIEW, fill=False)
         ]
 
     def _chosen(self, most: int, *, fill: bool) -> list[Row]:
         """The worst of each kind comes first, so that many of one kind cannot crowd out another."""
-        first: dict[tuple[int, str], int] = {}
+        first: dict[tuple[int, str, str, str], int] = {}
         for index, row in enumerate(self.rows):
-            first.setdefault((row.side, row.finding.symptom), index)
+            finding = row.finding
+            first.setdefault((row.side, finding.symptom, finding.cause, finding.when), index)
         wanted = dict.fromkeys([*first.values(), *(range(len(self.rows)) if fill else ())])
         return [self.rows[index] for index in sorted(list(wanted)[:most])]
 
@@ -130,7 +132,7 @@ class Block:
         outputs = [f"{point.got:.{digits}g}" for point in row.points]
         return [text.x_text(worst.x, self.cell), text.truth_text(worst.truth, digits), *outputs]
 
-    def _explanation(self, row: Row) -> list[str]:
+    def _explanation(self, row: Row, said: bool) -> list[str]:
         finding = row.finding
         ulp, absolute = text.error_texts(finding.worst)
         who = f"{self._names()[row.side]} " if len(self.sides) > 1 else ""
@@ -139,6 +141,22 @@ class Block:
         lines = [
             f"{standing}{who}{finding.grade}{size}: {finding.worst.remark}",
             f"{plural(finding.count, 'input')} {text.region_text(finding.region, self.cell)}",
-            f"baseline: {finding.reason}" if finding.reason else "",
+            "only " * bool(finding.when) + finding.condition,
         ]
-        return flat(paragraph("      ", line) for line in lines)
+        cause = finding.cause
+        if finding.explanation:
+            cause += ", as above" if said else f": {finding.explanation}"
+        labelled = {
+            "cause": cause,
+            "cure": "" if said else finding.cure,
+            "baseline": finding.reason,
+        }
+        return flat(paragraph("      ", line) for line in lines) + flat(
+            paragraph(f"      {label}: ", words) for label, words in labelled.items()
+        )
+
+
+def _in_brief(finding: Finding) -> str:
+    silent = ("unknown", finding.symptom)  # the remark says as much
+    tags = [finding.cause] * (finding.cause not in silent) + [finding.when] * bool(finding.when)
+    return finding.worst.remark + f" ({', '.join(tags)})" * bool(tags)

@@ -86,6 +86,7 @@ def terms(results: Results) -> list[str]:
     found = [
         (results.baseline, f"against {results.baseline}: {standings}"),
         (results.limits, f"x from {' to '.join(results.limits or ())} only"),
+        (results.command not in ("sweep", "eval") and not results.conditions, "plain vectors only"),
         (results.strict, "FIXED entries fail too"),
         (results.fail_on != GRADES[1], f"only {results.fail_on} fails"),
         (results.rule, f"graded with {' '.join(results.rule)}"),
@@ -152,7 +153,14 @@ def describe(finding: Finding, cell: Cell) -> str:
         f"{worst.grade}{size} at x = {text.x_text(worst.x, cell)}: got {worst.got:.{digits}g}, "
         f"true {text.truth_text(worst.truth, digits)}; {worst.remark}; "
         f"{text.plural(finding.count, 'input')} {text.region_text(finding.region, cell)}"
+        f"{f'; {finding.condition}' * bool(finding.condition)}"
+        f"{f'; cause: {finding.cause}' * (finding.cause != 'unknown')}"
     )
+
+
+def why(finding: Finding) -> str:
+    """The evidence for the cause, and the cure."""
+    return "; ".join(filter(None, (finding.explanation, finding.cure)))
 
 
 def inputs(result: Result) -> str:
@@ -169,8 +177,9 @@ def notes(result: Result) -> str:
     )
 
 
-def repeat(results: Results, sides: Sequence[Result], x: float | None) -> list[str]:
-    """The command that shows the same again: at one input, or on the whole cell."""
+def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -> list[str]:
+    """The command that shows the same again: at one input if that will do, else on the cell."""
+    x = None if not finding or finding.when or finding.cause == "position" else finding.worst.x
     if any(side.provenance.in_process for side in sides):
         return []  # a function passed from Python has no name on the command line
     cell = sides[0].cell

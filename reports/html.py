@@ -74,7 +74,7 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
         "failing": results.outcome(result) == "failed",
         "none": False,
     }[plots]
-    words = digest.repeat(results, [result], findings[0].worst.x if findings else None)
+    words = digest.repeat(results, [result], findings[0] if findings else None)
     fields = {
         "backend": digest.shortened(result.backend),
         **{key: text.printable(value) for key, value in vars(result.cell).items()},
@@ -87,18 +87,20 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
         "more": max(0, len(findings) - most),
     }
     if most:
+        notes = [digest.notes(result), *(f"not graded {words}" for words in result.untried)]
         fields |= {
             "reason": text.printable(result.reason),
             "inputs": digest.inputs(result) if result.inputs else "",
             "ran": text.printable(str(result.provenance)),
-            "notes": digest.notes(result),
+            "notes": text.printable("; ".join(filter(None, notes))),
             "repeat": shlex.join(map(text.printable, words)),
         }
     return {key: value for key, value in fields.items() if value}
 
 
 def _finding(finding: Finding, result: Result) -> list[str]:
-    described = text.printable(digest.describe(finding, result.cell))
+    words = filter(None, (digest.describe(finding, result.cell), digest.why(finding)))
+    described = text.printable(": ".join(words))
     return [finding.standing or "", described, text.printable(finding.reason)]
 
 

@@ -20,6 +20,7 @@ RUN_FIELDS = (
     "fail_on",
     "strict",
     "golden",
+    "conditions",
     "limits",
     "rule",
     "optional",
@@ -75,6 +76,8 @@ def _result(result: Result) -> dict[str, Any]:
         "worst": _point(result.worst, result.cell) if result.worst else None,
         "findings": [_finding(finding, result.cell) for finding in result.findings],
         "notes": result.notes,
+        "calls": result.calls,
+        "untried": result.untried,
         "ran": _ran(result.provenance),
         "ns_per_element": result.ns,
         "regions": [" ".join(map(str, vars(region).values())) for region in result.regions],
@@ -100,12 +103,16 @@ def curve_text(result: Result) -> str:
 
 
 def _finding(finding: Finding, cell: Cell) -> dict[str, Any]:
+    located = {"condition": finding.condition, "when": finding.when, "index": finding.index}
     return {
         "region": list(map(repr, finding.region)),
         "count": finding.count,
         **_point(finding.worst, cell),
         "symptom": finding.symptom,
         "cause": finding.cause,
+        "explanation": finding.explanation or None,
+        "cure": finding.cure or None,
+        **{key: value for key, value in located.items() if value not in ("", None)},
         "standing": finding.standing,
         "reason": finding.reason or None,
     }

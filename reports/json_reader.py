@@ -75,6 +75,7 @@ def _results(body: Any) -> Results:
         rule=_strings(body["rule"]),
         remarks=_strings(body["remarks"]),
         golden=bool(body["golden"]),
+        conditions=bool(body["conditions"]),
         limits=body["limits"] and (str(body["limits"][0]), str(body["limits"][1])),
         strict=bool(body["strict"]),
         optional=_strings(body["optional"]),
@@ -120,6 +121,8 @@ def _result(given: Any) -> Result:
         tuple(_sample(*line.split()) for line in given["curve"].split(",") if line),
         _finite(given["ns_per_element"]),
         bool(given["exhaustive"]),
+        int(given["calls"]),
+        _strings(given["untried"]),
     )
 
 
@@ -142,9 +145,16 @@ def _comparison(given: Any, sides: tuple[Result, Result]) -> Comparison:
 
 def _finding(given: Any, cell: Cell) -> Finding:
     standing = _among(given["standing"], (None, NEW, WORSE, KNOWN))
-    symptom, cause, reason = (str(given[key] or "") for key in ("symptom", "cause", "reason"))
+    words: Any = {key: str(given[key] or "") for key in ("cause", "reason", "explanation", "cure")}
+    words |= {key: str(given.get(key, "")) for key in ("when", "condition")}
     return Finding(
-        symptom, _ends(given), int(given["count"]), _point(given, cell), cause, standing, reason
+        str(given["symptom"]),
+        _ends(given),
+        int(given["count"]),
+        _point(given, cell),
+        standing=standing,
+        index=int(given["index"]) if "index" in given else None,
+        **words,
     )
 
 

@@ -66,6 +66,9 @@ def _explain(element: Element, outcome: str, result: Result, items: list[digest.
     element.set("message", printable(message))
     if outcome == "failed":
         findings = digest.known_last(result)[:_MOST_FINDINGS]
-        lines = [f"{f.standing or ''} {digest.describe(f, result.cell)}" for f in findings]
+        lines = [
+            f"{f.standing or ''} {digest.describe(f, result.cell)}: {digest.why(f)}".rstrip(": ")
+            for f in findings
+        ]
         lines.append(f"ran {result.provenance}")
         element.text = "\n".join(printable(line.strip()) for line in lines)

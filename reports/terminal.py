@@ -125,6 +125,14 @@ def _ungraded(results: Results) -> list[str]:
         lines += paragraph(f"{status.upper()}  ", f"{backend}: {reason}")
         if status != NOT_RUN:
             lines += paragraph("      ", _cells(cells) + ", which the baseline had graded" * lost)
+    refused: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    for result in results.results:
+        for words in result.untried:
+            refused[result.backend, words].append(result.cell)
+    for (backend, words), cells in refused.items():
+        lines += paragraph("NOT GRADED  ", f"{backend} {words}") + paragraph(
+            "      ", _cells(cells)
+        )
     return lines
 
 

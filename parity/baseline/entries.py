@@ -30,11 +30,13 @@ class Entry:
     reason: str = ""
     swept: bool = False
     """A sweep found it, so a run on fewer inputs cannot narrow it."""
+    when: str = ""
+    """The family of conditions that it needs."""
 
     @property
     def region(self) -> Region:
-        symptom = self.symptom
-        return Region(symptom.grade, symptom.word, self.low, self.high, self.ulps, self.absolute)
+        word = self.symptom.word + f"@{self.when}" * bool(self.when)
+        return Region(self.symptom.grade, word, self.low, self.high, self.ulps, self.absolute)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import files, registry
 from ..activation import DIRECTIONS
+from ..conditions.catalogue import FAMILIES
 from ..errors import UsageError, unknown
 from ..floats import FLOAT64, TYPES, float_type
 from ..grading.grades import Symptom
@@ -90,7 +91,8 @@ def _line(label: str, cell: Cell, entry: Entry) -> str:
     return (
         f"{_quoted(label)} {cell} {entry.symptom.grade} {entry.symptom.word} x={low}..{high} "
         f"ulp={ulps} abs={absolute} witness={TYPES[cell.dtype].text(entry.witness)}"
-        f"{' by=sweep' * entry.swept}{_listing('only', entry.only)}{reason}"
+        f"{f' when={entry.when}' * bool(entry.when)}{' by=sweep' * entry.swept}"
+        f"{_listing('only', entry.only)}{reason}"
     )
 
 
@@ -147,10 +149,13 @@ def _entry(
     words: list[str], options: dict[str, str], only: Targets, reason: str
 ) -> tuple[Cell, Entry]:
     swept = options.get("by") == "sweep" and bool(options.pop("by"))
+    when = options.pop("when", "")
+    if when and when not in FAMILIES:
+        raise unknown("condition", when, FAMILIES)
     if len(words) != 5 or set(options) != set(_FIELDS) or ".." not in options["x"]:
         raise UsageError(
-            "an entry is: backend activation type direction grade symptom "
-            "x=LOW..HIGH ulp=N abs=N witness=X [by=sweep] [only=TARGETS] [# reason]"
+            "an entry is: backend activation type direction grade symptom x=LOW..HIGH "
+            "ulp=N abs=N witness=X [when=CONDITION] [by=sweep] [only=TARGETS] [# reason]"
         )
     cell, (grade, word) = _cell(*words[:3]), words[3:]
     if word not in _SYMPTOMS:
@@ -164,4 +169,6 @@ def _entry(
     if not (ulps >= 0 and absolute >= 0):
         raise UsageError("ulp and abs are sizes of errors: zero or more")
     witness = TYPES[cell.dtype].read(options["witness"])
-    return cell, Entry(_SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept)
+    return cell, Entry(
+        _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, when
+    )

@@ -16,7 +16,7 @@ from .entries import Entry
 _EVEN_WITHIN = 2
 
 
-def entries_for(failing: Tallies) -> Iterator[Entry]:
+def entries_for(failing: Tallies, when: str = "") -> Iterator[Entry]:
     """Entries that between them cover `failing`."""
     for run in runs(failing):
         pieces = list(_even_pieces(failing[run]))
@@ -33,6 +33,7 @@ def entries_for(failing: Tallies) -> Iterator[Entry]:
                 _shortened(piece["by_ulps"]["ulps"].max(), 2, ROUND_CEILING),
                 _shortened(outputs["absolute"].max(), 2, ROUND_CEILING),
                 float(outputs["x"][worst_of(outputs, "absolute")]),
+                when=when,
             )
 
 

@@ -24,21 +24,29 @@ class Known:
 
     entries: tuple[Entry, ...]
     was_graded: bool
+    borrowed: tuple[Entry, ...] = ()
 
     @classmethod
-    def of(cls, baseline: Baseline, label: str, cell: Cell, target: str) -> Known:
+    def of(cls, baseline: Baseline, label: str, cell: Cell, target: str, when: str = "") -> Known:
+        """Under a family of conditions, the plain entries of other targets count too.
+
+        A library serves a vector's tail, or a strided array, with the code of a narrower target.
+        """
         entries = baseline.entries.get((label, cell), ())
+        borrowed = [e for e in entries if when and not e.when and e.only and target not in e.only]
+        own = [e for e in entries if e.when == when and (not e.only or target in e.only)]
         graded = baseline.graded.get((label, cell))
         return cls(
-            tuple(entry for entry in entries if not entry.only or target in entry.only),
+            tuple(own),
             graded is not None and (graded.portable or target in graded.seen),
+            tuple(borrowed),
         )
 
     def standings(self, failing: Tallies) -> list[tuple[str, str]]:
         """Each tally's standing, and the reason in the entry that decided it."""
         found = [(NEW, "")] * failing.size
         for standing, test in ((WORSE, _worsens), (KNOWN, covers)):
-            for entry in self.entries:
+            for entry in (*self.borrowed, *self.entries):
                 for index in np.flatnonzero(test(entry, failing)):
                     found[index] = standing, entry.reason
         for index in np.flatnonzero(self._improved(failing)):
@@ -71,7 +79,7 @@ class Known:
                 continue
             standing = FIXED if failing is not None and was_run(entry.witness) else NOT_RERUN
             region = entry.low, entry.high
-            stale.append(StaleEntry(standing, entry.symptom.word, region, entry.witness))
+            stale.append(StaleEntry(standing, entry.region.symptom, region, entry.witness))
         return tuple(stale)
 
     def _shows(self, entry: Entry, failing: Tallies) -> bool:

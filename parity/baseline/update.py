@@ -32,7 +32,13 @@ def updated(
         before = graded.pop(key, None)
         if ran := [result for result in group if result.graded]:
             seen = before.seen if before else frozenset()
-            entries[key] = _entries(entries.get(key, ()), seen, ran, complete, swept)
+            old = entries.get(key, ())
+            families = {""}.union(*(result.conditional for result in ran))
+            entries[key] = tuple(entry for entry in old if entry.when not in families)
+            for when in sorted(families):
+                own = [entry for entry in old if entry.when == when]
+                tried = [result for result in ran if not when or when in result.conditional]
+                entries[key] += _entries(own, when, seen, tried, complete, swept)
         if coverage := _coverage(before, group):
             graded[key] = coverage
     return replace(baseline, entries=entries, graded=graded)
@@ -49,21 +55,28 @@ def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | No
 
 
 def _entries(
-    before: Sequence[Entry], seen: Targets, ran: Sequence[Result], complete: bool, swept: bool
+    before: Sequence[Entry],
+    when: str,
+    seen: Targets,
+    ran: Sequence[Result],
+    complete: bool,
+    swept: bool,
 ) -> tuple[Entry, ...]:
     targets = frozenset(result.provenance.target for result in ran)
     entries = list(before)
     holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
-        assert result.summary is not None
-        failing, target = result.summary.failing, result.provenance.target
+        summary = result.conditional[when] if when else result.summary
+        assert summary is not None
+        failing, target = summary.failing, result.provenance.target
         unexplained = np.ones(failing.size, bool)
         for old, own in zip(before, holds, strict=False):
             applies = old.swept and not swept and target in (old.only or [target])
             if applies and has_symptom(old, failing):
                 own.add(target)
                 unexplained &= ~covers(old, failing)
-        for fresh in (replace(entry, swept=swept) for entry in entries_for(failing[unexplained])):
+        for entry in entries_for(failing[unexplained], when):
+            fresh = replace(entry, swept=swept)
             index = next((i for i, old in enumerate(entries) if _similar(old, fresh)), None)
             if index is None:
                 heir = _with_reasons(fresh, (old for old in before if old.symptom == fresh.symptom))
@@ -117,5 +130,8 @@ def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
 
 def _remark(fresh: Entry, result: Result) -> str:
     """What its finding looks like, for want of a reason."""
-    own = (f for f in result.findings if f.symptom == fresh.symptom.word)
-    return next((f.worst.remark for f in own if fresh.region.overlaps(*f.region)), "")
+    for finding in result.findings:
+        alike = (finding.symptom, finding.when) == (fresh.symptom.word, fresh.when)
+        if alike and fresh.region.overlaps(*finding.region):
+            return finding.worst.remark + f" ({finding.cause})" * (finding.cause != "unknown")
+    return ""

@@ -37,6 +37,16 @@ FailOn = Annotated[
 Strict = Annotated[
     bool | None, Option("--strict/--no-strict", help="Fail on a baseline's FIXED entries too.")
 ]
+Conditions = Annotated[
+    bool | None,
+    Option(
+        "--conditions/--no-conditions",
+        help="Also try other lengths, layouts, threads and dy. [default: on]",
+    ),
+]
+Repro = Annotated[
+    Path | None, Option(metavar="DIR", help="Write a script and a bug report for each finding.")
+]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write the report's page.")]
 Baseline = Annotated[
     Path | None, Option(metavar="FILE", help="Fail only on what is NEW or WORSE than in this file.")

@@ -38,10 +38,7 @@ def write_report(
             earlier = read_results(out)
         except UsageError as error:
             raise UsageError(f"{error}; move it away, or choose another --out") from None
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make the folder {out}: {error.strerror}") from None
+    files.require_folder(out)
     output = Output(json, {form: out / name for form, name in FILES.items()}, *in_use)
 
     results = run()

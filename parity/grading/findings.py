@@ -9,32 +9,43 @@ from typing import Any
 import numpy as np
 
 from .. import oracle
+from ..layout import POISON
 from ..results import Finding, Point
 from .grades import Graded, Note, Symptom
 from .rule import Rule
 from .summary import Summary, Tallies, runs
-
-# The symptoms that are their own explanation.
-_CAUSES = {Symptom.OUT_OF_RANGE: "out_of_range", Symptom.NAN_LOST: "nan_lost"}
 
 _REMARKS = {
     Symptom.NAN: "NaN in place of a number",
     Symptom.INFINITE: "a false infinity",
     Symptom.FINITE: "finite, where the truth overflows",
     Symptom.NAN_LOST: "NaN came out as a number",
+    Symptom.CALL_FAILED: "the call gave no result",
+    Symptom.INPUT_ALTERED: "it altered its input",
 }
 
 
 def findings(
-    rule: Rule, tallies: Tallies, standings: Sequence[tuple[str, str]] | None = None
+    rule: Rule,
+    tallies: Tallies,
+    standings: Sequence[tuple[str, str]] | None = None,
+    *,
+    scattered: bool = False,
 ) -> list[Finding]:
     """The findings among failing `tallies`, gravest first.
 
     `standings` has each tally's standing and reason in a baseline. A run is cut where the
-    standing changes, so that a new fault beside a known one shows its own inputs.
+    standing changes, so that a new fault beside a known one shows its own inputs. Inputs that
+    are `scattered` have no neighbours, so gaps between their bins do not end a run.
     """
     found = []
-    for run in runs(tallies, *([[standing for standing, _ in standings]] if standings else [])):
+    kinds = [standing for standing, _ in standings or [("", "")] * tallies.size]
+    groups = runs(tallies, kinds)
+    if scattered:
+        keys = np.char.add(tallies["symptom"].astype(str), np.array(kinds, str))
+        keys = np.char.add(keys, np.isnan(tallies["low"]).astype(str))
+        groups = [np.flatnonzero(keys == key) for key in np.unique(keys)]
+    for run in groups:
         part = tallies[run]
         symptom = Symptom(part["symptom"][0])
         worst = worst_of(part["by_absolute"], "absolute")
@@ -45,9 +56,8 @@ def findings(
                 (float(part["low"][0]), float(part["high"][-1])),
                 int(part["count"].sum()),
                 _point(rule, part["by_absolute"][worst], symptom),
-                _CAUSES.get(symptom, "unknown"),
-                standing,
-                reason,
+                standing=standing,
+                reason=reason,
             )
         )
     return sorted(found, key=lambda finding: finding.urgency, reverse=True)
@@ -90,6 +100,8 @@ def _point(rule: Rule, output: Any, symptom: Symptom, notes: Note | None = None)
 
 def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: float) -> str:
     """What a reader would say on seeing this output beside the truth."""
+    if symptom == Symptom.NAN and rule.ftype.to_bits(got) == POISON[rule.ftype.dtype.itemsize]:
+        return "never written, or read from outside the array"
     if symptom in _REMARKS:
         return _REMARKS[symptom]
     if symptom == Symptom.OUT_OF_RANGE:

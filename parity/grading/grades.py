@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,8 @@ class Symptom(enum.IntEnum):
     INFINITE = 5
     FINITE = 6
     NAN_LOST = 7
+    CALL_FAILED = 8
+    INPUT_ALTERED = 9
 
     @property
     def grade(self) -> str:
@@ -99,6 +102,7 @@ class Graded:
 
     x: Floats
     got: Floats
+    truth: Floats
     symptom: NDArray[np.uint8]
     notes: NDArray[np.uint8]
     ulps: Floats
@@ -136,6 +140,10 @@ class Graded:
 
     def __getitem__(self, where: Any) -> Graded:
         return Graded(*(column[where] for column in vars(self).values()))
+
+    @classmethod
+    def join(cls, parts: Sequence[Graded]) -> Graded:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __setitem__(self, where: Any, other: Graded) -> None:
         for name, column in vars(self).items():

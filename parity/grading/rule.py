@@ -114,7 +114,9 @@ class Rule:
         symptom[exact] = Symptom.NONE
 
         notes, reading = np.zeros(x.shape, np.uint8), np.zeros(x.shape, np.uint8)
-        graded = Graded(x, got, symptom, notes, ulps, absolute, allowance, allowed, reading)
+        graded = Graded(
+            x, got, t.copy(), symptom, notes, ulps, absolute, allowance, allowed, reading
+        )
         other_zero = exact & (got == 0) & (np.signbit(got) != np.signbit(t))
         graded.excuse(other_zero & np.isfinite(x) & (x != 0), Note.SIGN_OF_ZERO)
 

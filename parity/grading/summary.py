@@ -70,6 +70,8 @@ class Summary:
     @classmethod
     def of(cls, graded: Graded, counts: NDArray[np.int64] | None = None) -> Summary:
         """With `counts`, each output stands for so many that are graded as it is."""
+        if not graded.x.size:
+            return cls(np.zeros(0, TALLY), {})
         x, measured, firm = graded.x, graded.measured, graded.firm
         counts = np.ones(x.size, np.int64) if counts is None else counts
         place = np.where(np.isnan(x), np.nan, x)  # one NaN for all, so that order cannot matter

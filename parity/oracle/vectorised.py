@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from ..activation import Case, Params, Real
+from ..activation import Activation, Case, Params, Real
 from ..floats import Floats, FloatType
 
 # Within these bounds no product of a parameter and a float32 leaves float64's range.
@@ -51,12 +53,19 @@ def serves(case: Case, ftype: FloatType) -> bool:
     return ftype.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in case.values)
 
 
+def formula(activation: Activation, direction: str, x: Floats, params: Mapping[str, Any]) -> Floats:
+    """The activation or its gradient in float64, with any parameters. Nothing certifies this."""
+    numbers = Params(**{key: np.float64(value) for key, value in params.items()})
+    function = activation.value if direction == "forward" else activation.gradient
+    with np.errstate(all="ignore"):
+        return np.asarray(function(_Arrays(), x, numbers), np.float64)
+
+
 def evaluate(case: Case, direction: str, x: Floats, ftype: FloatType) -> tuple[Floats, Floats]:
     """g(x), and abs(g'(x)) * ulp(x). Neither can be trusted next to a kink."""
-    params = Params(**{key: np.float64(value) for key, value in case.values})
 
     def at(where: str, points: Floats) -> Floats:
-        return np.asarray(case.formula(where)(_Arrays(), points, params), np.float64)
+        return formula(case.activation, where, points, dict(case.values))
 
     ulp = ftype.ulp(x)
     with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,14 @@ _LONGEST_REASON = 600
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
 
+class Incident(NamedTuple):
+    """What one of several calls did, beside or instead of giving its output."""
+
+    call: int
+    kind: str
+    detail: str
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A kernel's output, or the status that says why there is none."""
@@ -28,6 +37,7 @@ class Outcome:
     status: str = ""
     reason: str = ""
     provenance: Provenance = field(default_factory=Provenance)
+    incidents: tuple[Incident, ...] = ()
 
 
 class Ungraded(Exception):
@@ -42,11 +52,11 @@ class Loaded:
     """A backend's kernel for one call, made on first use and kept for further runs."""
 
     def __init__(self, backend: Backend, call: Call) -> None:
-        self.call, self.provenance, self._backend = call, backend.provenance, backend
+        self.call, self.provenance, self.backend = call, backend.provenance, backend
 
     @cached_property
     def kernel(self) -> Kernel:
-        kernel = self._backend.kernel(self.call)
+        kernel = self.backend.kernel(self.call)
         self.provenance = kernel.provenance
         return kernel
 
@@ -94,10 +104,14 @@ def keep_heap() -> None:
 
 def like(x: Array, got: object) -> Array:
     """`got`, if it is an array of x's shape and type."""
+    if not x.ndim and isinstance(got, (np.ndarray, np.generic)) and got.size == 1:
+        got = np.asarray(got).reshape(())
     if not isinstance(got, np.ndarray):
         raise Failed(f"wrong type: it returned {type(got).__name__}, not a numpy array")
     if got.shape != x.shape:
         raise Failed(f"wrong shape: it returned shape {got.shape} for an input of shape {x.shape}")
+    if not got.size:
+        return x
     if got.dtype != x.dtype:
         raise Failed(f"wrong type: it returned dtype {got.dtype} for an input of dtype {x.dtype}")
     return got

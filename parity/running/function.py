@@ -27,7 +27,7 @@ class FunctionBackend(Backend):
         dtype, gradient = call.numpy_type(), self._gradient
 
         def forward(x: Array) -> Array:
-            return like(x.view(dtype), self._function(x.view(dtype).copy())).view(x.dtype)
+            return like(x.view(dtype), self._function(x.view(dtype))).view(x.dtype)
 
         if call.direction == "forward":
             return Kernel(forward, replace(self.provenance, kernel=name_of(self._function)))
@@ -35,7 +35,7 @@ class FunctionBackend(Backend):
             raise Unsupported("no gradient was given: add grad=g, for a function g(x, y, dy)")
 
         def backward(x: Array, dy: Array) -> Array:
-            dx = gradient(x.view(dtype), forward(x).view(dtype), dy.view(dtype))
+            dx = gradient(x.view(dtype), forward(x.copy("K")).view(dtype), dy.view(dtype))
             return like(x.view(dtype), dx).view(x.dtype)
 
         return Kernel(backward, replace(self.provenance, kernel=name_of(gradient)))

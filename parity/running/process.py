@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
-from ..backend import Backend
+from ..backend import Backend, Call
 from . import stream
 
 
@@ -24,6 +24,8 @@ class Worker:
     def __init__(self, backend: type[Backend], options: Mapping[str, str]) -> None:
         launch = backend.launch(options)
         self.greeted = False
+        self.call: Call | None = None
+        """Whose kernel it has loaded."""
         packages = ("parity", backend.__module__.partition(".")[0])
         with contextlib.ExitStack() as stack:
             self._output = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..backend import Absent, Array, Backend, Call, Provenance, Unsupported
 from ..errors import UsageError
+from ..layout import Layout
 from ..results import ERROR, NOT_RUN, UNSUPPORTED
 from . import stream, wire
-from .execute import Loaded, Outcome, Ungraded, execute, failure
+from .calls import FAILED, execute_each
+from .execute import Incident, Loaded, Outcome, Ungraded, execute, failure
 from .process import Worker
 from .stream import Ramp
 
 _LEAST_START_TIME = 120.0  # importing a framework from a cold disk is slow, not a hang
 
+Calls = int | Sequence[Layout]
+"""How tensors are cut into calls: into vectors of this length, or into these layouts."""
+
 
 class Runner:
     """`submit` starts a run and `collect` waits for it, so that runs overlap with grading."""
+
+    takes_conditions = True
 
     def __init__(self, text: str, label: str) -> None:
         self.text, self.label = text, label
         self._ready: Outcome | None = None
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], length: int) -> None:
+    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
         raise NotImplementedError
 
     def collect(self) -> Outcome:
@@ -58,9 +65,12 @@ class LocalRunner(Runner):
         super().__init__(text, text)
         self._backend, self._slots = backend, stream.ring(-1)
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], length: int) -> None:
-        self._loaded = Loaded(self._backend, call)
-        self._ready = self._marked(execute(self._loaded, tensors, length))
+    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
+        self._loaded = loaded = Loaded(self._backend, call)
+        if isinstance(calls, int):
+            self._ready = self._marked(execute(loaded, tensors, calls))
+        else:
+            self._ready = self._marked(execute_each(loaded, tensors, calls))
 
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         loaded = self._loaded
@@ -94,15 +104,20 @@ class WorkerRunner(Runner):
         self._given_up: Outcome | None = None  # the answer to every further call
         self._start()
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], length: int) -> None:
+    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
         worker = self._live_worker()
         if worker is None:
             self._ready = self._given_up
             return
+        header: dict[str, Any] = {"length": calls}
+        if not isinstance(calls, int):
+            header = {"layouts": [list(vars(layout).values()) for layout in calls]}
         try:
-            call = replace(call, prepared=self._backend.prepare(call))
+            if call != worker.call:
+                header["call"] = {**vars(call), "prepared": self._backend.prepare(call)}
+                worker.call = call
             worker.forget_output()
-            wire.send(worker.channel, {"call": asdict(call), "length": length}, tensors)
+            wire.send(worker.channel, header, tensors)
         except Unsupported as error:
             self._ready = failure(error, self._provenance)
         except OSError as error:
@@ -175,18 +190,23 @@ class WorkerRunner(Runner):
         return outcome
 
     def _message(self, worker: Worker) -> tuple[dict[str, Any], Outcome | None]:
+        at = None
         try:
             header, tensors = wire.receive(worker.channel)
-            while not header:  # a sign of life
+            while header.keys() <= {"at"}:  # a sign of life
+                at = header.get("at")
                 header, tensors = wire.receive(worker.channel)
         except (OSError, EOFError) as error:
-            return {}, self._lose(worker, error)
+            lost = self._lose(worker, error)
+            fatal = () if at is None else (Incident(at, FAILED, lost.reason),)
+            return {}, replace(lost, incidents=fatal)
         if "usage" in header:
             raise UsageError(header["usage"])
         if "filled" in header:
             return header, None
         ran = Provenance.of(header["provenance"])
-        return header, Outcome(tensors.get("output"), header["status"], header["reason"], ran)
+        seen = tuple(Incident(*incident) for incident in header["seen"])
+        return header, Outcome(tensors.get("output"), header["status"], header["reason"], ran, seen)
 
     def _lose(self, worker: Worker, error: Exception) -> Outcome:
         if isinstance(error, TimeoutError):

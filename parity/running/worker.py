@@ -33,11 +33,13 @@ def _import_from(name: str, file: str) -> None:
 def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.backend import Call
     from parity.errors import UsageError
+    from parity.layout import Layout
     from parity.running import stream, wire
+    from parity.running.calls import execute_each
     from parity.running.execute import Loaded, Outcome, execute, failure, keep_heap, repeat
 
     def reply(outcome: Outcome) -> None:
-        header = {"status": outcome.status, "reason": outcome.reason}
+        header = {"status": outcome.status, "reason": outcome.reason, "seen": outcome.incidents}
         tensors = {} if outcome.output is None else {"output": outcome.output}
         wire.send(channel, {**header, "provenance": asdict(outcome.provenance)}, tensors)
 
@@ -71,14 +73,20 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
 
     keep_heap()
     slots = stream.ring(start["ring"])
+    loaded: Any = None
     while True:
         try:
             header, given = wire.receive(channel)
         except EOFError:
             return None
         if "call" in header:
-            loaded, tensors = Loaded(backend, Call(**header["call"])), given
+            loaded = Loaded(backend, Call(**header["call"]))
+        if "length" in header:
+            tensors = given
             reply(execute(loaded, tensors, header["length"], alive))
+        elif "layouts" in header:
+            layouts = [Layout(tuple(a), tuple(b), *rest) for a, b, *rest in header["layouts"]]
+            reply(execute_each(loaded, given, layouts, lambda at: wire.send(channel, {"at": at})))
         elif "again" in header:
             reply(repeat(loaded, tensors, header["again"]))
         elif "span" in header:

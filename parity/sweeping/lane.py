@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from .. import oracle
 from ..backend import Array
+from ..diagnosis import diagnosed
 from ..floats import FLOAT32, FLOAT64, Floats
 from ..grading.rule import REVISION, Rule
 from ..grading.summary import Summary
-from ..results import ERROR
+from ..results import ERROR, Finding, Result
 from ..running.execute import Outcome, Ungraded
+from ..running.runner import Runner
 from ..running.stream import Ramp
-from ..session import Session, require_subnormals
+from ..session import Session, in_vectors, require_subnormals
 from . import spans
 from .sample import sample
 from .shard import Answer, Identity, Job, Shard
@@ -32,6 +34,14 @@ _AT_ONCE = 1 << 13
 
 class Stopped(Exception):
     """The lane was interrupted."""
+
+
+def review(rule: Rule, result: Result, runner: Runner | None) -> tuple[Finding, ...]:
+    """A whole job's findings with their causes, from each bin's worst outputs and the kernel."""
+    assert result.summary is not None
+    kept = (result.summary.failing if runner else result.summary.tallies)["by_absolute"]
+    sample = rule.grade(kept["x"].copy(), kept["got"].copy())
+    return tuple(diagnosed(rule, result.findings, [sample], runner, survey=True))
 
 
 class Lane:
@@ -55,6 +65,14 @@ class Lane:
             if job != self._job or self._identity is None:
                 self._job, self._identity = job, None
                 self._identity = self._identify(job, rule)
+            if shard.result is not None:
+                (runner,) = self._session.runners(rule)
+                findings = review(rule, shard.result, runner)
+                identity, self._identity = (
+                    self._identity,
+                    None,
+                )  # It may have loaded another kernel.
+                return Answer(identity, findings=findings)
             if not shard.span:
                 return Answer(self._identity)
             if rule.ftype is FLOAT32:
@@ -103,7 +121,8 @@ class Lane:
     def _outputs(self, rule: Rule, bits: NDArray[Any]) -> tuple[Floats, Floats, Outcome]:
         assert self._session is not None
         ftype = rule.ftype
-        x, (outcome,) = self._session.run(rule, bits.astype(ftype.unsigned).view(ftype.dtype))
+        inputs = bits.astype(ftype.unsigned).view(ftype.dtype)
+        x, (outcome,) = ftype.unpack(inputs), in_vectors(self._session.runners(rule), rule, inputs)
         if outcome.output is None:
             raise Ungraded(outcome)
         return x, ftype.unpack(outcome.output[: x.size]), outcome

@@ -35,43 +35,58 @@ def in_this_thread(shards: Iterator[Shard], advance: Advance) -> Answers:
             yield shard, lane.run(shard)
 
 
-def on_cores(count: int, shards: Iterator[Shard], advance: Advance) -> Answers:
-    """Grading holds the GIL for a small part of its time, and kernels run in other processes."""
-    answers: queue.SimpleQueue[tuple[Shard, Answer] | BaseException | None] = queue.SimpleQueue()
-    turn = threading.Lock()
+class Cores:
+    """Grading holds the GIL for a small part of its time, and kernels run in other processes.
 
-    def work(lane: Lane) -> None:
-        try:
-            with contextlib.closing(lane):
-                while True:
-                    with turn:
-                        shard = next(shards, None)
-                    if shard is None:
-                        break
-                    answers.put((shard, lane.run(shard)))
-            answers.put(None)
-        except BaseException as error:
-            answers.put(error)
+    The lanes last from one `run` to the next, since a worker dies with the thread that started it.
+    """
 
-    lanes = [Lane(advance) for _ in range(count)]
-    threads = [threading.Thread(target=work, args=[lane], daemon=True) for lane in lanes]
-    try:
-        for thread in threads:
+    def __init__(self, count: int, advance: Advance) -> None:
+        self._answers: queue.SimpleQueue[tuple[Shard, Answer] | BaseException | None]
+        self._rounds: queue.SimpleQueue[Iterator[Shard] | None]
+        self._answers, self._rounds = queue.SimpleQueue(), queue.SimpleQueue()
+        self._turn = threading.Lock()
+        self._lanes = [Lane(advance) for _ in range(count)]
+        self._threads = [
+            threading.Thread(target=self._work, args=[lane], daemon=True) for lane in self._lanes
+        ]
+        for thread in self._threads:
             thread.start()
-        while count:
+
+    def run(self, shards: Iterator[Shard]) -> Answers:
+        for _ in self._lanes:
+            self._rounds.put(shards)
+        busy = len(self._lanes)
+        while busy:
             try:  # A signal that another thread receives does not end a wait.
-                answer = answers.get(timeout=0.2)
+                answer = self._answers.get(timeout=0.2)
             except queue.Empty:
                 continue
             if isinstance(answer, BaseException):
                 raise answer
             if answer is None:
-                count -= 1
+                busy -= 1
             else:
                 yield answer
-    finally:
-        for lane in lanes:
+
+    def close(self) -> None:
+        for lane in self._lanes:
             lane.interrupt()
+            self._rounds.put(None)
         deadline = time.monotonic() + _GRACE
-        for thread in filter(threading.Thread.is_alive, threads):
+        for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self, lane: Lane) -> None:
+        try:
+            with contextlib.closing(lane):
+                while (shards := self._rounds.get()) is not None:
+                    while shard := self._next(shards):
+                        self._answers.put((shard, lane.run(shard)))
+                    self._answers.put(None)
+        except BaseException as error:
+            self._answers.put(error)
+
+    def _next(self, shards: Iterator[Shard]) -> Shard | None:
+        with self._turn:
+            return next(shards, None)

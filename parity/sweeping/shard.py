@@ -10,7 +10,7 @@ from ..floats import TYPES
 from ..grading.grades import Tolerance
 from ..grading.rule import Rule
 from ..grading.summary import Summary
-from ..results import Cell
+from ..results import Cell, Finding, Result
 from ..running.spec import Spec
 from .spans import Limits, Span
 
@@ -37,12 +37,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Shard:
-    """With an empty span, it only asks what would run."""
+    """With an empty span, it only asks what would run, or for the causes in a result."""
 
     number: int
     """The job's place in the sweep."""
     span: Span
     job: Job = field(compare=False)
+    result: Result | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,4 @@ class Answer:
     summary: Summary | None = None
     status: str = ""
     reason: str = ""
+    findings: tuple[Finding, ...] = ()

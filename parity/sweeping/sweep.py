@@ -17,6 +17,7 @@ from ..plan import Plan
 from ..results import ERROR, Result, Results
 from . import local, spans
 from .checkpoint import Checkpoint
+from .lane import review
 from .progress import Progress
 from .shard import Answer, Identity, Job, Shard
 from .spans import Limits, Span
@@ -93,16 +94,18 @@ def sweep(
         elif in_process:
             run = partial(local.in_this_thread, advance=progress.advance)
         else:
-            run = partial(local.on_cores, jobs or local.cores(), advance=progress.advance)
+            run = stack.enter_context(
+                closing(local.Cores(jobs or local.cores(), progress.advance))
+            ).run
         if show_progress:
             stack.enter_context(progress.shown())
         if checkpoint:
             _require_same_kernels(books, run, checkpoint)
         _gather(books, run, progress, checkpoint)
+        results = _with_causes(books, [_result(plan, book) for book in books], run)
 
     cells = [rule.cell for rule in plan.rules]
-    books.sort(key=lambda book: cells.index(book.job.cell))
-    results = [_result(plan, book) for book in books]
+    results.sort(key=lambda result: cells.index(result.cell))
     sampled = any(result.graded and not result.exhaustive for result in results)
     remarks = ["float64 has too many values to exhaust, so this is a sample, not a proof"] * sampled
     return plan.conclude("sweep", limits, results=results, remarks=remarks)
@@ -179,6 +182,23 @@ def _gather(
             if checkpoint:
                 checkpoint.add(shard, answer)
             progress.finish(shard)
+
+
+def _with_causes(books: list[_Book], results: list[Result], run: Run) -> list[Result]:
+    """A lane has the kernel to ask. If that is no longer the one swept, the tallies must do."""
+    asked = (
+        Shard(book.number, Span(0), book.job, result)
+        for book, result in zip(books, results, strict=True)
+        if result.findings
+    )
+    named = list(results)
+    with closing(run(asked)) as answers:
+        for shard, answer in answers:
+            result, findings = results[shard.number], answer.findings
+            if answer.identity != books[shard.number].identity or answer.status:
+                findings = review(shard.job.rule, result, None)
+            named[shard.number] = replace(result, findings=findings)
+    return named
 
 
 def _result(plan: Plan, book: _Book) -> Result:

@@ -1,0 +1,172 @@
+"""What a cause may rest on: some graded outputs, and the kernel itself if it can still be run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..floats import FLOAT32, FLOAT64, Floats, FloatType, Mask
+from ..grading.grades import Graded
+from ..grading.rule import Rule
+from ..grading.summary import bin_of
+from ..oracle import vectorised
+
+Probe = Callable[[str, Floats], Floats | None]
+"""Runs the kernel in a direction, as a plain vector. None if it cannot."""
+
+LEAST_POINTS = 8
+"""Fewer outputs than this prove no formula."""
+
+_PER_BIN, _PER_OUTER_BIN, _MIDDLE = 8, 2, (2.0**-26, 2.0**10)
+_CORE = (2.0**-4, 32.0)
+_PER_ROUND = 254
+_FAR = 1e100  # stands for infinity in a formula
+
+
+@dataclass(frozen=True)
+class Claim:
+    cause: str
+    explanation: str
+    cure: str
+    covers: Mask
+    """The outputs that it accounts for."""
+
+
+def thinned(x: Floats, symptom: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """The indices of a few outputs, evenly spread, for each bin and symptom."""
+    key = bin_of(x) * 16 + symptom
+    order = np.argsort(key, kind="stable")
+    starts = np.flatnonzero(np.diff(key[order], prepend=key[order[:1]] - 1))
+    sizes, size = np.diff(starts, append=key.size), np.abs(x[order[starts]])
+    counts = np.where((size >= _MIDDLE[0]) & (size < _MIDDLE[1]), _PER_BIN, _PER_OUTER_BIN)
+    parts = np.minimum(np.arange(_PER_BIN) / (counts[:, None] - 1), 1)
+    picks = starts[:, None] + np.rint(parts * (sizes[:, None] - 1)).astype(int)
+    return order.take(np.unique(picks))
+
+
+class Evidence:
+    """Arrays in the order of x, which holds no NaN."""
+
+    def __init__(self, rule: Rule, graded: Graded, probe: Probe) -> None:
+        self.rule, self.ftype, self.probe = rule, rule.ftype, probe
+        graded = graded[np.lexsort((-graded.absolute, -graded.severity.astype(int), graded.x))]
+        graded = graded[(graded.x != np.append(np.nan, graded.x[:-1])) & ~np.isnan(graded.x)]
+        self.x, self.got, self.t, self.symptom = graded.x, graded.got, graded.truth, graded.symptom
+        self.error = np.where(graded.measured, graded.absolute, 0.0)
+        # In bfloat16's tails the rule allows more than t itself, which would hide every pattern.
+        capped = np.fmin(graded.allowance, np.abs(self.t) / 16)
+        self.allowance = np.maximum(capped, 2 * self.ftype.ulp(self.t))
+        self.failing, self.off = graded.failing, graded.failing | (self.error > self.allowance)
+        self.firm = graded.firm | (self.error > 2 * self.allowance)
+        self.size = np.abs(self.x)
+        self.core: Mask = (self.size >= _CORE[0]) & (self.size <= _CORE[1]) & np.isfinite(self.t)
+        """Where networks live, and a kernel shows what it is."""
+        self.finite_x: Floats = np.clip(self.x, -FLOAT64.largest, FLOAT64.largest)
+        self.finite_x[np.isinf(self.x)] = _FAR * np.sign(self.x[np.isinf(self.x)])
+        self.rounding: Floats = self.ftype.ulp(np.clip(self.size, 1, 2.0**20))
+        """What a sum with 1 or with x may lose."""
+        self.params = {key: float(value) for key, value in rule.case.values}
+
+    @property
+    def sides(self) -> tuple[Mask, Mask]:
+        return self.x < 0, self.x > 0
+
+    @property
+    def working_types(self) -> list[FloatType]:
+        """The types that a kernel may compute in without fault."""
+        return [self.ftype, *(t for t in (FLOAT32, FLOAT64) if t.bits > self.ftype.bits)]
+
+    @cached_property
+    def y(self) -> Floats:
+        """What the gradient may have been taken from."""
+        y = self.probe("forward", self.x)
+        return self.ftype.round(self.exact(self.finite_x, "forward")) if y is None else y
+
+    def exact(self, x: Floats, direction: str = "") -> Floats:
+        activation = self.rule.case.activation
+        return vectorised.formula(activation, direction or self.rule.direction, x, self.params)
+
+    def run(self, x: Floats) -> Floats | None:
+        return self.probe(self.rule.direction, x)
+
+    def miss(self, values: Floats) -> Floats:
+        """How far each output is from another function's values."""
+        values = np.where(np.isinf(self.x) & (np.abs(values) > _FAR / 1e9), values * np.inf, values)
+        return np.where(same(self.got, self.ftype.round(values)), 0.0, distance(self.got, values))
+
+    def bears_out(self, values: Floats, *, noisy: bool = False) -> Mask | None:
+        """The failures that another function accounts for, if the kernel is that function.
+
+        It must hold across the core, be near the outputs where it parts from the truth, and never
+        part from it where the kernel is accurate. With `noisy`, it also covers failures to which
+        rounding adds more than it does.
+        """
+        miss, shift = self.miss(values), distance(values, self.t)
+        noise = 4 * (self.allowance + self.rounding) + 8 * self.ftype.ulp(values)
+        if share((miss <= noise)[self.core]) < 0.95:
+            return None
+        for floor in (self.rounding, 0):
+            apart = self.core & (shift > 2 * self.allowance + floor)
+            apart &= (self.got != 0) | (values == 0)  # a lost tail is near anything small
+            if apart.sum() < LEAST_POINTS or share(~self.off[apart]) > 0.05:
+                continue
+            if share((miss <= shift / 4)[apart]) >= 0.8:
+                near = (miss <= self.error / 2) | (noisy & (miss <= noise))
+                covers: Mask = self.failing & near & (shift > self.allowance / 4)
+                return covers
+        return None
+
+    def bisected(
+        self, inside: int, outside: int, holds: Callable[[Floats, Floats], Mask]
+    ) -> tuple[Floats, Floats]:
+        """x and the outputs on either side of where `holds(x, got)` ends, between two indices.
+
+        They are neighbouring floats, unless the kernel cannot be run.
+        """
+        x, got = self.x[[inside, outside]], self.got[[inside, outside]]
+        while np.isfinite(x).all():
+            first, last = map(int, self.ftype.rank(x))
+            steps = {first + (last - first) * k // _PER_ROUND for k in range(1, _PER_ROUND)}
+            ranks = np.array(sorted(steps - {first, last}, reverse=last < first), np.int64)
+            between = self.ftype.step(np.zeros(ranks.size), ranks)
+            if not ranks.size or (outputs := self.run(between)) is None:
+                break
+            at = int(np.argmin(np.append(holds(between, outputs), False)))
+            x = np.concatenate([x[:1], between, x[1:]])[at : at + 2]
+            got = np.concatenate([got[:1], outputs, got[1:]])[at : at + 2]
+        return x, got
+
+    def place(self, edge: Floats) -> str:
+        """An edge in words: its first end if they are neighbours, else both."""
+        first, last = map(self.ftype.text, edge)
+        if abs(int(self.ftype.rank(edge[0])) - int(self.ftype.rank(edge[1]))) <= 1:
+            return f"x = {first}"
+        return f"an x between {last} and {first}"
+
+
+Detector = Callable[[Evidence], Iterator[Claim]]
+
+
+def same(a: Floats, b: Floats | float) -> Mask:
+    equal: Mask = (a == b) | (np.isnan(a) & np.isnan(b))
+    return equal
+
+
+def distance(a: Floats, b: Floats) -> Floats:
+    """Infinite where only one is NaN."""
+    gap = np.abs(a - b)
+    return np.where(same(a, b), 0.0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def share(mask: Mask) -> float:
+    return float(mask.mean()) if mask.size else 0.0
+
+
+def stretches(mask: Mask) -> list[range]:
+    """The runs of true values."""
+    ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return list(map(range, ends[::2], ends[1::2]))

@@ -1,0 +1,76 @@
+"""Causes that need no formula: a place in the array, a lost NaN, a hard end passed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..grading.grades import Symptom
+from . import rounding
+from .evidence import Claim, Evidence, distance, same, share
+
+NAN_LOST: dict[str, Any] = {
+    "cause": "nan_lost",
+    "explanation": "a NaN goes in and a number comes out, as from a comparison, fmax or fmin",
+    "cure": "order each comparison so that NaN takes the branch that passes x on",
+}
+
+_RERUN = 192
+_SHIFTS = (1, 6, 37)  # Between them, each input meets odd and even lanes and other neighbours.
+
+
+def position(e: Evidence) -> Iterator[Claim]:
+    """The same inputs, run again at other places, give other outputs."""
+    at = np.flatnonzero(e.failing)
+    at = at[np.argsort(-e.error[at], kind="stable")]
+    at = np.union1d(at[: _RERUN // 2], at[:: -(-at.size // (_RERUN // 2))])
+    x, moved = e.x[at], np.zeros(at.size, bool)
+    outputs = None
+    for shift in _SHIFTS:
+        padded = np.append(np.ones(shift), x)
+        if (outputs := e.run(padded)) is None:
+            return
+        moved |= distance(outputs[shift:], e.got[at]) > e.allowance[at]
+        if not moved.any() and shift != _SHIFTS[0]:
+            return
+    again = e.run(padded)
+    if again is None or outputs is None:
+        return
+    covers = e.failing.copy() if share(moved) >= 0.5 else np.zeros(e.x.size, bool)
+    covers[at] = moved
+    if not same(again, outputs).all():
+        words = "the same call gives other outputs each time"
+        yield Claim("unknown", words, "look for a race, or memory that is never set", covers)
+    else:
+        words = "the same input gives another output at another place, or beside other inputs"
+        yield Claim("position", words, "check each vector lane, and the ends of each block", covers)
+
+
+def out_of_range(e: Evidence) -> Iterator[Claim]:
+    low, high = e.rule.case.range(e.rule.direction, e.ftype)
+    grids = list(rounding.on_a_grid(e)) if (e.symptom == Symptom.OUT_OF_RANGE).any() else []
+    for end, past in ((low, e.got < low), (high, e.got > high)):
+        if not (own := past & (e.symptom == Symptom.OUT_OF_RANGE)).any():
+            continue
+        end_text = e.ftype.text(end)
+        words = (
+            f"it passes the hard end at {end_text} by up to {np.abs(e.got - end)[own].max():.2g}"
+        )
+        for grid in grids:
+            if share(grid.covers[own]) >= 0.9:
+                yield Claim("out_of_range", f"{words}, since {grid.explanation}", grid.cure, own)
+        yield Claim("out_of_range", words, f"clamp the result at {end_text}", own)
+
+
+def hints(e: Evidence) -> Iterator[Claim]:
+    """What can be said where no cause is proved."""
+    at_infinity = np.isinf(e.x) & np.isnan(e.got)
+    words = "it is NaN only at infinity, as from inf * 0, inf / inf or inf - inf"
+    for side in e.sides:
+        if not (side & np.isnan(e.got) & ~at_infinity).any():
+            yield Claim("unknown", words, "return the limit there", side & at_infinity)
+    small = np.abs(e.t) < (2.0**12 if e.ftype.min_exponent < -14 else 2) * e.ftype.smallest_normal
+    words = "the truth is close to the subnormals, where an intermediate may have lost its digits"
+    yield Claim("unknown", words, "", small & (e.t != 0) & (e.error <= 2 * np.abs(e.t)))

@@ -1,0 +1,163 @@
+"""Sets a backend's outputs under the conditions against its outputs in a plain vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..floats import Floats, Mask
+from ..grading.grades import Graded, Symptom
+from ..grading.rule import Rule
+from ..grading.summary import Summary, bin_of
+from ..running.calls import ALTERED, FAILED, IN_PLACE, REFUSED
+from .catalogue import FAMILIES, UPSTREAM, Schedule
+from .outputs import Outputs
+
+Rows = NDArray[np.intp]
+
+_FACTORS = np.array([1.0, *UPSTREAM])
+_FAR_WORSE = 4
+
+
+@dataclass(frozen=True)
+class Failures:
+    """What fails under one family alone: each distinct output once, with its first place."""
+
+    graded: Graded
+    """A gradient is divided by its dy."""
+    calls: Rows
+    rows: Rows
+    """In the schedule; -1 where the whole call is at fault."""
+
+    def __getitem__(self, where: Mask) -> Failures:
+        return Failures(self.graded[where], self.calls[where], self.rows[where])
+
+
+class Effects:
+    """`plain` has its outputs for the schedule's inputs, and `whole` for all inputs."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        plan: Schedule,
+        outputs: Outputs,
+        plain: Graded,
+        whole: Summary,
+    ) -> None:
+        self.rule, self.plan, self.outputs, self.plain = rule, plan, outputs, plain
+        self._whole, self._families = whole, np.array([c.family for c in plan.conditions])
+        self.answered = np.ones(len(plan.conditions), bool)
+        self.answered[[incident.call for incident in outputs.of_kind(REFUSED, FAILED)]] = False
+
+        expected = rule.ftype.pack(plain.got).view(outputs.bits.dtype)
+        rows = np.flatnonzero((outputs.bits != expected.take(plan.input)) | (plan.upstream != 0))
+        rows = rows[self.answered[plan.call_at(rows)]]
+        rows = rows[(plan.upstream[rows] == 0) | self._scalable()[plan.input[rows]]]
+        self._rows, self._calls = rows, plan.call_at(rows)
+        firsts, self._twin = self._distinct(rows)
+        self._graded = self.graded_at(rows[firsts])
+        self._inputs = plan.input[rows[firsts]]
+        self._matters = self._changes_grade(rows[firsts])
+        self.failures = self._by_family(firsts)
+
+    def graded_at(self, rows: Rows) -> Graded:
+        """These outputs, each graded as if its dy were 1."""
+        inputs = self.plan.input[rows]
+        got = self.rule.ftype.unpack(self.outputs.bits[rows])
+        scaled = self.plan.upstream[rows] != 0
+        with np.errstate(all="ignore"):
+            got[scaled] /= _FACTORS[self.plan.upstream[rows[scaled]]]
+        graded = self.plain[inputs]
+        if (other := (got != graded.got) & ~(np.isnan(got) & np.isnan(graded.got))).any():
+            x, where = np.unique(inputs[other], return_inverse=True)
+            truth = self.rule.truth(self.plain.x[x])[where]
+            graded[other] = self.rule.grade(graded.x[other], got[other], truth)
+        return graded
+
+    def failing_rows(self, family: str, symptom: str) -> Rows:
+        """Every element of the family's calls that fails this way."""
+        own = self._matters & (self._graded.symptom == Symptom[symptom.upper()])
+        rows: Rows = self._rows[own[self._twin] & (self._families == family)[self._calls]]
+        return rows
+
+    @property
+    def notes(self) -> dict[str, int]:
+        plain = self.plain.got[self._inputs]
+        same = (self._graded.got == plain) | (np.isnan(self._graded.got) & np.isnan(plain))
+        unscaled = np.zeros(same.size, bool)
+        unscaled[self._twin[self.plan.upstream[self._rows] == 0]] = True
+        counts = {
+            "varies_with_the_call": np.unique(self._inputs[~same & ~self._matters & unscaled]).size,
+            "works_in_place": len(self.outputs.of_kind(IN_PLACE)),
+        }
+        return {note: count for note, count in counts.items() if count}
+
+    def _scalable(self) -> Mask:
+        """Inputs whose gradient stays far inside the type's range under every dy."""
+        ftype, size = self.rule.ftype, np.abs(self.plain.truth)
+        normal = (size >= 8 * ftype.smallest_normal) & (size <= ftype.largest / 1024)
+        scalable: Mask = (np.abs(self.plain.x) <= 128) & (normal | (size == 0))
+        return scalable
+
+    def _distinct(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Rows with one kind of call, input, dy and output: each set's first, and their sets."""
+        kinds = [(c.family, c.builds_on) for c in self.plan.conditions]
+        kind = np.array(list(map(list(dict.fromkeys(kinds)).index, kinds)))[self._calls]
+        _, bits = np.unique(self.outputs.bits[rows], return_inverse=True)
+        keys = ((bits * 256 + kind) * 256 + self.plan.upstream[rows]) * 256 + self.plan.input[rows]
+        _, firsts, twin = np.unique(keys, return_index=True, return_inverse=True)
+        return firsts, twin
+
+    def _changes_grade(self, rows: Rows) -> Mask:
+        graded, plain = self._graded, self.plain[self._inputs]
+        with np.errstate(all="ignore"):
+            near = np.abs(graded.got - plain.got) <= graded.allowance
+        # dy brings a rounding of its own, which may even pass a hard end.
+        last_bits = near & (~graded.firm | (self.plan.upstream[rows] != 0))
+        graver = (graded.severity > plain.severity) & ~last_bits
+        # Amid rounding noise, the plain output at this input may be accurate by luck alone.
+        severity, absolute = self._worst_nearby(graded.x[graver])
+        graver[graver] = (graded.severity[graver] > severity) | (
+            graded.absolute[graver] / _FAR_WORSE > absolute
+        )
+        changed: Mask = graver
+        return changed
+
+    def _worst_nearby(self, x: Floats) -> tuple[Floats, Floats]:
+        failing = self._whole.failing
+        near = np.abs(failing["bin"] - bin_of(x)[:, None]) <= 1
+        severity, absolute = np.minimum(failing["symptom"], 2), failing["by_absolute"]["absolute"]
+        return tuple(np.where(near, v, 0).max(axis=1, initial=0) for v in (severity, absolute))
+
+    def _by_family(self, firsts: Rows) -> dict[str, Failures]:
+        """An entry for each family that ran."""
+        families, calls = self._families, self._calls[firsts]
+        fatal = np.array([i.call for i in self.outputs.of_kind(FAILED)], np.intp)
+        altered = np.array([i.call for i in self.outputs.of_kind(ALTERED)][:1], np.intp)
+        bases = np.array([condition.builds_on for condition in self.plan.conditions])
+        faulty = families[np.append(calls[self._matters], fatal)]
+        self._matters &= ~np.isin(bases[calls], faulty)
+        fatal = fatal[~np.isin(bases[fatal], faulty)]
+        found = {}
+        for family in FAMILIES:
+            own = self._matters & (families[calls] == family)
+            whole = altered if family == "input" else fatal[families[fatal] == family][:1]
+            if family == "input" or whole.size or self.answered[families == family].any():
+                found[family] = Failures(
+                    Graded.join([self._graded[own], self._whole_calls(whole, family)]),
+                    np.append(calls[own], whole),
+                    np.append(self._rows[firsts][own], np.full(whole.size, -1)),
+                )
+        return found
+
+    def _whole_calls(self, calls: Rows, family: str) -> Graded:
+        """The first input stands for a call that is at fault as a whole."""
+        graded = self.plain[np.zeros(calls.size, int)]
+        graded.ulps[:] = graded.absolute[:] = np.inf
+        graded.notes[:] = 0
+        graded.symptom[:] = Symptom.INPUT_ALTERED
+        if family != "input":
+            graded.symptom[:], graded.got[:] = Symptom.CALL_FAILED, np.nan
+        return graded

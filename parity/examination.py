@@ -1,0 +1,217 @@
+"""Takes running backends through one cell: plain vectors, then conditions, then causes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import oracle
+from .backend import Array
+from .causes.evidence import thinned
+from .conditions import catalogue, outputs
+from .conditions.effects import Effects
+from .conditions.sparing import with_sparing
+from .diagnosis import diagnosed
+from .disputes import Disputes, under_conditions
+from .floats import Floats
+from .grading.grades import Graded
+from .grading.rule import Rule
+from .grading.summary import Summary
+from .judging import Judge
+from .layout import Layout
+from .results import Comparison, Finding, Mismatch, Result
+from .running.execute import Outcome
+from .running.runner import Runner
+from .session import CALL_LENGTH, begun, called, padded
+
+_GRADING_LENGTH = 1 << 17
+
+
+@dataclass(frozen=True)
+class Paper:
+    """What one cell is asked."""
+
+    rule: Rule
+    batches: Iterable[NDArray[Any]]
+    """The inputs, as arrays of the rule's type."""
+    golden: bool
+    witnesses: NDArray[Any]
+    """The bits of the inputs of which a baseline wants to know whether they ran."""
+    conditions: bool
+
+
+@dataclass
+class _Side:
+    """What has come back from one backend."""
+
+    runner: Runner
+    outcome: Outcome = field(default_factory=Outcome)
+    summary: Summary | None = None
+    sample: list[Graded] = field(default_factory=list)
+    """A few outputs of each bin and symptom, kept once some fail."""
+    probed: Graded | None = None
+    """Its plain outputs at the inputs that the conditions take."""
+    tried: tuple[catalogue.Schedule, outputs.Outputs] | None = None
+    effects: Effects | None = None
+
+    def add(self, graded: Graded) -> None:
+        summary = Summary.of(graded)
+        self.summary = self.summary.merge(summary) if self.summary else summary
+        if self.summary.failing.size:
+            kept = Graded.join([*self.sample, graded[thinned(graded.x, graded.symptom)]])
+            self.sample = [kept[thinned(kept.x, kept.symptom)] if self.sample else kept]
+
+
+class Examination:
+    def __init__(self, paper: Paper, runners: Sequence[Runner], judge: Judge) -> None:
+        self._paper, self._rule, self._judge = paper, paper.rule, judge
+        self._sides = [_Side(runner) for runner in runners]
+        self._witnessed = np.zeros(paper.witnesses.size, bool)
+        self._seen = np.zeros(1 << 16, bool)  # of a 16-bit type's values
+
+    def check(self) -> list[Result]:
+        results = self._results(None)
+        return [
+            replace(result, findings=tuple(self._diagnosed(side, result.findings)))
+            for side, result in zip(self._sides, results, strict=True)
+        ]
+
+    def compare(self) -> Comparison:
+        disputes = Disputes(self._rule)
+        results, mismatches = self._results(disputes), []
+        for index, side in enumerate(self._sides):
+            result, own = results[index], []
+            if all(other.graded for other in results):
+                own = disputes.mismatches(index, self._judge, result)
+                own += self._conditional_mismatches(index, result)
+            named = self._diagnosed(side, [*result.findings, *(m.finding for m in own)])
+            results[index] = replace(result, findings=tuple(named[: len(result.findings)]))
+            rest = named[len(result.findings) :]
+            mismatches += [replace(m, finding=f) for m, f in zip(own, rest, strict=True)]
+        mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
+        return Comparison((results[0], results[1]), tuple(mismatches), disputes.both_off)
+
+    def _results(self, disputes: Disputes | None) -> list[Result]:
+        for number, batch in enumerate(self._paper.batches):
+            if not (live := [side for side in self._sides if not side.outcome.status]):
+                break
+            self._take(batch, live, disputes, first=not number)
+        results = []
+        for side in self._sides:
+            result = self._result(side)
+            if side.tried and side.probed and side.summary and result.graded:
+                side.effects = Effects(self._rule, *side.tried, side.probed, side.summary)
+                result = self._judge.with_effects(result, side.effects)
+            results.append(result)
+        return results
+
+    def _take(
+        self, batch: NDArray[Any], live: list[_Side], disputes: Disputes | None, *, first: bool
+    ) -> None:
+        """The workers run while truths are computed, and try the conditions during grading."""
+        rule, ftype, bits = self._rule, self._rule.ftype, batch.view(self._rule.ftype.unsigned)
+        outcomes = begun([side.runner for side in live], rule, {"x": padded(batch)}, CALL_LENGTH)
+        prepared = _Inputs.of(rule, bits[:_GRADING_LENGTH].tobytes())
+        if ftype.bits <= 32:  # Arb is too slow to spend on a cell that may be unsupported.
+            prepared.truth  # noqa: B018
+        for side, outcome in zip(live, outcomes(), strict=True):
+            side.outcome = outcome
+        if self._witnessed.size:
+            self._witnessed |= np.isin(self._paper.witnesses, bits)
+        if ftype.bits == 16:
+            self._seen[bits] = True
+        got = [(s, s.outcome.output[: bits.size]) for s in live if s.outcome.output is not None]
+        if not got:
+            return
+
+        finish = None
+        if first:
+            probes = catalogue.probes(ftype.unpack(batch))
+            x = ftype.unpack(batch[probes])
+            finish = self._begin_conditions(x, [s for s, _ in got if s.runner.takes_conditions])
+            truth = rule.truth(x)
+            for side, output in got:
+                side.probed = rule.grade(x, ftype.unpack(output[probes]), truth)
+        for start in range(0, bits.size, _GRADING_LENGTH):
+            part = slice(start, start + _GRADING_LENGTH)
+            own = _Inputs.of(rule, bits[part].tobytes()) if start else prepared
+            grades = [rule.grade(own.x, ftype.unpack(output[part]), own.truth) for _, output in got]
+            for (side, _), graded in zip(got, grades, strict=True):
+                side.add(graded)
+            if disputes and len(grades) == 2:
+                disputes.add(*grades)
+        if finish:
+            finish()
+
+    def _begin_conditions(self, x: Floats, sides: list[_Side]) -> Callable[[], None] | None:
+        if not (sides and self._paper.conditions):
+            return None
+        rule, gradient = self._rule, self._rule.direction == "gradient"
+        plan = catalogue.schedule(x.size, gradient)
+        given = outputs.tensors(plan, x, rule.ftype, gradient)
+        layouts = [condition.layout for condition in plan.conditions]
+        outcomes = begun([side.runner for side in sides], rule, given, layouts)
+
+        def finish() -> None:
+            for side, outcome in zip(sides, outcomes(), strict=True):
+                side.tried = (
+                    plan,
+                    outputs.completed(plan, given, outcome, partial(self._call, side)),
+                )
+
+        return finish
+
+    def _call(self, side: _Side, given: Mapping[str, Array], layouts: Sequence[Layout]) -> Outcome:
+        return called([side.runner], self._rule, given, layouts)[0]
+
+    def _result(self, side: _Side) -> Result:
+        def was_run(x: float) -> bool:
+            return self._rule.ftype.to_bits(x) in self._paper.witnesses[self._witnessed]
+
+        runner, outcome = side.runner, side.outcome
+        summary = None if outcome.status else side.summary
+        result = Result(
+            runner.text,
+            runner.label,
+            self._rule.cell,
+            outcome.status,
+            outcome.reason,
+            outcome.provenance,
+            exhaustive=summary is not None and bool(self._seen.all()),
+        )
+        return self._judge.result(self._rule, result, summary, was_run)
+
+    def _conditional_mismatches(self, index: int, result: Result) -> list[Mismatch]:
+        own, other = self._sides[index], self._sides[1 - index]
+        if own.effects is None:
+            return []
+        theirs = other.effects or other.probed
+        assert theirs is not None
+        return under_conditions(index, self._judge, result, own.effects, theirs)
+
+    def _diagnosed(self, side: _Side, findings: Sequence[Finding]) -> list[Finding]:
+        if side.effects and findings:
+            findings = with_sparing(self._rule, findings, partial(self._call, side))
+        survey = not self._paper.golden
+        return diagnosed(self._rule, findings, side.sample, side.runner, survey=survey)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    rule: Rule
+    x: Floats
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def of(rule: Rule, bits: bytes) -> _Inputs:
+        """Tests ask for one cell many times over, a backend at a time."""
+        return _Inputs(rule, rule.ftype.unpack(np.frombuffer(bits, rule.ftype.unsigned)))
+
+    @cached_property
+    def truth(self) -> oracle.Truth:
+        return self.rule.truth(self.x)

@@ -1,0 +1,73 @@
+"""How a call's arrays lie in memory. Workers import this, so it needs nothing but numpy."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 64
+
+# For each size of element, a quiet NaN that no arithmetic makes.
+POISON = {2: 0x7FDA, 4: 0x7FDA5A5A, 8: 0x7FFA5A5A5A5A5A5A}
+
+
+def poisoned(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """An output buffer in which a place that the kernel skips cannot pass for a result."""
+    size = np.dtype(dtype).itemsize
+    buffer: NDArray[Any] = np.full(shape, POISON[size], f"u{size}").view(dtype)
+    return buffer
+
+
+def poisoned_like(array: NDArray[Any]) -> NDArray[Any]:
+    """The same, laid out as `array` is."""
+    if array.size > 1 << 12 and array.flags.c_contiguous:
+        return poisoned(array.shape, array.dtype)
+    return Layout.of(array).place(poisoned(array.size, array.dtype))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Strides and the offset from a 64-byte boundary are in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    threads: int = 1
+
+    @classmethod
+    def dense(cls, *shape: int, offset: int = 0, threads: int = 1) -> Layout:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(shape, strides, offset, threads)
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Layout:
+        offset = array.__array_interface__["data"][0] % ALIGNMENT // array.itemsize
+        return cls(array.shape, tuple(step // array.itemsize for step in array.strides), offset)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """The elements from the boundary to the array's end."""
+        last = sum((length - 1) * self.strides[axis] for axis, length in enumerate(self.shape))
+        return self.offset + (last + 1 if self.size else 0)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.strides == (1,) and not self.offset
+
+    def place(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A copy of `values`, which are in row-major order. Poison fills the gaps around it."""
+        width = values.itemsize
+        buffer = poisoned(self.extent + 2 * ALIGNMENT, values.dtype)
+        start = -buffer.__array_interface__["data"][0] % ALIGNMENT + self.offset * width
+        strides = [stride * width for stride in self.strides]
+        array: NDArray[Any] = np.ndarray(self.shape, values.dtype, buffer.data, start, strides)
+        array[...] = values.reshape(self.shape)
+        return array

@@ -1,0 +1,47 @@
+"""A reproducer as a short bug report in Markdown."""
+
+from __future__ import annotations
+
+import platform
+import re
+
+from parity.floats import TYPES
+from parity.results import Reproducer
+
+from . import script, text
+from .markdown import escaped
+
+_LONGEST_QUOTED = 4000
+
+
+def render(one: Reproducer) -> str:
+    result, finding, worst = one.result, one.finding, one.finding.worst
+    cell, ftype = result.cell, TYPES[result.cell.dtype]
+    ulp, absolute = text.error_texts(worst)
+    facts = {
+        "Input": f"x = {text.x_text(worst.x, cell)} (bits {ftype.to_bits(worst.x):#x})",
+        "Result": repr(worst.got),
+        "Truth": f"{worst.truth}, certified in ball arithmetic",
+        "Error": f"{worst.remark}" + f"; {ulp} ULP, {absolute} absolute" * (ulp != "-"),
+        "Extent": f"{text.plural(finding.count, 'input')} {text.region_text(finding.region, cell)}",
+        "Condition": "only " * bool(finding.when) + finding.condition,
+        "Cause": ": ".join(filter(None, (finding.cause, finding.explanation))),
+        "Usual cure": finding.cure,
+        "Versions": str(result.provenance),
+        "System": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
+    }
+    title = f"{result.label}: {cell} is {finding.grade} at x = {text.x_text(worst.x, cell)}"
+    parts = [
+        f"# {escaped(title)}",
+        "\n".join(f"- **{name}:** {escaped(words)}" for name, words in facts.items() if words),
+    ]
+    if one.script is None:
+        why = "no smaller call showed it again"
+        if not result.provenance.repeatable:
+            why = "the kernel cannot be run from another process"
+        return "\n\n".join([*parts, f"There is no script: {why}.\n"])
+    parts.append(f"`{one.name}.py` shows it, and fails until it is cured.")
+    if len(source := script.render(one)) <= _LONGEST_QUOTED:
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", source))])
+        parts.append(f"{fence}python\n{source}{fence}")
+    return "\n\n".join(parts) + "\n"
