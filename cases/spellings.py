@@ -8,7 +8,7 @@ _CDF = "0.5 * (1 + erf(0.7071067811865476 * x))"
 _PDF = "0.3989422804014327 * exp(-x * x / 2)"
 _SCALE, _ALPHA = "1.0507009873554805", "1.6732632423543772"
 _SIXTH = "0.16666666666666666"
-_FROM_X = "take the gradient from x, as "
+_FROM_X = "work from x, with "
 
 
 def _forward(activations: str, cure: str, *formulas: str) -> Spellings:
@@ -43,15 +43,16 @@ SPELLINGS = (
     _gradient("selu", _FROM_X + "scale * alpha * exp(x)",
               f"{_SCALE} if x > 0 else y + 1.7580993408473768",
               f"{_SCALE} * (1 if x > 0 else {_ALPHA} * exp(x))"),
-    _forward("softplus", "use max(x, 0) + log1p(exp(-abs(x)))",
+    _forward("softplus", "use max(x, 0) + log1p(exp(-abs(x))), on beta * x if beta is not 1",
+             "(max(beta * x, 0) + log(1 + exp(-abs(beta * x)))) / beta",
              "log(1 + exp(beta * x)) / beta", "log1p(exp(beta * x)) / beta",
              "(max(beta * x, 0) + log1p(exp(-abs(beta * x)))) / beta",
              "x + log1p(exp(-beta * x)) / beta"),
-    _gradient("softplus", "use sigmoid(x), or -expm1(-y) of an accurate y",
+    _gradient("softplus", "use sigmoid(beta * x), or -expm1(-beta * y) of an accurate y",
               "1 - exp(-beta * y)", "-expm1(-beta * y)", *_gates("beta * x")),
     _forward("softrelu", "use max(x, 0) + log1p(exp(-abs(x)))",
              "log(1 + exp(x))", "log1p(exp(x))", "max(x, 0) + log1p(exp(-abs(x)))",
-             "x + log1p(exp(-x))"),
+             "max(x, 0) + log(1 + exp(-abs(x)))", "x + log1p(exp(-x))"),
     _gradient("softrelu", "use sigmoid(x), or -expm1(-y) of an accurate y",
               "1 - exp(-y)", "-expm1(-y)", *_gates("x")),
     _forward("logsigmoid", "use min(x, 0) - log1p(exp(-abs(x)))",
@@ -63,7 +64,8 @@ SPELLINGS = (
              "(x + sqrt(x * x + b)) / 2"),
     _gradient("squareplus", "divide an accurate y by hypot(x, sqrt(b))",
               "(1 + x / sqrt(x * x + b)) / 2", "y * y / (y * y + b / 4)"),
-    _forward("exp", "", "exp(x)", "expm1(x) + 1"),
+    _forward("exp", "", "exp(x)", "expm1(x) + 1",
+             "2**rint(x / log(2)) * exp(x - 0.6931471805599453 * rint(x / log(2)))"),
     _gradient("exp", "", "exp(x)", "y"),
     _forward("sigmoid", "with s = exp(-abs(x)), use 1 / (1 + s) above 0 and s / (1 + s) below",
              *_gates("x")),

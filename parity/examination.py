@@ -195,10 +195,11 @@ class Examination:
         return under_conditions(index, self._judge, result, own.effects, theirs)
 
     def _diagnosed(self, side: _Side, findings: Sequence[Finding]) -> list[Finding]:
-        if side.effects and findings:
-            findings = with_sparing(self._rule, findings, partial(self._call, side))
         survey = not self._paper.golden
-        return diagnosed(self._rule, findings, side.sample, side.runner, survey=survey)
+        named = diagnosed(self._rule, findings, side.sample, side.runner, survey=survey)
+        if side.effects and named:
+            return with_sparing(self._rule, named, partial(self._call, side))
+        return named
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def explained(evidence: Evidence, findings: Sequence[Finding]) -> list[Finding]:
     waiting = {}
     for index, finding in enumerate(findings):
         if finding.symptom == Symptom.NAN_LOST.word:
-            done[index] = replace(finding, **plain.NAN_LOST)
+            done[index] = replace(finding, **plain.nan_lost(evidence, finding.worst.x))
         elif (gravest := _gravest(evidence, finding)).size:
             waiting[index] = gravest
     with np.errstate(all="ignore"):

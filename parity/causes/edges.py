@@ -38,7 +38,9 @@ def overflow(e: Evidence) -> Iterator[Claim]:
         covers = _mask(e, run) & e.failing
         for working in (*e.working_types, *reversed(TYPES.values())):
             if what := _leaves_range(e, working, float(edge[0]), float(got[0])):
-                words = f"{what} {working.name} from {e.place(edge)} on"
+                words = (
+                    f"{what} {working.name} at about {e.place(edge)}, where the outputs break down"
+                )
                 if working.bits < e.ftype.bits or (working.bits == 16 and working is not e.ftype):
                     advice = f"keep every intermediate in {e.ftype.name} or wider"
                     yield Claim("narrow_precision", words, advice, covers)
@@ -70,7 +72,7 @@ def clamp(e: Evidence) -> Iterator[Claim]:
                 covers = _mask(e, range(*sorted((end, flat[-1]))))
                 covers[[end, flat[-1]]] = True
                 advice = "drop the clamp, or move it to where the result no longer changes"
-                yield Claim("clamp", words, cure(e.rule, advice), covers)
+                yield Claim("clamp", words, advice, covers)
 
 
 def threshold(e: Evidence) -> Iterator[Claim]:
@@ -101,8 +103,13 @@ def threshold(e: Evidence) -> Iterator[Claim]:
                 if np.ptp(e.got[fading]) == 0:
                     branch = e.ftype.text(e.got[run[0]] + 0)
                 way = "up" if run.step > 0 else "down"
-                words = f"from {e.place(edge)} {way} it gives {branch}, which is off there"
-                words += f" by {off[0]:.2g}"
+                end = e.x[fading[-1]]
+                way += f" to about {end:.3g}" * bool(
+                    0 < fading[-1] < e.x.size - 1 and e.got[run[0]]
+                )
+                words = (
+                    f"from {e.place(edge)} {way} it gives {branch}, off at first by {off[0]:.2g}"
+                )
                 advice = "move the switch to where the two branches agree within the type"
                 yield Claim("threshold", words, advice, _mask(e, _with_stragglers(e, fading)))
 
@@ -156,10 +163,14 @@ def _clamp_words(
     way = "up" if edge[0] > 0 else "down"
     truth, inner = e.exact(edge), flat[-1]
     gap = max(0.0, min(truth) - got[0], got[0] - max(truth))  # the clamp may lie between the two
-    if gap <= max(2 * e.allowance[inner], min(e.error[flat].max(), abs(got[0])) / 100):
-        what = f"x times {level:.7g}" if gate else e.ftype.text(level)
-        if level or truth[0] == 0 or truth[1] == 0:
-            return f"from {e.place(edge)} {way} it stays at {what}, the value that it has there"
+    meets = gap <= max(2 * e.allowance[inner], min(e.error[flat].max(), abs(got[0])) / 100)
+    if meets and (level or not truth.all()):
+        short = np.array([float(f"{edge[0]:.{digits}g}") for digits in range(1, 8)])
+        values = e.exact(short) / (short if gate else 1)
+        fits = short[np.abs(values - level) <= e.ftype.ulp(level) * (0.5 + gate)]
+        bound = f", which is the truth at {fits[0]:.7g}" if fits.size else ""
+        what = "output / x" if gate else "output"
+        return f"from {e.place(edge)} {way} its {what} stays at {level:.8g}{bound}"
     scale = abs(float(e.rule.case.scale)) or 1.0
     for working in e.working_types:
         bottom = -math.log(working.smallest_normal)
@@ -190,6 +201,7 @@ def _fading(e: Evidence, run: range) -> range | None:
     level = np.ptp(e.got[run]) == 0 and e.got[after] == e.got[run[0]]
     relative = error / e.allowance[run]
     fades = len(run) >= 3 and error[-1] <= error[0] / 2 and relative[-1] <= min(relative[0] / 2, 4)
+    fades = fades and error[-1] * abs(e.t[run[0]]) <= error[0] * abs(e.t[run[-1]]) / 2
     return run if at_kink or fades or (level and len(run) >= 3) else None
 
 

@@ -54,4 +54,8 @@ def fitted(
             if cost(trial) <= 1.1 * least + 0.01 * x.size:
                 numbers = trial
                 break
+    if e.ftype.bits <= 32:  # The kernel's constant was itself rounded from what was typed.
+        numbers = np.where(
+            numbers == start, numbers, [float(FLOAT32.text(n)) for n in FLOAT32.round(numbers)]
+        )
     return [float(number) for number in numbers]

@@ -90,7 +90,7 @@ def _slips(formula: Formula, own: Sequence[float], *numbers: str) -> str:
         + " (rounded to float32)" * (number == f"{float(FLOAT32.round(true)):.12g}")
         for true, number in zip(own, numbers, strict=True)
     )
-    return f"it behaves like {formula} with {' and '.join(slips)}"
+    return f"it has {' and '.join(slips)} in {formula.text}"
 
 
 def _variants(e: Evidence, *, faint: bool) -> Iterator[Claim]:
@@ -99,8 +99,12 @@ def _variants(e: Evidence, *, faint: bool) -> Iterator[Claim]:
     own = e.rule.case.activation
     others = [own, *(other for other in registry.activations().values() if other is not own)]
     found = []
-    for activation, refit in itertools.product(others, (False, True)):
-        params = {key: float(value) for key, value in activation.case().values}
+    for activation, way in itertools.product(others, ("usual", "borrowed", "fitted")):
+        params, refit = {key: float(v) for key, v in activation.case().values}, way == "fitted"
+        if way == "borrowed":
+            if activation is own or len(params) != len(e.params) or not params:
+                continue
+            params = dict(zip(params, e.params.values(), strict=True))
         if refit:
             if not params or faint or not _is_systematic(e):
                 continue

@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..grading.grades import Symptom
+from ..running.execute import VECTOR
 from . import rounding
 from .evidence import Claim, Evidence, distance, same, share
 
-NAN_LOST: dict[str, Any] = {
+_POSITION = {
+    "cause": "position",
+    "explanation": "the same input gives another output at another place, or beside other inputs",
+    "cure": "check each vector lane, and the ends of each block",
+}
+_NAN_LOST = {
     "cause": "nan_lost",
     "explanation": "a NaN goes in and a number comes out, as from a comparison, fmax or fmin",
     "cure": "order each comparison so that NaN takes the branch that passes x on",
@@ -44,8 +50,13 @@ def position(e: Evidence) -> Iterator[Claim]:
         words = "the same call gives other outputs each time"
         yield Claim("unknown", words, "look for a race, or memory that is never set", covers)
     else:
-        words = "the same input gives another output at another place, or beside other inputs"
-        yield Claim("position", words, "check each vector lane, and the ends of each block", covers)
+        yield Claim(**_POSITION, covers=covers)
+
+
+def nan_lost(e: Evidence, x: float) -> dict[str, Any]:
+    """The fields of its finding. A NaN may only have landed on a faulty place."""
+    again = e.run(np.full(VECTOR, x))
+    return _POSITION if again is not None and np.isnan(again).any() else _NAN_LOST
 
 
 def out_of_range(e: Evidence) -> Iterator[Claim]:

@@ -50,6 +50,7 @@ def _spelled(e: Evidence) -> Iterator[tuple[float, Callable[[], Claim]]]:
                 if why:
                     covers = side & (e.error <= 4 * envelope + e.allowance) & np.isfinite(e.error)
                     part = round(share(alike[side & e.off & (e.got != 0) & in_range]), 1)
+                    part += share(np.isfinite(values) == np.isfinite(e.got)) / 100  # breaks ties
                     yield part, partial(_claim, e, formula, working, why, covers)
 
 
@@ -91,6 +92,7 @@ def on_a_grid(e: Evidence) -> Iterator[Claim]:
 
 def _claim(e: Evidence, formula: Formula, working: FloatType, why: str, covers: Mask) -> Claim:
     inside = "" if working is e.ftype or formula.uses_y else f" in {working.name}"
+    why = why.replace(str(formula), "the sum")
     words = f"it behaves like {formula}{inside}: {why}{_nothing_left(e, covers)}"
     cause = "gradient_from_output" if formula.uses_y else "cancellation"
     return Claim(cause, words, cure(e.rule, _CURE), covers)

@@ -47,6 +47,7 @@ _EXACT: dict[Any, Callable[..., Any]] = {
     "max": np.maximum,
     "min": np.minimum,
     "clip": np.clip,
+    "rint": np.rint,
     ast.USub: np.negative,
     ast.Gt: np.greater,
     ast.Lt: np.less,

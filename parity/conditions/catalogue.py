@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import Floats
+from ..floats import FLOAT64, Floats
 from ..layout import Layout
 
 # Each family of conditions, and the cause of what fails under it alone.
@@ -30,10 +30,11 @@ THREADS = 3  # They cut an array at odd places, and at the same ones on every ma
 # Ordinary inputs stand between the extreme ones, so that a few shifts give each place both.
 _SIZES = (1.5, 100, 0.3, 17.844, 2.9, 1e-8, 0.7, 3e38, 4.1, 1e-3, 0.1, 23.5, 6.7, 1e20, 1.1, 10.3)
 _PROBES = (*(sign * size for size in _SIZES for sign in (-1, 1)), -np.inf, np.inf, 0.0)
+_LONG = 131_101  # a prime, so that no number of threads divides it
 _EVERY_SHIFT = (1, 17)  # At these lengths each input takes each place.
 _SHIFTS = (0, 1, 14, 15)
 
-# Sizes are multiples of 256, so that a faulty tail is not mistaken for a faulty layout.
+# Most sizes are multiples of 256, so that a faulty tail is not mistaken for a faulty layout.
 _LAYOUTS = (
     ("rank", "at rank 0", Layout.dense()),
     ("rank", "at rank 2", Layout.dense(256, 3)),
@@ -45,7 +46,7 @@ _LAYOUTS = (
     ("transposed", "with channels last", Layout((2, 3, 16, 8), (384, 1, 24, 3))),
     ("misaligned", "when misaligned by 1 element", Layout.dense(256, offset=1)),
     ("misaligned", "when misaligned by 3 elements", Layout.dense(256, offset=3)),
-    ("threads", f"at length 131,072 on {THREADS} threads", Layout.dense(1 << 17, threads=THREADS)),
+    ("threads", f"at length {_LONG:,} on {THREADS} threads", Layout.dense(_LONG, threads=THREADS)),
 )
 _WITH_UPSTREAM = (
     ("", Layout.dense(256), ""),
@@ -131,7 +132,7 @@ def other_layouts(count: int) -> Schedule:
 
 
 def probes(x: Floats) -> NDArray[np.intp]:
-    """Where the inputs nearest to the probes stand in x, and its first NaN."""
+    """Where the inputs nearest to the probes stand in x, and a NaN: the usual one if x has it."""
     order = np.argsort(x, kind="stable")
     numbers = order[: np.count_nonzero(~np.isnan(x))]
     nearest = order[:0]
@@ -142,4 +143,6 @@ def probes(x: Floats) -> NDArray[np.intp]:
         with np.errstate(invalid="ignore"):
             closer = np.abs(sorted_[below] - wanted) < np.abs(sorted_[above] - wanted)
         nearest = numbers[np.where(closer, below, above)]
-    return np.array(list(dict.fromkeys([*nearest, *order[numbers.size :][:1]])), np.intp)
+    nans = order[numbers.size :]
+    usual = nans[x[nans].view(np.uint64) == FLOAT64.nan_bits]
+    return np.array(list(dict.fromkeys([*nearest, *[*usual[:1], *nans[:1]][:1]])), np.intp)

@@ -12,6 +12,7 @@ from ..grading.grades import Graded, Symptom
 from ..grading.rule import Rule
 from ..grading.summary import Summary, bin_of
 from ..running.calls import ALTERED, FAILED, IN_PLACE, REFUSED
+from ..running.execute import VECTOR
 from .catalogue import FAMILIES, UPSTREAM, Schedule
 from .outputs import Outputs
 
@@ -23,7 +24,7 @@ _FAR_WORSE = 4
 
 @dataclass(frozen=True)
 class Failures:
-    """What fails under one family alone: each distinct output once, with its first place."""
+    """What fails under one family alone: the worst output for each input and symptom."""
 
     graded: Graded
     """A gradient is divided by its dy."""
@@ -74,6 +75,8 @@ class Effects:
             x, where = np.unique(inputs[other], return_inverse=True)
             truth = self.rule.truth(self.plain.x[x])[where]
             graded[other] = self.rule.grade(graded.x[other], got[other], truth)
+        # With dy divided out, a lost sign would look like a hard end passed.
+        graded.symptom[scaled & (graded.symptom == Symptom.OUT_OF_RANGE)] = Symptom.FAR_OFF
         return graded
 
     def failing_rows(self, family: str, symptom: str) -> Rows:
@@ -139,10 +142,21 @@ class Effects:
         bases = np.array([condition.builds_on for condition in self.plan.conditions])
         faulty = families[np.append(calls[self._matters], fatal)]
         self._matters &= ~np.isin(bases[calls], faulty)
+        sizes = np.diff(self.plan.starts)[calls]
+        own_length = self._matters & (families[calls] == "length")
+        if own_length.any():  # Other calls end as these do.
+            left = self.plan.starts[self._calls + 1] - self._rows
+            whole_vector = np.diff(self.plan.starts)[self._calls] == VECTOR
+            at_any_end = (own_length[self._twin] & whole_vector & (left == 1)).any()
+            left = left[firsts]
+            self._matters &= own_length | (left > np.maximum(sizes % VECTOR, at_any_end))
         fatal = fatal[~np.isin(bases[fatal], faulty)]
         found = {}
         for family in FAMILIES:
-            own = self._matters & (families[calls] == family)
+            own = np.flatnonzero(self._matters & (families[calls] == family))
+            own = own[np.argsort(-self._graded.absolute[own], kind="stable")]
+            keys = self._inputs[own].astype(int) * 16 + self._graded.symptom[own]
+            own = np.sort(own[np.unique(keys, return_index=True)[1]])
             whole = altered if family == "input" else fatal[families[fatal] == family][:1]
             if family == "input" or whole.size or self.answered[families == family].any():
                 found[family] = Failures(

@@ -36,6 +36,7 @@ def described(effects: Effects, family: str, finding: Finding) -> Finding:
     condition, index = plan.conditions[call], max(0, row - int(plan.starts[call]))
     inputs = np.roll(effects.plain.x, -condition.shift)[: max(1, condition.layout.size)]
     dy = np.roll(UPSTREAM, -condition.shift) if condition.family == "upstream" else np.ones(1)
+    cure = _CURES[family] if finding.symptom != Symptom.CALL_FAILED.word else ""
     if row < 0:
         seen = effects.outputs.of_kind(ALTERED if family == "input" else FAILED)
         seen = [i for i in seen if family in ("input", plan.conditions[i.call].family)]
@@ -50,15 +51,18 @@ def described(effects: Effects, family: str, finding: Finding) -> Finding:
         where = condition.words + f", index {index}" * (condition.layout.size > 1)
         where += f"; also {_listed(effects, others)}" if others else ""
         explanation = _pattern(effects, family, rows)
+        few = np.unique(failures.graded.x).size < effects.plain.x.size / 4
+        if few and FAMILIES[family] == "layout":  # Misplaced elements would spoil most inputs.
+            cure = "mend the other kernel, which such a call reaches"
         if family == "upstream":
-            where += f"; here dy = {dy[index % dy.size]:g}"
+            where = condition.words.replace("other than 1", f"= {dy[index % dy.size]:g}")
             worst = as_returned(effects, row, worst)
     return replace(
         finding,
         worst=worst,
         cause=FAMILIES[family],
         explanation=explanation,
-        cure="" if finding.symptom == Symptom.CALL_FAILED.word else _CURES[family],
+        cure=cure,
         when=family,
         condition=where,
         index=None if row < 0 else index,
@@ -112,7 +116,7 @@ def _pattern(effects: Effects, family: str, rows: Rows) -> str:
             "it ignores dy" if (got == plain).all() else "its result is not dy times the gradient"
         )
     index, length = rows - plan.starts[calls], np.diff(plan.starts)[calls]
-    where = "when it is called this way"
+    where = "in this call"
     if family == "length" and length.max() == 1:
         where = "alone"
     elif family in ("length", "threads") and (index == length - 1).all():

@@ -44,7 +44,13 @@ def test_an_observed_output_gets_its_grade_and_its_input_is_golden(row):
         return np.full_like(x, float(got))
 
     found = parity.check(
-        replay, name, grad=replay, dtype=dtype, direction=direction, inputs=[float(x)]
+        replay,
+        name,
+        grad=replay,
+        dtype=dtype,
+        direction=direction,
+        inputs=[float(x)],
+        conditions=False,
     )
     assert found.results[0].status == grade
     assert float(found.results[0].worst.truth) == pytest.approx(float(truth), 1e-8, 0, nan_ok=True)

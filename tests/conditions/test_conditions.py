@@ -45,6 +45,11 @@ def seam(x, y):
         y[x.size // 3] = 0.25
 
 
+def remainder_dropped(x, y):
+    if x.size > 32768:
+        y[x.size // 4 * 4 :] = 0.25
+
+
 def ignores_strides(x):
     dense = np.lib.stride_tricks.as_strided(x, (x.size,), (x.itemsize,))
     return tanh(dense).reshape(x.shape) if x.flags.forc or x.ndim == 1 else tanh(x)
@@ -74,7 +79,8 @@ FAULTS = {
     "tail skipped": (flat(tail_skipped), "length", "position", "whole vectors of 8"),
     "tail overflows": (flat(tail_overflows), "length", "position", "remainder"),
     "length 1": (flat(one_element), "length", "position", "fails alone"),
-    "seam between threads": (flat(seam), "threads", "position", "index 43690"),
+    "seam between threads": (flat(seam), "threads", "position", "index 43700"),
+    "remainder of the threads": (flat(remainder_dropped), "threads", "position", "last element"),
     "strides ignored": (ignores_strides, "strided transposed", "layout", "stride of 2"),
     "memory order": (lambda x: tanh(x.ravel("K")).reshape(x.shape), "transposed", "layout", "when"),
     "rank 3": (lambda x: tanh(x) / x.dtype.type(1 + (x.ndim == 3)), "rank", "layout", "at rank 3"),
@@ -115,8 +121,18 @@ def test_a_gradient_must_scale_with_dy(gradient, words):
     assert {finding.when for finding in found.findings} == {"upstream"}
     worst = found.findings[0]
     assert words in worst.explanation
-    dy = float(worst.condition.rpartition("dy = ")[2])
+    dy = float(worst.condition.rpartition("dy = ")[2].split()[0])
     assert float(worst.worst.truth) == pytest.approx(dy / math.cosh(worst.worst.x) ** 2)
+
+
+def test_a_faulty_last_element_is_not_blamed_on_layouts_or_dy():
+    def gradient(x, y, dy):
+        dx = (slope(x) * dy).ravel()
+        dx[-1:] = 0.125
+        return dx.reshape(x.shape)
+
+    found = check(tanh, grad=gradient, direction="gradient")
+    assert {finding.cause for finding in found.findings} == {"position"}
 
 
 def test_a_difference_in_the_last_bit_is_a_note():

@@ -31,7 +31,7 @@ def test_the_repeat_line_repeats_the_finding(cli, kernel_file):
     kernel_file(
         """
         def f(x): return np.where(x > 0, x, 0.5 * np.expm1(x))
-        def g(x, y, dy): return np.where(x > 0, 1, y + 0.5)
+        def g(x, y, dy): return dy * np.where(x > 0, 1, y + 0.5)
         """,
         name="it's $mine.py",
     )

@@ -70,7 +70,12 @@ SOUND = {
     "scipy in the type itself": ("logsigmoid", ["float32"], special.log_expit, None),
     "exp of minus softplus": ("sigmoid", NARROW, wide(lambda x: np.exp(-softplus(-x))), None),
     "a Python loop over libm": ("tanh", ALL, wide(np.vectorize(math.tanh)), None),
-    "range reduction and a polynomial": ("exp", NARROW, wide(exp_by_reduction), lambda x, y, dy: y),
+    "range reduction and a polynomial": (
+        "exp",
+        NARROW,
+        wide(exp_by_reduction),
+        lambda x, y, dy: y * dy,
+    ),
     "NaN at the closed gate": ("gelu", NARROW, wide(gelu), None),
     "flushes subnormals": (
         "elu",
@@ -82,7 +87,7 @@ SOUND = {
         "relu",
         C_TYPES,
         flushing(lambda x: np.maximum(x, 0)),
-        flushing(lambda x: x > 0),
+        lambda x, y, dy: flushing(lambda x: x > 0)(x) * dy,
     ),
     "half at the kink": (
         "relu",
