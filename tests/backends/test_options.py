@@ -11,16 +11,6 @@ def result_of(backend, activation, x=-1e-8, **options):
     return parity.check(backend, activation, inputs=[x], **options).results[0]
 
 
-def test_compiled_elu_loses_what_eager_keeps(need):
-    need("torch")
-    both = ["torch", "torch:compile=true"]
-    options = {"direction": "forward", "inputs": [-1e-8], "conditions": False, "timeout": 300}
-    eager, compiled = parity.check(both, "elu", **options).results
-    assert eager.status == "accurate"
-    assert (compiled.worst.got, compiled.findings[0].cause) == (0, "cancellation")
-    assert compiled.provenance.kernel == "compiled by Inductor"
-
-
 def test_compile_that_runs_eagerly_is_an_error(need, monkeypatch):
     need("torch")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")

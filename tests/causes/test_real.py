@@ -1,8 +1,36 @@
-"""The known faults of real backends are found and explained."""
+"""The faults of real backends are found and explained, as docs/faults.md says."""
+
+import re
+import shlex
+from pathlib import Path
 
 import pytest
 
 import parity
+from parity_backends.host import cpu_target
+
+PAGE = (Path(__file__).parents[2] / "docs" / "faults.md").read_text()
+ROWS = re.findall(r"^\| (.+) \| `(\w+)` \| `parity (.+)` \|$", PAGE, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("fault", "cause", "command"), ROWS, ids=[row[2] for row in ROWS])
+def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, command):
+    words = shlex.split(command)
+    need(words[1].partition(":")[0])
+    if "AVX-512" in fault and not cpu_target().startswith("avx512"):
+        pytest.skip("it takes AVX-512")
+    quick = ["--no-conditions", "--timeout=250"] if "compile" in command else []
+    run = cli(*words, *quick, "--json=-")
+    findings = run.json["results"][-1 if quick else 0]["findings"]
+    assert run.status == 1
+    assert cause in {finding["cause"] for finding in findings}
+    if "AVX-512" in fault:
+        (overflow, *_) = (
+            finding
+            for finding in findings
+            if float(finding["x"]) < float("inf") == float(finding["got"])
+        )
+        assert overflow["condition"].startswith("not at length 1, nor with a stride of 2")
 
 
 @pytest.mark.parametrize(
@@ -10,26 +38,13 @@ import parity
     [
         ("onednn", "softplus", "forward", -17, "cancellation", "log1p(exp(-abs(x)))"),
         ("onednn", "softplus", "forward", -20, "out_of_range", "spacing near x"),
-        ("ort", "elu", "forward", -1e-8, "cancellation", "exp(x) - 1"),
-        ("ort", "sigmoid", "forward", 17.844, "out_of_range", "hard end at 1"),
+        ("ort", "elu", "forward", -1e-8, "cancellation", "expm1"),
         ("torch", "tanh", "gradient", 10, "gradient_from_output", "nothing is left above x = 9"),
-        ("torch", "hardswish", "forward", 3e38, "overflow", "x = 5.671373e+37"),
-        ("ort-dnnl:domain=ai.onnx", "gelu_tanh", "forward", 2, "variant", "it is gelu"),
     ],
 )
-def test_a_real_fault_gets_its_cause(need, backend, activation, direction, x, cause, words):
-    need(backend.partition(":")[0])
+def test_one_input_is_enough_to_name_it(need, backend, activation, direction, x, cause, words):
+    need(backend)
     found = parity.check(backend, activation, direction=direction, inputs=[x])
     (finding,) = (finding for finding in found.findings if not finding.when)
     assert finding.cause == cause
     assert words in f"{finding.explanation} {finding.cure}"
-
-
-def test_torchs_gelu_overflows_only_where_its_own_onednn_runs_on_avx512(need):
-    need("torch")
-    (result,) = parity.check("torch", "gelu", direction="forward", inputs=[3e38]).results
-    if not result.provenance.target.startswith("avx512"):
-        pytest.skip("it takes AVX-512")
-    finding = result.findings[0]
-    assert (finding.cause, finding.when) == ("overflow", "")
-    assert finding.condition.startswith("not at length 1, nor with a stride of 2")

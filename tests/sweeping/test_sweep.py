@@ -119,7 +119,7 @@ def test_onnxruntimes_sigmoid_passes_one_at_a_few_floats(need):
     graph = Graph("float32")
     graph("Sigmoid", "x")
     x = np.arange(*(FLOAT32.to_bits(end) for end in (15, 19)), dtype=np.uint32).view(np.float32)
-    above = x[onnxruntime.InferenceSession(graph.model(17)).run(None, {"x": x})[0] > 1]
+    above = x[onnxruntime.InferenceSession(graph.model(17, 1)).run(None, {"x": x})[0] > 1]
     findings = parity.sweep("ort", "sigmoid", range="15:19").findings
     ours = [finding for finding in findings if finding.symptom == "out_of_range"]
     assert sum(finding.count for finding in ours) == above.size
