@@ -40,10 +40,15 @@ KERNELS: dict[str, Callable[..., tuple[str, float, float]]] = {
     "gelu_tanh": lambda: ("gelu_tanh", 0, 0),
     "quick_gelu": lambda alpha: ("swish", alpha, 0),
 }
+_SETTINGS = ("MAX_CPU_ISA", "CPU_ISA_HINTS", "DEFAULT_FPMATH_MODE")
 
 
 class OneDnn(Backend):
     summary = "oneDNN through its C API"
+    variables = (
+        *(f"{prefix}_{name}" for prefix in ("ONEDNN", "DNNL") for name in _SETTINGS),
+        "OMP_NUM_THREADS",
+    )
     options = {  # noqa: RUF012
         **dnnl.OPTIONS,
         "inplace": "true to write y over x, and dx over dy",

@@ -12,53 +12,91 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-from parity.backend import Call, Provenance, Script
+from parity.backend import Call, Launch, Provenance, Script
 from parity.errors import UsageError, unknown
 from parity.layout import Layout
 from parity.running.function import Function, FunctionBackend
 
-from .host import cpu_target
+from .arrays import JaxArrays, TorchArrays
+from .host import cpu_target, launch_python
 
-_FORM = re.compile(r"(?P<file>.+\.py)(?::(?P<rest>[^/]*))?", re.DOTALL)
-_FUNCTIONS = re.compile(r"\s*(?P<function>\w+)\s*(?:,\s*grad\s*=\s*(?P<grad>\w+)\s*)?")
+_FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
+_FUNCTION = re.compile(r"\s*(\w+)\s*(?:,(.*))?", re.DOTALL)
+_OPTIONS = ("grad", "arrays", "device", "python")
+_FRAMEWORKS = {"torch": TorchArrays, "jax": JaxArrays}
 
 
 class PythonFile(FunctionBackend):
-    summary = "your own function of a numpy array; add ,grad=g for a gradient g(x, y, dy)"
+    summary = "your own function of an array; add ,grad=g for a gradient g(x, y, dy)"
 
     @classmethod
     def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:
         form = _FORM.fullmatch(text)
         if form is None:
             return None
-        names = _FUNCTIONS.fullmatch(form["rest"] or "")
-        if names is None:
+        name = _FUNCTION.fullmatch(form["rest"] or "")
+        if name is None or (name[2] is not None and "=" not in name[2]):
             raise UsageError(f"write {text!r} as file.py:function or file.py:function,grad=g")
+        from parity.registry import split_options
+
+        options = split_options(name[2] or "", text)
+        for key in options.keys() - set(_OPTIONS):
+            raise unknown("option of a file", key, _OPTIONS)
         path = folder / Path(form["file"]).expanduser()
         if not path.is_file():
             raise UsageError(f"there is no file {path}")
-        options = {key: name for key, name in names.groupdict().items() if name}
-        return f"{path.name}:{names['function']}", {"file": str(path.absolute()), **options}
+        if "/" in options.get("python", ""):
+            options["python"] = str(folder.absolute() / Path(options["python"]).expanduser())
+        return f"{path.name}:{name[1]}", {
+            "file": str(path.absolute()),
+            "function": name[1],
+            **options,
+        }
+
+    @classmethod
+    def launch(cls, options: Mapping[str, str]) -> Launch:
+        return Launch(launch_python(options).command)
 
     @classmethod
     def script(
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script:
-        file, function = options["file"], f"kernels[{options['function']!r}]"
-        setup = f"import runpy, sys\n\nsys.path.insert(0, {str(Path(file).parent)!r})\n"
-        setup += f"kernels = runpy.run_path({file!r})\n"
-        if call.direction == "forward":
-            return Script(f"{setup}run = {function}")
-        gradient = f"kernels[{options['grad']!r}]"
+        file, kind = options["file"], ran.library.rpartition(" ")[2].lower()
+        lines = ["import runpy, sys", *[f"import {kind}"] * (kind != "numpy"), ""]
+        lines.append(f"sys.path.insert(0, {str(Path(file).parent)!r})")
+        lines.append(f"kernels = runpy.run_path({file!r})")
+        f = f"kernels[{options['function']!r}]"
+        if kind == "torch" and "device" in options:
+            lines.append(f"torch.set_default_device({options['device']!r})")
+        if kind == "jax":
+            platform = options.get("device", "cpu").partition(":")[0]
+            lines.append(f'jax.config.update("jax_enable_x64", {call.dtype == "float64"})')
+            lines.append(f"device = jax.devices({platform!r})[0]")
+        forward = call.direction == "forward"
+        lines += ["", "", "def run(x):" if forward else "def run(x, dy):"]
+        if kind == "jax":
+            given = "x" if forward else "(x, dy)"
+            lines.append(f"    {given} = jax.device_put({given}, device)")
+        if forward:
+            result = f"{f}(x)"
+        elif "grad" in options:
+            copy = {"numpy": "x.copy('K')", "torch": "x.clone()", "jax": "x"}[kind]
+            result = f"kernels[{options['grad']!r}](x, {f}({copy}), dy)"
+        elif kind == "torch":
+            result = f"torch.autograd.grad({f}(x.requires_grad_().clone()), x, dy)[0]"
+        else:
+            result = f"jax.vjp({f}, x)[1](dy)[0]"
         return Script(
-            f"{setup}\n\ndef run(x, dy):\n    return {gradient}(x, {function}(x.copy('K')), dy)"
+            "\n".join([*lines, f"    return {result}"]), "torch" if kind == "torch" else "numpy"
         )
 
     def __init__(self, options: Mapping[str, str]) -> None:
         path = Path(options["file"])
         module = _import(path)
         gradient = _function(module, options["grad"], path) if "grad" in options else None
-        super().__init__(_function(module, options["function"], path), gradient)
+        super().__init__(
+            _function(module, options["function"], path), gradient, _FRAMEWORKS, options
+        )
         self.provenance = replace(self.provenance, target=cpu_target(), source=_digest(path))
 
 

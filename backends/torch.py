@@ -7,9 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, cast
-
-import numpy as np
+from typing import Any, ClassVar, cast
 
 from parity.backend import (
     Absent,
@@ -27,6 +25,7 @@ from parity.errors import UsageError
 from parity.layout import Layout
 
 from . import dnnl
+from .arrays import from_tensor, to_tensor
 from .host import PYTHON_OPTION, choice, cpu_target, is_set, launch_python, plain_target, target_of
 from .torch_kernels import WRITTEN_OUT, expression
 
@@ -52,6 +51,14 @@ _REFUSAL = re.compile(
 
 class Torch(Backend):
     summary = "PyTorch on the CPU"
+    variables: ClassVar[tuple[str, ...]] = (
+        "ATEN_CPU_CAPABILITY",
+        "MKL_CBWR",
+        "MKL_ENABLE_INSTRUCTIONS",
+        "MKL_VML_MODE",
+        "TORCHDYNAMO_DISABLE",
+        "TORCH_COMPILE_DISABLE",
+    )
     options = {**_OPTIONS, "isa": "the widest instruction set: default, avx2 or avx512"}  # noqa: RUF012
 
     @classmethod
@@ -107,13 +114,7 @@ class Torch(Backend):
         torch, function = self._torch, self._function(expression(call, self._inplace))
 
         def to_device(array: Array) -> Any:
-            # Through integers: the bits arrive as they are, and numpy has no bfloat16.
-            bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-            if self._device.type != "cpu":  # `to` would close the gaps and align the start
-                layout = Layout.of(array)
-                memory = torch.empty(layout.extent, dtype=bits.dtype, device=self._device)
-                bits = memory.as_strided(layout.shape, layout.strides, layout.offset).copy_(bits)
-            return bits.view(getattr(torch, call.dtype))
+            return to_tensor(torch, array, call.dtype, self._device)
 
         def run(x: Array, dy: Array | None = None) -> Array:
             tensor = to_device(x).requires_grad_(dy is not None)
@@ -123,9 +124,7 @@ class Torch(Backend):
             elif self._inplace and result.data_ptr() != tensor.data_ptr():
                 raise Failed("inplace=true did not take effect: the result is another tensor")
             self._finish()
-            if result.dtype == torch.bfloat16:
-                return np.asarray(result.detach().cpu().view(torch.int16).numpy()).view(np.uint16)
-            return np.asarray(result.detach().cpu().numpy())
+            return from_tensor(torch, result)
 
         sample = call.zeros()
         arguments = (sample, sample) if call.direction == "gradient" else (sample,)
@@ -189,6 +188,7 @@ class Torch(Backend):
 
 class TorchCuda(Torch):
     summary = "PyTorch on an NVIDIA GPU"
+    variables = ("CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
     options = {**_OPTIONS, "device": "the GPU's index (default 0)"}  # noqa: RUF012
 
     @classmethod
@@ -200,12 +200,22 @@ class TorchCuda(Torch):
         super().__init__(options)
         torch, index = self._torch, _device_index(options)
         if torch.version.cuda is None:
-            raise Absent(f"torch {torch.__version__} was built without CUDA")
+            raise Absent(
+                f"torch {torch.__version__} was built without CUDA: with an NVIDIA GPU, "
+                "run `pip install --force-reinstall torch`"
+            )
         with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning
             warnings.simplefilter("always")
             available = torch.cuda.is_available()
         if not available:
-            raise Absent("; ".join(["torch sees no CUDA GPU", *(str(w.message) for w in caught)]))
+            raise Absent(
+                "; ".join(
+                    [
+                        "torch sees no CUDA GPU: see what `nvidia-smi` says",
+                        *(str(w.message) for w in caught),
+                    ]
+                )
+            )
         if index >= torch.cuda.device_count():
             raise Absent(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}")
         self._device = torch.device("cuda", index)

@@ -9,11 +9,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_accurate, check, compare, sweep
+    from .api import assert_accurate, check, compare, record, sweep
     from .errors import UsageError
     from .results import Results
 
-__all__ = ["Results", "UsageError", "assert_accurate", "check", "compare", "sweep"]
+__all__ = ["Results", "UsageError", "assert_accurate", "check", "compare", "record", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,10 @@ from . import registry
 from .errors import UsageError
 from .floats import read_number
 from .plan import Options, PathLike, Plan
-from .results import Results
+from .results import Cell, Results
 from .running.execute import VECTOR
 from .running.function import Function
-from .running.spec import BackendLike, backends
+from .running.spec import BackendLike, backends, read_spec
 
 Activations = str | Sequence[str] | None
 
@@ -46,7 +46,7 @@ def compare(
     """Find where two backends differ, and which is to blame. A pair (f, g) gives f a gradient."""
     plan = Plan([first, second], activation, **options)
     with plan.session() as session:
-        comparisons = [plan.examination(session, rule).compare() for rule in plan.rules]
+        comparisons = [plan.comparison(session, rule) for rule in plan.rules]
     results = [side for comparison in comparisons for side in comparison.sides]
     return plan.conclude("compare", results=results, comparisons=comparisons)
 
@@ -77,8 +77,33 @@ def sweep(
     if jobs and scheduler:
         raise UsageError("jobs is for this machine; with a scheduler, its workers' threads decide")
     limits = None if range is None else spans.read_limits(range)
-    plan = Plan(_with_gradient(backend, grad), activation, **options)
+    specs = list(map(read_spec, _with_gradient(backend, grad)))
+    for spec in (spec for spec in specs if spec.store):
+        raise UsageError(f"{spec.text} holds only some outputs, so it cannot be swept: use check")
+    plan = Plan(specs, activation, **options)
     return sweep.sweep(plan, limits, Path(resume) if resume else None, scheduler, jobs, progress)
+
+
+def record(
+    backend: BackendLike,
+    path: PathLike,
+    activation: Activations = None,
+    *,
+    grad: Function | None = None,
+    **options: Unpack[Options],
+) -> dict[Cell, str]:
+    """Save a backend's outputs to a file, which can then stand wherever a backend does.
+
+    Returns each cell's status: `recorded`, `unsupported` or `error`.
+    """
+    from .stored.record import record
+
+    for name in options.keys() - {"dtype", "direction", "inputs", "timeout", "arrays", "device"}:
+        raise UsageError(f"a recording is not graded, so record takes no {name}")
+    plan = Plan(_with_gradient(backend, grad), activation, **options)
+    if len(plan.specs) != 1:
+        raise UsageError("a recording holds one backend")
+    return {cell: o.status or "recorded" for cell, o in record(plan, Path(path)).items()}
 
 
 def assert_accurate(

@@ -39,6 +39,8 @@ class Call:
     direction: str
     prepared: Any = None
     """Whatever `Backend.prepare` returned for this call."""
+    name: str = field(default="", repr=False)
+    """The activation with its parameters, as results spell it."""
 
     def zeros(self) -> Array:
         """A full vector to try the kernel on."""
@@ -73,6 +75,8 @@ class Provenance:
     """It ran in the caller's process, so no command line can repeat it."""
     source: str = ""
     """A digest of a user's own code, which has no version."""
+    stored: bool = False
+    """Its outputs were read from a file."""
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Provenance:
@@ -82,7 +86,7 @@ class Provenance:
     @property
     def repeatable(self) -> bool:
         """Whether another process can run the kernel on an input of its choice."""
-        return not self.in_process
+        return not (self.in_process or self.stored)
 
     @property
     def in_brief(self) -> str:
@@ -133,6 +137,8 @@ class Backend:
     summary: ClassVar[str] = ""
     options: ClassVar[Mapping[str, str]] = {}
     """Each option's name and meaning."""
+    variables: ClassVar[tuple[str, ...]] = ()
+    """The environment variables that change its numerics, for `parity doctor`."""
     reference: ClassVar[bool] = False
     """Whether `parity eval` uses it when no backend is named."""
     catalogued: ClassVar[bool] = True

@@ -133,7 +133,7 @@ class Examination:
         if first:
             probes = catalogue.probes(ftype.unpack(batch))
             x = ftype.unpack(batch[probes])
-            finish = self._begin_conditions(x, [s for s, _ in got if s.runner.takes_conditions])
+            finish = self._begin_conditions(x, [s for s, _ in got if s.runner.is_live])
             truth = rule.truth(x)
             for side, output in got:
                 side.probed = rule.grade(x, ftype.unpack(output[probes]), truth)
@@ -196,7 +196,8 @@ class Examination:
 
     def _diagnosed(self, side: _Side, findings: Sequence[Finding]) -> list[Finding]:
         survey = not self._paper.golden
-        named = diagnosed(self._rule, findings, side.sample, side.runner, survey=survey)
+        runner = side.runner if side.runner.is_live else None
+        named = diagnosed(self._rule, findings, side.sample, runner, survey=survey)
         if side.effects and named:
             return with_sparing(self._rule, named, partial(self._call, side))
         return named

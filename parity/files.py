@@ -7,8 +7,9 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 from .errors import UsageError
 
@@ -51,34 +52,57 @@ def require_folder(path: Path) -> None:
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:
-    """Write every file aside, and only then put them in place, each in one step.
-
-    A link is followed; a device or pipe is written to.
-    """
-    drafts: dict[Path, Path] = {}
-    path = Path()
-    try:
+    """Write every file aside, and only then put them in place, each in one step."""
+    with _drafts() as drafts:
         for path, text in texts.items():
-            if path.exists() and not path.is_file():
-                path.write_text(text, "utf-8")
-            else:
-                target = path.resolve()
-                drafts[target] = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
-                _write_draft(drafts[target], target, text)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+            with _draft_of(path, drafts) as file:
+                file.write(text.encode("utf-8", "backslashreplace"))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes `path`'s place if the block ends well."""
+    with _drafts() as drafts, _draft_of(path, drafts) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _drafts() -> Iterator[dict[Path, Path]]:
+    drafts: dict[Path, Path] = {}
+    try:
+        yield drafts
+        for target, draft in drafts.items():
+            with _writing(target):
+                draft.replace(target)
     finally:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
 
 
-def _write_draft(draft: Path, target: Path, text: str) -> None:
-    with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    if target.exists():
-        shutil.copymode(target, draft)
+@contextlib.contextmanager
+def _draft_of(path: Path, drafts: dict[Path, Path]) -> Iterator[IO[bytes]]:
+    """A link is followed; a device or pipe is written to."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            with path.open("wb") as file:
+                yield file
+            return
+        target = path.resolve()
+        drafts[target] = draft = target.with_name(
+            f".{target.name[:200]}.{secrets.token_hex(4)}.tmp"
+        )
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

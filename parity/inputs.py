@@ -1,86 +1,80 @@
-"""A user's own inputs: a .npy file, a text file of numbers, or an array."""
+"""A user's own inputs, from a file or an array, as batches of the type that is graded."""
 
 from __future__ import annotations
 
-import io
-import math
 import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import files
 from .errors import UsageError
-from .floats import BFLOAT16, FLOAT64, Floats, FloatType, read_number
-
-MOST_INPUTS = 1 << 24
-_MOST_BYTES = 8 * MOST_INPUTS + (1 << 20)
+from .floats import BFLOAT16, FloatType
+from .tensors import Address, Tensor, read_tensors
+from .tensors.tensor import BATCH
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Values that the user chose, not yet rounded to a type."""
+    tensors: Sequence[Tensor]
+    remarks: Sequence[str] = ()
+    """On how the file was read."""
 
-    values: Floats
+    def in_type(self, ftype: FloatType) -> Iterator[NDArray[Any]]:
+        return rebatched(batch for tensor in self.tensors for batch in tensor.in_type(ftype))
 
-    def in_type(self, ftype: FloatType) -> NDArray[Any]:
-        return ftype.pack(ftype.round(self.values))
-
-    def rounding_remark(self, ftype: FloatType) -> str | None:
-        rounded = ftype.round(self.values)
-        changed = np.count_nonzero((rounded != self.values) & ~np.isnan(rounded))
-        overflowed = np.count_nonzero(np.isinf(rounded) & np.isfinite(self.values))
+    def rounding_remark(self, ftype: FloatType, noun: str = "inputs") -> str | None:
+        changed = overflowed = 0
+        for values in (v for t in self.tensors if t.ftype is not ftype for v in t.values()):
+            rounded = ftype.round(values)
+            changed += int(np.count_nonzero((rounded != values) & ~np.isnan(rounded)))
+            overflowed += int(np.count_nonzero(np.isinf(rounded) & np.isfinite(values)))
         if not changed:
             return None
-        remark = f"{changed:,} of {self.values.size:,} inputs rounded to {ftype.name}"
+        count = sum(tensor.size for tensor in self.tensors)
+        remark = f"{changed:,} of {count:,} {noun} rounded to {ftype.name}"
         return remark + (f", {overflowed:,} of them to infinity" if overflowed else "")
 
 
-def read_inputs(source: str | os.PathLike[str] | ArrayLike) -> Inputs:
-    if not isinstance(source, str | os.PathLike):
-        return _checked(np.asarray(source), "the array of inputs")
-    path = Path(source)
-    data = files.read_bytes(path, "inputs file", _MOST_BYTES)
-    if data.startswith(np.lib.format.MAGIC_PREFIX):
-        return _checked(_npy(data, path), str(path))
-    if path.suffix.lower() == ".npy":
-        raise UsageError(f"{path} is not a .npy file: it lacks the format's first bytes")
-    return _checked(np.array(_numbers(files.decode(data, path), path)), str(path))
+def read_inputs(
+    source: str | os.PathLike[str] | ArrayLike | Address, raw_type: FloatType | None = None
+) -> Inputs:
+    if isinstance(source, str | os.PathLike):
+        source = Address.of(os.fspath(source))
+    if not isinstance(source, Address):
+        return Inputs([_of_array(source)])
+    tensors, remarks = read_tensors(source, raw_type)
+    floats = [tensor for tensor in tensors if tensor.is_float and tensor.size]
+    if floats and len(tensors) > 1:  # Whole numbers beside them are ids, masks or labels.
+        names = ", ".join(tensor.name for tensor in floats[:8]) + ", ..." * (len(floats) > 8)
+        remarks.append(f"{source.path}: read the float tensors {names}; FILE:NAME reads one")
+    return Inputs(floats or tensors, remarks)
 
 
-def _npy(data: bytes, path: Path) -> NDArray[Any]:
-    file, npy = io.BytesIO(data), np.lib.format
+def rebatched(arrays: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """The same values in batches of one length, but for the last."""
+    waiting: list[NDArray[Any]] = []
+    count = 0
+    for array in arrays:
+        waiting.append(array)
+        count += array.size
+        while count >= BATCH:
+            joined = np.concatenate(waiting)
+            yield joined[:BATCH]
+            waiting, count = [joined[BATCH:]], count - BATCH
+    if count:
+        yield np.concatenate(waiting)
+
+
+def _of_array(source: ArrayLike) -> Tensor:
     try:
-        old = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-        # A view of the bytes that are there: a header's claims allocate nothing.
-        return np.frombuffer(data, dtype, math.prod(shape), file.tell())
-    except Exception as error:  # numpy's header parser raises half a dozen kinds
-        raise UsageError(f"{path} is damaged, or holds no plain numbers: {error}") from None
-
-
-def _numbers(lines: list[str], path: Path) -> list[float]:
-    numbers = []
-    for count, line in enumerate(lines, start=1):
-        if word := line.partition("#")[0].strip().rstrip(",;").strip('"'):
-            try:
-                number = read_number(word)
-            except UsageError as error:
-                raise UsageError(f"{path}, line {count}: {error}; write one on each line") from None
-            numbers.append(FLOAT64.nearest(number) if isinstance(number, Fraction) else number)
-    return numbers
-
-
-def _checked(array: NDArray[Any], name: str) -> Inputs:
+        array = np.asarray(source)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"the inputs are not an array that numpy can read: {error}") from None
     if array.dtype.kind not in "fiu" and array.dtype.name != BFLOAT16.name:
-        raise UsageError(f"{name} holds {array.dtype}, not real numbers")
+        raise UsageError(f"the array of inputs holds {array.dtype}, not real numbers")
     if not array.size:
-        raise UsageError(f"{name} holds no numbers")
-    if array.size > MOST_INPUTS:
-        raise UsageError(f"{name} has {array.size:,} values; the limit is {MOST_INPUTS:,}")
-    with np.errstate(all="ignore"):
-        return Inputs(array.astype(np.float64).ravel())
+        raise UsageError("the array of inputs holds no numbers")
+    return Tensor.of(array)

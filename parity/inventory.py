@@ -10,8 +10,10 @@ from .results import ERROR, NOT_RUN, ActivationInfo, BackendInfo, Inventory
 from .running.spec import catalogued
 
 
-def take_inventory(backends: Sequence[str], activations: Sequence[str]) -> Inventory:
-    plan = Plan(backends or catalogued(), activations, dtype=list(TYPES))
+def take_inventory(
+    backends: Sequence[str], activations: Sequence[str], types: Sequence[str] = tuple(TYPES)
+) -> Inventory:
+    plan = Plan(backends or catalogued(), activations, dtype=list(types))
     with plan.session() as session:
         outcomes = {rule.cell: session.probe(rule) for rule in plan.rules}
 
@@ -32,4 +34,4 @@ def take_inventory(backends: Sequence[str], activations: Sequence[str]) -> Inven
         )
     cases = dict.fromkeys(rule.case for rule in plan.rules)
     entries = [ActivationInfo(c.name, c.spelled_params, c.activation.aliases) for c in cases]
-    return Inventory(tuple(entries), tuple(infos), tuple(TYPES))
+    return Inventory(tuple(entries), tuple(infos), tuple(types))

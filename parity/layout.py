@@ -15,10 +15,25 @@ ALIGNMENT = 64
 POISON = {2: 0x7FDA, 4: 0x7FDA5A5A, 8: 0x7FFA5A5A5A5A5A5A}
 
 
+def aligned(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """An empty array on a 64-byte boundary. numpy promises only 16, too few for aligned loads."""
+    count = shape if isinstance(shape, int) else math.prod(shape)
+    memory = np.empty(count * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % ALIGNMENT)
+
+
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def poisoned(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """An output buffer in which a place that the kernel skips cannot pass for a result."""
     size = np.dtype(dtype).itemsize
-    buffer: NDArray[Any] = np.full(shape, POISON[size], f"u{size}").view(dtype)
+    bits = aligned(shape, f"u{size}")
+    bits.fill(POISON[size])
+    buffer: NDArray[Any] = bits.view(dtype)
     return buffer
 
 
@@ -66,7 +81,7 @@ class Layout:
         """A copy of `values`, which are in row-major order. Poison fills the gaps around it."""
         width = values.itemsize
         buffer = poisoned(self.extent + 2 * ALIGNMENT, values.dtype)
-        start = -buffer.__array_interface__["data"][0] % ALIGNMENT + self.offset * width
+        start = ALIGNMENT + self.offset * width
         strides = [stride * width for stride in self.strides]
         array: NDArray[Any] = np.ndarray(self.shape, values.dtype, buffer.data, start, strides)
         array[...] = values.reshape(self.shape)

@@ -65,6 +65,8 @@ def _cases(spec: Spec, project: Project, asked: list[Case]) -> list[Case]:
         return [case for case in own if not asked or case in asked]
     if asked or project.activations:
         return asked or list(map(registry.find_case, project.activations))
+    if spec.store:
+        return list(map(registry.find_case, dict.fromkeys(c.activation for c in spec.store.cells)))
     if not spec.backend.catalogued:
         raise UsageError(f"say which activation {spec.text} computes: with -a, or under `kernels`")
     return [activation.case() for activation in registry.activations().values()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from numbers import Real
@@ -17,21 +17,22 @@ from . import baseline, files, registry
 from .activation import DIRECTIONS
 from .errors import UsageError, unknown
 from .examination import Examination, Paper
-from .floats import float_type
+from .floats import FLOAT32, float_type
 from .grading.grades import Tolerance
 from .grading.rule import Rule
-from .inputs import read_inputs
 from .judging import Judge
-from .results import GRADES, Results
+from .results import GRADES, Comparison, Result, Results
+from .running.runner import Runner
 from .running.spec import BackendLike, Spec, read_spec, require_own_labels
 from .session import Session
+from .sources import Sources
 
 DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
 
 PathLike = str | os.PathLike[str]
 _KINDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("direction", "fail_on"), (str, "a string")),
+    **dict.fromkeys(("direction", "fail_on", "arrays", "device"), (str, "a string")),
     **dict.fromkeys(("baseline", "save_baseline", "repro"), (str | os.PathLike, "a path")),
     **dict.fromkeys(("ulps", "rtol", "atol", "timeout"), (Real, "a number")),
 }
@@ -53,6 +54,8 @@ class Options(TypedDict, total=False):
     strict: bool
     conditions: bool
     repro: PathLike | None
+    arrays: str | None
+    device: str | None
 
 
 class Plan:
@@ -67,33 +70,20 @@ class Plan:
         **options: Unpack[Options],
     ) -> None:
         options = _checked(options)
-        self.specs = _told_apart([read_spec(backend) for backend in backends])
+        own: Any = {key: options.get(key) for key in ("arrays", "device") if key in options}
+        self.specs = _told_apart([read_spec(backend) for backend in backends], own)
         if not self.specs:
             raise UsageError("name at least one backend")
-        names = _listed(activations)
-        if not all(isinstance(name, str) for name in names):
-            raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
-        for spec in self.specs:
-            if not names and not spec.backend.catalogued:
-                raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
-
         self._tolerance = Tolerance(options.get("ulps"), options.get("rtol"), options.get("atol"))
-        direction = options.get("direction")
-        cases = dict.fromkeys(map(registry.find_case, names or registry.activations()))
-        self._types = dict.fromkeys(map(float_type, _listed(options.get("dtype")) or ["float32"]))
-        self.rules = [
-            Rule(case, ftype, one, self._tolerance)
-            for case in cases
-            for ftype in self._types
-            for one in ([_choice("direction", direction, DIRECTIONS)] if direction else DIRECTIONS)
-        ]
+        types = list(dict.fromkeys(map(float_type, _listed(options.get("dtype")))))
+        self.sources = Sources(self.specs, options.get("inputs"), types)
+        self.rules = self._rules(_listed(activations), options.get("direction"))
+        self.sources.bind(self.rules)
         self._fail_on = _choice("grade to fail on", options.get("fail_on", GRADES[1]), GRADES[1:])
         self.timeout = options.get("timeout", DEFAULT_TIMEOUT)
         if not 0 < self.timeout <= _LONGEST_TIMEOUT:
             raise UsageError(f"the timeout is in seconds, above 0 and up to {_LONGEST_TIMEOUT:.0f}")
 
-        inputs = options.get("inputs")
-        self._inputs = None if inputs is None else read_inputs(inputs)
         self._baseline_path = _path(options.get("baseline"))
         self._save_path = _path(options.get("save_baseline"))
         self._baseline = None
@@ -124,33 +114,63 @@ class Plan:
                     f"the baseline was graded with {saved} as its tolerance, not {now}"
                 )
 
+    def _rules(self, names: list[Any], direction: str | None) -> list[Rule]:
+        """What is not asked for by name is what the recordings hold, if there are any."""
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError(f"an activation is a name such as 'gelu', not {names!r}")
+        sources, recorded = self.sources, self.sources.recorded
+        for spec in self.specs:
+            told = spec.store.cells if spec.store else spec.backend.catalogued
+            if not names and not told and len({cell.activation for cell in recorded}) != 1:
+                raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
+        directions = [_choice("direction", direction, DIRECTIONS)] if direction else DIRECTIONS
+        cases = names or [cell.activation for cell in recorded] or registry.activations()
+        types = sources.types or [float_type(cell.dtype) for cell in recorded] or [FLOAT32]
+        rules = [
+            Rule(case, ftype, one, self._tolerance)
+            for case in dict.fromkeys(map(registry.find_case, cases))
+            for ftype in dict.fromkeys(types)
+            for one in directions[: 1 if sources.has_outputs_file else 2]
+        ]
+        held = {cell.activation for cell in recorded}
+        wanted = [
+            rule
+            for rule in rules
+            if rule.cell in recorded
+            or rule.cell.activation not in held
+            or (sources.types and rule.cell.dtype not in {cell.dtype for cell in recorded})
+        ]
+        return wanted or rules
+
     def check(self, command: str = "check") -> Results:
         """Grade every backend on every cell."""
         with self.session() as session:
-            results = [r for rule in self.rules for r in self.examination(session, rule).check()]
+            results = [result for rule in self.rules for result in self.results(session, rule)]
         return self.conclude(command, results=results)
 
     def session(self, specs: Sequence[Spec] = ()) -> Session:
         return Session(specs or self.specs, self.timeout)
 
-    def examination(self, session: Session, rule: Rule) -> Examination:
-        golden, witnesses = self._inputs is None, self.witnesses(rule)
-        paper = Paper(rule, self.batches(rule), golden, witnesses, self._conditions)
-        return Examination(paper, session.runners(rule), self.judge)
+    def results(self, session: Session, rule: Rule) -> list[Result]:
+        """Live backends are graded together, and each store on its own inputs."""
+        serving = session.serving(rule)
+        live = [pair for pair in serving if not pair[0].store]
+        found: dict[Runner, Result] = {}
+        for group in filter(None, [live, *([pair] for pair in serving if pair[0].store)]):
+            runners = (runner for _, runner in group)
+            found |= dict(zip(runners, self._examination(group, rule).check(), strict=True))
+        return [found[runner] for _, runner in serving]
 
-    def batches(self, rule: Rule) -> Iterable[NDArray[Any]]:
-        return [self.inputs(rule)]
+    def comparison(self, session: Session, rule: Rule) -> Comparison:
+        return self._examination(session.serving(rule), rule).compare()
 
-    def inputs(self, rule: Rule) -> NDArray[Any]:
-        """The user's inputs; or the golden ones, and the baseline's witnesses for this cell."""
-        if self._inputs:
-            return self._inputs.in_type(rule.ftype)
-        golden: NDArray[Any] = registry.load("inputs", "golden")(rule.case, rule.ftype)
-        witnesses = self.witnesses(rule)
-        if not witnesses.size:
-            return golden
-        missing = witnesses[~np.isin(witnesses, golden.view(witnesses.dtype))]
-        return np.concatenate([golden, missing.view(golden.dtype)])
+    def batches(self, rule: Rule, specs: Sequence[Spec]) -> Iterator[NDArray[Any]]:
+        return self.sources.batches(rule, specs, self.witnesses(rule))
+
+    def _examination(self, group: Sequence[tuple[Spec, Runner]], rule: Rule) -> Examination:
+        batches = self.batches(rule, [spec for spec, _ in group])
+        paper = Paper(rule, batches, self.sources.is_golden, self.witnesses(rule), self._conditions)
+        return Examination(paper, [runner for _, runner in group], self.judge)
 
     def witnesses(self, rule: Rule) -> NDArray[Any]:
         """The bits of the baseline's witnesses for this cell."""
@@ -166,11 +186,13 @@ class Plan:
         self, command: str, limits: tuple[str, str] | None = None, **found: Any
     ) -> Results:
         """The Results of carrying out this plan. Saves the baseline, if that was asked for."""
-        remarks = [self._inputs.rounding_remark(t) for t in self._types if self._inputs]
-        remarks += found.pop("remarks", ())
+        remarks = [*self.sources.remarks, *found.pop("remarks", ())]
+        live = [spec for spec in self.specs if not spec.store]
         if self._save_path and any(result.graded for result in found["results"]):
             old = replace(self._to_update(), rule=self._tolerance.flags)
-            complete, swept = not (self._inputs or limits), command == "sweep"
+            # A recording lacks the witnesses that other runs have added.
+            complete = self.sources.is_golden and not limits and live == self.specs
+            swept = command == "sweep"
             new = baseline.updated(old, found["results"], complete=complete, swept=swept)
             baseline.write(self._save_path, new)
             remarks.append(f"saved the baseline {self._save_path}")
@@ -184,12 +206,12 @@ class Plan:
             baseline=_shown(self._baseline_path) if self._baseline_path else None,
             rule=self._tolerance.flags,
             remarks=tuple(filter(None, remarks)),
-            golden=self._inputs is None and command != "sweep",
+            golden=self.sources.is_golden and command != "sweep",
             limits=limits,
             strict=self._strict,
             optional=self._optional,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            conditions=self._conditions and command not in ("sweep", "eval"),
+            conditions=bool(live) and self._conditions and command not in ("sweep", "eval"),
         )
         if self._repro:
             from .reproducers import write_reproducers
@@ -216,9 +238,15 @@ def _checked(options: Options) -> Options:
     return cast(Options, given)
 
 
-def _told_apart(specs: list[Spec]) -> list[Spec]:
+def _told_apart(specs: list[Spec], for_functions: dict[str, str]) -> list[Spec]:
     """Two functions may have one name, as all lambdas do."""
+    if for_functions and not any(spec.functions for spec in specs):
+        raise UsageError(
+            "arrays= and device= go with a function; a file takes 'k.py:f,device=cuda'"
+        )
     for index, spec in enumerate(specs):
+        if spec.functions:
+            specs[index] = spec = replace(spec, options=for_functions)
         if spec.functions and any(other.text == spec.text for other in specs[:index]):
             name = f"{spec.text} #{index + 1}"
             specs[index] = replace(spec, text=name, label=name)

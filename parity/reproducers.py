@@ -103,7 +103,7 @@ def _trials(plan: Plan, rule: Rule, finding: Finding) -> Iterator[Trial]:
         yield found
         return
     yield from (Trial(Layout.dense(length), (x,)) for length in _LENGTHS)
-    for batch in plan.batches(rule):
+    for batch in plan.batches(rule, []):
         for at in np.flatnonzero(batch.view(rule.ftype.unsigned) == rule.ftype.to_bits(x))[:4]:
             for length in (16, 256, CALL_LENGTH):
                 part = padded(batch)[at - at % length :][:length]

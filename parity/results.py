@@ -169,6 +169,8 @@ class Result:
     """How many calls were graded under other conditions than a plain vector."""
     untried: tuple[str, ...] = ()
     """The conditions that the kernel refused, each with its words."""
+    origin: str = ""
+    """What a merge has added to `backend`, to tell it from another run's."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
     conditional: Mapping[str, Summary] = field(default_factory=dict, repr=False, compare=False)
     """For each family of conditions that ran, what fails under it alone."""
@@ -176,6 +178,11 @@ class Result:
     @property
     def graded(self) -> bool:
         return self.status in GRADES
+
+    @property
+    def given(self) -> str:
+        """The backend as on a command line."""
+        return self.backend[: len(self.backend) - len(self.origin)]
 
 
 @dataclass(frozen=True)

@@ -41,9 +41,12 @@ class Session(ExitStack):
                 self._started.append((spec, runner))
             self.push(started.pop_all())
 
+    def serving(self, rule: Rule) -> list[tuple[Spec, Runner]]:
+        """The backends that are to be graded on this cell."""
+        return [(spec, runner) for spec, runner in self._started if spec.serves(rule.case)]
+
     def runners(self, rule: Rule) -> list[Runner]:
-        """Those that are to be graded on this cell."""
-        return [runner for spec, runner in self._started if spec.serves(rule.case)]
+        return [runner for _, runner in self.serving(rule)]
 
     def evaluate(self, rule: Rule, x: float, length: int) -> list[Value]:
         """Each backend's worst output on `length` copies of x."""
@@ -64,7 +67,11 @@ class Session(ExitStack):
 
     def probe(self, rule: Rule) -> list[Outcome]:
         """Whether each backend has this kernel, found by running it once."""
-        return called(self.runners(rule), rule, {"x": rule.ftype.pack(np.zeros(VECTOR))}, VECTOR)
+        ran = called(self.runners(rule), rule, {"x": rule.ftype.pack(np.zeros(VECTOR))}, VECTOR)
+        stores = (spec.store for spec, _ in self.serving(rule))
+        return [
+            store.outcome(rule.cell) if store else o for store, o in zip(stores, ran, strict=True)
+        ]
 
     def timer(self, rule: Rule) -> tuple[Callable[[], object], int] | str:
         """A call to time for the one backend, and how many elements it computes; or why not.
@@ -101,7 +108,9 @@ class Session(ExitStack):
 
 def call_of(rule: Rule) -> Call:
     params = {name: float(value) for name, value in rule.case.values}
-    return Call(rule.case.activation.name, params, rule.ftype.name, rule.direction)
+    return Call(
+        rule.case.activation.name, params, rule.ftype.name, rule.direction, name=rule.case.name
+    )
 
 
 def begun(

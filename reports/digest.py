@@ -182,14 +182,16 @@ def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -
     x = None if not finding or finding.when or finding.cause == "position" else finding.worst.x
     if any(side.provenance.in_process for side in sides):
         return []  # a function passed from Python has no name on the command line
+    if any(side.provenance.stored for side in sides) and not results.golden:
+        return []  # It may be a file of outputs, which means nothing without its inputs.
     cell = sides[0].cell
     if x is None:
         command = "sweep" if results.command == "sweep" else "check"
-        words = ["parity", command, *(side.backend for side in sides), "-a", cell.activation]
+        words = ["parity", command, *(side.given for side in sides), "-a", cell.activation]
         words += [f"--range={':'.join(results.limits)}"] if results.limits else []
     else:
         words = ["parity", "eval", cell.activation, text.x_text(x, cell)]
-        words += text.flat(("-b", side.backend) for side in sides)
+        words += text.flat(("-b", side.given) for side in sides)
     words += ["-d", cell.dtype] * (cell.dtype != "float32")
     words += ["--direction", cell.direction] * (cell.direction != "forward" or x is None)
     return [*words, *results.rule]

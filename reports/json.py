@@ -26,7 +26,7 @@ RUN_FIELDS = (
     "optional",
     "remarks",
 )
-RAN_FIELDS = ("library", "version", "kernel", "target", "stack", "details", "in_process")
+RAN_FIELDS = ("library", "version", "kernel", "target", "stack", "details", "in_process", "stored")
 
 
 def render(results: Results) -> str:
@@ -65,7 +65,8 @@ def _dump(body: dict[str, Any]) -> str:
 
 def _result(result: Result) -> dict[str, Any]:
     return {
-        "backend": result.backend,
+        "backend": result.given,
+        "origin": result.origin.removeprefix(" @") or None,
         "label": result.label,
         **asdict(result.cell),
         "status": result.status,

@@ -94,9 +94,9 @@ def _results(body: Any) -> Results:
 
 
 def _result(given: Any) -> Result:
-    cell = _cell(given)
+    cell, origin = _cell(given), f" @{given['origin']}" if given["origin"] else ""
     return Result(
-        str(given["backend"]),
+        str(given["backend"]) + origin,
         str(given["label"]),
         cell,
         _among(given["status"], (*GRADES, UNSUPPORTED, NOT_RUN, ERROR)),
@@ -123,6 +123,7 @@ def _result(given: Any) -> Result:
         bool(given["exhaustive"]),
         int(given["calls"]),
         _strings(given["untried"]),
+        origin,
     )
 
 
@@ -130,7 +131,16 @@ def _provenance(ran: Any) -> Provenance:
     names = (str(ran[name]) for name in ("library", "version", "kernel", "target", "stack"))
     library, version, kernel, target, stack = names
     details, in_process = _strings(ran["details"]), bool(ran["in_process"])
-    return Provenance(library, version, kernel, target, stack, details, in_process=in_process)
+    return Provenance(
+        library,
+        version,
+        kernel,
+        target,
+        stack,
+        details,
+        in_process=in_process,
+        stored=bool(ran["stored"]),
+    )
 
 
 def _comparison(given: Any, sides: tuple[Result, Result]) -> Comparison:

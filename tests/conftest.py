@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +54,20 @@ def kernel_file(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def c_library(need, tmp_path):
+    """Compiles a user's C source into that folder."""
+    need("cc", shutil.which("cc") or False)
+
+    def build(source, *flags, name="k"):
+        (tmp_path / f"{name}.c").write_text("#include <math.h>\n#include <stddef.h>\n" + source)
+        command = ["cc", "-O1", "-shared", "-fPIC", *flags, f"{name}.c", "-o", f"{name}.so", "-lm"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return tmp_path / f"{name}.so"
+
+    return build
 
 
 @pytest.fixture

@@ -32,14 +32,14 @@ def overflow(e: Evidence) -> Iterator[Claim]:
 
         edge, got = e.bisected(inner, before, holds)
         quiet = e.error[before] <= e.error[inner] / 3
-        jumps = value is None or (quiet and abs(got[0] - got[1]) > 2 * e.allowance[before])
+        jumps = value is None or (quiet and _gap(e.exact(edge), value) > 2 * e.allowance[before])
         if not jumps or abs(edge[0] / edge[1] - 1) > 0.02:
             continue
         covers = _mask(e, run) & e.failing
         for working in (*e.working_types, *reversed(TYPES.values())):
             if what := _leaves_range(e, working, float(edge[0]), float(got[0])):
                 words = (
-                    f"{what} {working.name} at about {e.place(edge)}, where the outputs break down"
+                    f"{what} {working.name} at about x = {e.ftype.text(edge[0])}, where the outputs break down"
                 )
                 if working.bits < e.ftype.bits or (working.bits == 16 and working is not e.ftype):
                     advice = f"keep every intermediate in {e.ftype.name} or wider"
@@ -162,7 +162,7 @@ def _clamp_words(
 ) -> str | None:
     way = "up" if edge[0] > 0 else "down"
     truth, inner = e.exact(edge), flat[-1]
-    gap = max(0.0, min(truth) - got[0], got[0] - max(truth))  # the clamp may lie between the two
+    gap = _gap(truth, got[0])
     meets = gap <= max(2 * e.allowance[inner], min(e.error[flat].max(), abs(got[0])) / 100)
     if meets and (level or not truth.all()):
         short = np.array([float(f"{edge[0]:.{digits}g}") for digits in range(1, 8)])
@@ -177,6 +177,11 @@ def _clamp_words(
         if not level and any(abs(k * abs(edge[0]) - bottom) < 1.1 for k in (1, scale)):
             return f"from {e.place(edge)} {way} it is 0: exp is cut off near the subnormals"
     return None
+
+
+def _gap(truths: Floats, value: float) -> float:
+    """How far a value is from the truths on either side of an edge. A clamp's lies between."""
+    return float(max(0.0, truths.min() - value, value - truths.max()))
 
 
 def _one_float_off(e: Evidence, at: int) -> str | None:

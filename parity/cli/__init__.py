@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import sys
@@ -14,7 +15,10 @@ _NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 def main() -> None:
     # Grading is element-wise; OpenBLAS would only spin up threads beside the workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from .commands import app
+    from .app import app
+
+    for commands in ("grading", "data", "machine"):  # in the order of --help
+        importlib.import_module(f"{__name__}.{commands}")
 
     try:
         app(_with_numbers_shielded(sys.argv[1:]), prog_name="parity")

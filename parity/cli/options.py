@@ -23,12 +23,16 @@ Types = Annotated[
         help="float16, bfloat16, float32 or float64. Repeatable. [default: float32]",
     ),
 ]
+Type = Annotated[
+    list[str] | None,
+    Option("-d", "--dtype", metavar="TYPE", help="The type of the values. [default: float32]"),
+]
 Direction = Annotated[
     str | None, Option(metavar="forward|gradient", help="Grade one direction only.")
 ]
 Inputs = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="Your own inputs: .npy, or text with one number on each line."),
+    str | None,
+    Option(metavar="FILE", help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text."),
 ]
 FailOn = Annotated[
     str | None,

@@ -35,7 +35,10 @@ class Output:
             return str(registry.load("reports", json if form == "json" else form)(answer, *options))
 
         files.write_texts({path: render(form) + "\n" for form, path in self._paths})
-        text = (render("json") if self._json_alone else render(terminal, *options)) + "\n"
+        self.show((render("json") if self._json_alone else render(terminal, *options)) + "\n")
+
+    @staticmethod
+    def show(text: str) -> None:
         try:
             sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
             sys.stdout.flush()

@@ -54,6 +54,8 @@ def read_results(path: Path) -> Results:
     """Saved results: a JSON file, or a report's folder."""
     path = path / FILES["json"] if path.is_dir() else path
     data = files.read_bytes(path, "results file", _MOST_BYTES)
+    if data.startswith(b"PK"):
+        raise UsageError(f"{path} holds no results: grade a recording with `parity check --json`")
     try:
         results: Results = registry.load("readers", "json")(data)
     except UsageError as error:

@@ -62,7 +62,7 @@ def parity_session(parity_sessions: Any, spec: Spec, pytestconfig: pytest.Config
 def test_cell(parity_session: Session, spec: Spec, rule: Rule, pytestconfig: pytest.Config) -> None:
     plan = _plan(pytestconfig)
     try:
-        results = plan.conclude("check", results=plan.examination(parity_session, rule).check())
+        results = plan.conclude("check", results=plan.results(parity_session, rule))
     except UsageError as error:
         pytest.fail(str(error), pytrace=False)
     (result,) = results.results

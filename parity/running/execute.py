@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend import Absent, Array, Backend, Call, Failed, Kernel, Provenance, Unsupported
+from ..layout import aligned_copy
 from ..results import ERROR, NOT_RUN, UNSUPPORTED
 
 VECTOR = 256
@@ -75,7 +76,9 @@ def execute(
             for start in range(0, output.size, length):
                 part = slice(start, start + length)
                 # Copies, so that a kernel that works in place cannot alter what it is graded on.
-                got = kernel.run(**{name: array[part].copy() for name, array in tensors.items()})
+                got = kernel.run(
+                    **{name: aligned_copy(array[part]) for name, array in tensors.items()}
+                )
                 output[part] = like(output[part], got)
                 alive()
         return Outcome(output, provenance=loaded.provenance)
@@ -86,6 +89,7 @@ def execute(
 def repeat(loaded: Loaded, tensors: Mapping[str, Array], times: int) -> Outcome:
     """Run the kernel so many times and do nothing else, for timing."""
     try:
+        tensors = {name: aligned_copy(array) for name, array in tensors.items()}
         with np.errstate(all="ignore"):
             for _ in range(times):
                 loaded.kernel.run(**tensors)

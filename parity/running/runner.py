@@ -26,7 +26,8 @@ Calls = int | Sequence[Layout]
 class Runner:
     """`submit` starts a run and `collect` waits for it, so that runs overlap with grading."""
 
-    takes_conditions = True
+    is_live = True
+    """Whether it can run a kernel on any input, in any way."""
 
     def __init__(self, text: str, label: str) -> None:
         self.text, self.label = text, label

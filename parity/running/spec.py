@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import registry
 from ..activation import Case
-from ..backend import Backend
+from ..backend import Absent, Backend
 from ..errors import UsageError, unknown
+from ..stored.outputs import OutputsFile
+from ..stored.recording import Recording, is_recording
+from ..stored.store import Replay, Store
+from ..tensors import Address
+from ..tensors.source import Source
 from .function import Function, FunctionBackend, name_of
 from .runner import LocalRunner, Runner, WorkerRunner
 
@@ -31,13 +37,22 @@ class Spec:
     functions: tuple[Function, Function | None] | None = None
     cases: frozenset[Case] | None = None
     """The functions that it is to be graded on, if not all of the run's."""
+    store: Store | None = None
 
     def serves(self, case: Case) -> bool:
         return self.cases is None or case in self.cases
 
     def start(self, timeout: float) -> Runner:
+        if self.store:
+            return Replay(self.text, self.store)
         if self.functions:
-            return LocalRunner(self.text, FunctionBackend(*self.functions))
+            kinds = {
+                name: registry.load("arrays", name) for name in registry.entry_points("arrays")
+            }
+            try:
+                return LocalRunner(self.text, FunctionBackend(*self.functions, kinds, self.options))
+            except Absent as error:
+                raise UsageError(str(error)) from None
         return WorkerRunner(self.text, self.label, self.backend, self.options, timeout)
 
 
@@ -66,7 +81,7 @@ def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
         for backend in backends().values():
             if claimed := backend.claim(given, folder):
                 return Spec(given, claimed[0], backend, claimed[1])
-        raise unknown("backend", written, sorted(backends()))
+        return _stored(given, written, folder)
 
     backend, options = backends()[name], registry.split_options(rest, given)
     for key in options.keys() - backend.options.keys():
@@ -76,6 +91,20 @@ def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
             options[key] = str(folder.absolute() / Path(path).expanduser())
     named = [f"{key}={options[key]}" for key in sorted(options.keys() - _NOT_IN_LABEL)]
     return Spec(given, name + (":" + ",".join(named) if named else ""), backend, options)
+
+
+def _stored(given: str, written: str, folder: Path) -> Spec:
+    address = Address.of(given, folder)
+    if not os.path.exists(address.path):
+        if "." in written or "/" in written:
+            raise UsageError(f"there is no file {folder / written}")
+        raise unknown("backend", written, sorted(backends()))
+    store: Store = OutputsFile(address)
+    if address.path.is_file() and is_recording(source := Source.open(address.path)):
+        if address.name or address.options:
+            raise UsageError(f"{address.path} is a recording, which takes no options")
+        store = Recording(source)
+    return Spec(given, store.label, Backend, {"file": str(address.path)}, store=store)
 
 
 def require_own_labels(specs: list[Spec]) -> None:

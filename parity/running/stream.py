@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend import Array, Call, Kernel
+from ..layout import aligned, aligned_copy
 from .execute import VECTOR, like
 
 CALL_LENGTH = 1 << 18
@@ -42,7 +43,8 @@ class Ramp(NamedTuple):
 
     def array(self) -> Array:
         steps = _steps()[: self.size] if self.step else np.zeros(self.size, np.uint32)
-        return (steps + np.uint32(self.first)).view(np.float32)
+        bits: Array = np.add(steps, np.uint32(self.first), out=aligned(self.size, np.uint32))
+        return bits.view(np.float32)
 
 
 def ring(file: int) -> Array:
@@ -65,8 +67,11 @@ def fill(
         part = outputs[at : at + CALL_LENGTH]
         x = Ramp(first + at, 1, part.size).array()
         if x.size % VECTOR:
-            x = np.resize(x, x.size - x.size % -VECTOR)
-        upstream = {"dy": np.ones_like(x)} if call.direction == "gradient" else {}
+            x = aligned_copy(np.resize(x, x.size - x.size % -VECTOR))
+        upstream = {}
+        if call.direction == "gradient":
+            upstream["dy"] = aligned(x.size, x.dtype)
+            upstream["dy"].fill(1)
         with np.errstate(all="ignore"):
             got = like(x, kernel.run(x=x, **upstream))[: part.size]
         own = Ramp.of(got) if ramp or not at else None

@@ -188,7 +188,7 @@ def test_a_faulty_gradient_gets_its_cause(name, dtype, f, gradient, causes, word
 
 @pytest.fixture(scope="module")
 def library(need, tmp_path_factory):
-    need("cc", shutil.which("cc"))
+    need("cc", shutil.which("cc") or False)
     built = tmp_path_factory.mktemp("c") / "planted.so"
     source = Path(__file__).with_name("planted.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", built, "-lm"], check=True)

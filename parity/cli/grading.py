@@ -1,27 +1,17 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands that grade."""
 
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ..errors import UsageError, unknown
+from ..errors import UsageError
 from ..project import Project, find_project
 from . import options as o
+from .app import app, paths_in_use, plan_options
 from .output import Output
-
-app = typer.Typer(
-    help="Grade activation functions against certified true values.\n\n"
-    "A backend is a name from `parity list` (onednn, onednn:isa=avx2) or file.py:function.\n\n"
-    "Exit status: 0 passed, 1 failed, 2 the question could not be answered.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
 
 
 def _grading_command(name: str, summary: str, metavar: str) -> None:
@@ -52,9 +42,9 @@ def _grading_command(name: str, summary: str, metavar: str) -> None:
         from .. import api
         from ..matrix import project_plan
 
-        names, given = backends or [], _plan_options(context)
+        names, given = backends or [], plan_options(context)
         project = find_project(Path.cwd()) if name == "check" else None
-        output = Output(json, {"html": html}, *_paths_in_use(given, project))
+        output = Output(json, {"html": html}, *paths_in_use(given, names, project))
         if name == "compare":
             if len(names) != 2:
                 raise UsageError(f"compare takes two backends, not {len(names)}")
@@ -112,10 +102,10 @@ def sweep(
     """Grade every input: all 2^32 of float32. float64 is sampled."""
     from .. import api
 
-    given = _plan_options(context)
-    kept = _paths_in_use(given, None)
+    given = plan_options(context)
+    kept = paths_in_use(given, backends)
     if resume and resume.resolve() in map(Path.resolve, kept):
-        raise UsageError(f"{resume} cannot be both the checkpoint and a baseline")
+        raise UsageError(f"{resume} cannot be the checkpoint: this run also reads it")
     output = Output(json, {"html": html, "table": table}, resume, *kept)
     given |= {"range": limits, "resume": resume, "jobs": jobs, "scheduler": scheduler}
     try:
@@ -170,7 +160,7 @@ def report(
     from ..matrix import project_plan
     from .report import read_results, write_report
 
-    given = _plan_options(context)
+    given = plan_options(context)
     if saved:
         if given or backend or require or activation:
             raise UsageError(
@@ -182,7 +172,7 @@ def report(
         project = find_project(Path.cwd()) or Project()
         plan = project_plan(project, backend or (), activation or (), require or (), **given)
         timings = timings or project.timings
-        in_use = _paths_in_use(given, project)
+        in_use = paths_in_use(given, backend or [], project)
         results = write_report(
             out, lambda: plan.check("report"), previous, timings, json, *in_use, fresh=True
         )
@@ -213,51 +203,7 @@ def evaluate(
     """Grade single inputs, such as -20 1e-8 -inf 0x1p-3."""
     from .. import api
 
-    output = Output(json, {})
-    results = api.evaluate(activation, numbers, backend or (), length, **_plan_options(context))
+    output = Output(json, {}, *paths_in_use({}, backend or []))
+    results = api.evaluate(activation, numbers, backend or (), length, **plan_options(context))
     output.write(results, "terminal")
     raise typer.Exit(results.exit_status)
-
-
-@app.command("list")
-def list_kernels(
-    backends: Annotated[list[str] | None, typer.Argument(metavar="[BACKEND...]")] = None,
-    activation: o.Activations = None,
-    json: o.Json = None,
-) -> None:
-    """List the activations, the backends, and which kernels each has on this machine."""
-    from ..inventory import take_inventory
-
-    output = Output(json, {})
-    inventory = take_inventory(backends or (), activation or ())
-    output.write(inventory, "inventory-terminal", json="inventory-json")
-
-
-@app.command()
-def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
-    """Fetch what a backend needs beyond pip's packages, without root."""
-    from ..backend import Absent
-    from ..running.spec import backends, catalogued
-
-    if backend not in catalogued():
-        raise unknown("backend", backend, catalogued())
-    try:
-        folder = backends()[backend].set_up()
-    except Absent as error:
-        raise UsageError(f"{backend} was not set up: {error}") from None
-    print(f"{backend} is set up in {folder}" if folder else f"{backend} needs no set-up")
-
-
-def _paths_in_use(given: dict[str, Any], project: Project | None) -> list[Path]:
-    """The files that a run reads or keeps, which no output may replace."""
-    paths = [given.get(name) for name in ("inputs", "baseline", "save_baseline")]
-    paths += [project.file, project.options.get("baseline")] if project else []
-    return [Path(path) for path in paths if path]
-
-
-def _plan_options(context: typer.Context) -> dict[str, Any]:
-    """The options that the user gave, of those that a Plan takes."""
-    from ..plan import Options
-
-    given = {name: context.params.get(name) for name in Options.__annotations__}
-    return {name: value for name, value in given.items() if value not in (None, (), [])}

@@ -1,0 +1,40 @@
+"""The application, and what its commands share. They import what they need only when they run."""
+
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from ..project import Project
+
+app = typer.Typer(
+    help="Grade activation functions against certified true values.\n\n"
+    "A backend is a name from `parity list` (onednn, onednn:isa=avx2), file.py:function, "
+    "library.so:symbol, a recording, or a file of outputs with --inputs.\n\n"
+    "Exit status: 0 passed, 1 failed, 2 the question could not be answered.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def paths_in_use(
+    given: dict[str, Any], backends: list[str], project: Project | None = None
+) -> list[Path]:
+    """The files that a run reads or keeps, which no output may replace."""
+    from ..tensors import Address
+
+    paths = [given.get(name) for name in ("baseline", "save_baseline")]
+    paths += [project.file, project.options.get("baseline")] if project else []
+    read = (Address.of(str(text)).path for text in filter(None, (given.get("inputs"), *backends)))
+    return [*(Path(path) for path in paths if path), *filter(Path.is_file, read)]
+
+
+def plan_options(context: typer.Context) -> dict[str, Any]:
+    """The options that the user gave, of those that a Plan takes."""
+    from ..plan import Options
+
+    given = {name: context.params.get(name) for name in Options.__annotations__}
+    return {name: value for name, value in given.items() if value not in (None, (), [])}

@@ -1,0 +1,115 @@
+"""Where a run's inputs come from: the golden set, a user's file, or stored backends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import registry
+from .errors import UsageError
+from .floats import FLOAT32, FloatType
+from .grading.rule import Rule
+from .inputs import Inputs, read_inputs, rebatched
+from .results import Cell
+from .running.spec import Spec
+from .stored.outputs import OutputsFile
+from .stored.store import Store
+
+_MOST_MATCHED = 1 << 25
+
+
+class Sources:
+    """`types` are those that the user asked for, if any."""
+
+    def __init__(self, specs: Sequence[Spec], given: Any, types: Sequence[FloatType]) -> None:
+        stores = [spec.store for spec in specs if spec.store]
+        self._files = [store for store in stores if isinstance(store, OutputsFile)]
+        self._recordings = [store for store in stores if store not in self._files]
+        if given is not None and self._recordings and not self._files:
+            raise UsageError("a recording holds its own inputs, so it takes no --inputs")
+        only = types[0] if len(types) == 1 else None
+        self.inputs: Inputs | None = None
+        if given is not None:
+            self.inputs = read_inputs(given, only if types else FLOAT32)
+        own = [file.read(self.inputs, only) for file in self._files]
+        self.types = list(types) or list(dict.fromkeys(own))
+        self._narrowed: dict[Cell, int] = {}
+
+    @property
+    def has_outputs_file(self) -> bool:
+        return bool(self._files)
+
+    @property
+    def recorded(self) -> list[Cell]:
+        """The cells of the recordings."""
+        return list(dict.fromkeys(cell for store in self._recordings for cell in store.cells))
+
+    @property
+    def is_golden(self) -> bool:
+        return self.inputs is None and all(store.golden for store in self._recordings)
+
+    def bind(self, rules: Sequence[Rule]) -> None:
+        self.types = list(dict.fromkeys(rule.ftype for rule in rules))
+        for file in self._files:
+            file.bind([rule.cell for rule in rules], rules[0].ftype)
+
+    def batches(
+        self, rule: Rule, specs: Sequence[Spec], witnesses: NDArray[Any]
+    ) -> Iterator[NDArray[Any]]:
+        """The inputs on which these backends are graded together."""
+        stores = [spec.store for spec in specs if spec.store and spec.store.has(rule.cell)]
+        if len(stores) == 2 and not _have_one_order(stores, rule):
+            return self._shared(stores, rule)
+        if stores:
+            return (x for x, _ in stores[0].pairs(rule.cell))
+        if self.inputs:
+            return self.inputs.in_type(rule.ftype)
+        golden: NDArray[Any] = registry.load("inputs", "golden")(rule.case, rule.ftype)
+        if witnesses.size:
+            missing = witnesses[~np.isin(witnesses, golden.view(witnesses.dtype))]
+            golden = np.concatenate([golden, missing.view(golden.dtype)])
+        return iter([golden])
+
+    @cached_property
+    def roundings(self) -> list[str]:
+        found = (self.inputs.rounding_remark(ftype) for ftype in self.types if self.inputs)
+        return list(filter(None, found))
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = [*(self.inputs.remarks if self.inputs else ()), *self.roundings]
+        remarks += [words for store in (*self._files, *self._recordings) for words in store.remarks]
+        if self._narrowed:
+            cell, count = next(iter(self._narrowed.items()))
+            remarks.append(
+                f"the two hold different inputs, and are compared on those that they share "
+                f"({count:,} for {cell})"
+            )
+        return remarks
+
+    def _shared(self, stores: Sequence[Store], rule: Rule) -> Iterator[NDArray[Any]]:
+        sets = []
+        for store in stores:
+            bits = np.empty(0, rule.ftype.unsigned)
+            for x, _ in store.pairs(rule.cell):
+                if (bits := np.union1d(bits, x.view(bits.dtype))).size > _MOST_MATCHED:
+                    raise UsageError(
+                        f"the two hold different inputs for {rule.cell}, and too many to match"
+                    )
+            sets.append(bits)
+        if not (shared := np.intersect1d(sets[0], sets[1], assume_unique=True)).size:
+            raise UsageError(
+                f"the two share no input for {rule.cell}: record both on the same ones"
+            )
+        self._narrowed[rule.cell] = shared.size
+        return rebatched([shared.view(rule.ftype.dtype)])
+
+
+def _have_one_order(stores: Sequence[Store], rule: Rule) -> bool:
+    both = zip_longest(*(store.pairs(rule.cell) for store in stores))
+    return all(a and b and a[0].tobytes() == b[0].tobytes() for a, b in both)

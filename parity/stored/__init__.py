@@ -1,0 +1,1 @@
+"""Outputs that were made earlier or elsewhere, and stand where a backend does."""

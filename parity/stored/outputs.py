@@ -1,0 +1,92 @@
+"""A file of outputs that any program made from a file of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..backend import Provenance
+from ..errors import UsageError, unknown
+from ..floats import FLOAT32, FloatType
+from ..inputs import Inputs, read_inputs
+from ..results import Cell
+from ..running.execute import Outcome
+from ..tensors import Address, Tensor
+from .store import Pairs, Store
+
+_SAID = ("library", "version", "kernel", "target", "stack")
+_FULL_DIGITS = {"float32": 8, "float64": 16}  # Among a hundred outputs, some need as many.
+
+
+class OutputsFile(Store):
+    """It knows neither its inputs nor its cell until it is `bound`."""
+
+    def __init__(self, address: Address) -> None:
+        for key in address.options.keys() - {*_SAID, "decimal"}:
+            raise unknown(f"option of {address.path}", key, (*_SAID, "decimal"))
+        said = {key: value for key, value in address.options.items() if key in _SAID}
+        self.label = address.path.name + f":{address.name}" * bool(address.name)
+        self._ran = replace(Provenance(f"the outputs in {self.label}"), **said)  # type: ignore[arg-type]
+        rest = {key: value for key, value in address.options.items() if key not in _SAID}
+        self._address = replace(address, options=rest)
+        self.cells = {}
+
+    def read(self, inputs: Inputs | None, given: FloatType | None) -> FloatType:
+        """Returns the type to grade in: the one `given`, or else the narrower of the files'."""
+        if inputs is None:
+            raise UsageError(
+                f"{self._address.path} is no recording, so it is taken as a program's outputs: "
+                "name their inputs with --inputs FILE"
+            )
+        x = _only(inputs)
+        self._outputs = read_inputs(self._address, given or x.ftype or FLOAT32)
+        y = _only(self._outputs)
+        shapes = [tuple(length for length in t.shape if length != 1) for t in (x, y)]
+        if x.size != y.size or (shapes[0] != shapes[1] and min(map(len, shapes)) > 1):
+            raise UsageError(
+                f"{y.file} has {y.size:,} values of shape {y.shape}, "
+                f"but its inputs are {x.size:,} of shape {x.shape}"
+            )
+        if x.fortran != y.fortran:
+            x, y = x.in_row_order(), y.in_row_order()
+        self._pair = x, y
+        own = [tensor.ftype for tensor in (y, x) if tensor.ftype]
+        return given or min(own, key=lambda ftype: ftype.bits, default=FLOAT32)
+
+    def bind(self, cells: Sequence[Cell], ftype: FloatType) -> None:
+        if len(cells) != 1:
+            raise UsageError(
+                f"{self._address.path} holds the outputs of one function in one type: "
+                "give one -a, and at most one -d"
+            )
+        self.cells, self._ftype = {cells[0]: Outcome(provenance=self._ran)}, ftype
+        rounded = self._outputs.rounding_remark(ftype, "outputs")
+        self.remarks = list(filter(None, (*self._outputs.remarks, rounded, self._too_few_digits())))
+
+    def pairs(self, cell: Cell) -> Pairs:
+        return zip(*(tensor.in_type(self._ftype) for tensor in self._pair), strict=True)
+
+    def _too_few_digits(self) -> str | None:
+        """printf's %g keeps six, which would be graded as the kernel's own error."""
+        y, needed = self._pair[1], _FULL_DIGITS.get(self._ftype.name, 0)
+        if y.type != "text" or not needed:
+            return None
+        values = next(y.values())
+        values = np.unique(values[np.isfinite(values)])
+        values = values[:: values.size // 1000 + 1]
+        inputs = set(next(self._pair[0].values()).tolist())
+        values = np.array([value for value in values.tolist() if value not in inputs])
+        if values.size < 100 or any(float(f"{v:.{needed - 1}g}") != v for v in values):
+            return None
+        return f"{y.file} has too few digits for {self._ftype.name}: print with %.{needed + 1}g"
+
+
+def _only(inputs: Inputs) -> Tensor:
+    first, *rest = inputs.tensors
+    if rest:
+        raise UsageError(
+            f"{first.file} has several tensors: name one, as {first.file}:{first.name}"
+        )
+    return first

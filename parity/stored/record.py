@@ -1,0 +1,51 @@
+"""`parity record`: runs a backend, and saves what it gives without grading it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from .. import files
+from ..backend import Array
+from ..errors import UsageError
+from ..grading.rule import Rule
+from ..plan import Plan
+from ..results import NOT_RUN, Cell
+from ..running.execute import Outcome
+from ..running.runner import Runner
+from ..session import in_vectors
+from .recording import Recorder
+
+
+def record(plan: Plan, path: Path) -> dict[Cell, Outcome]:
+    """Each cell's status and provenance. Nothing is written unless some cell has outputs."""
+    (spec,) = plan.specs
+    outcomes: dict[Cell, Outcome] = {}
+
+    def outputs(rule: Rule, runner: Runner) -> Iterator[Array]:
+        for batch in plan.batches(rule, plan.specs):
+            (outcome,) = in_vectors([runner], rule, batch)
+            outcomes[rule.cell] = Outcome(None, outcome.status, outcome.reason, outcome.provenance)
+            if outcome.output is None:
+                return
+            yield outcome.output[: batch.size]
+
+    files.require_writable(path)
+    with (
+        plan.session() as session,
+        files.replacing(path) as file,
+        closing(Recorder(file)) as recorder,
+    ):
+        for rule in plan.rules:
+            written = recorder.outputs(outputs(rule, *session.runners(rule)))
+            if (outcome := outcomes[rule.cell]).status == NOT_RUN:
+                break
+            recorder.add(rule.cell, outcome, written, partial(plan.batches, rule, plan.specs))
+        if outcome.status == NOT_RUN or all(outcome.status for outcome in outcomes.values()):
+            raise UsageError(
+                f"nothing was recorded: {spec.text} is {outcome.status}: {outcome.reason}"
+            )
+        recorder.finish(spec.label, plan.sources.is_golden, plan.sources.roundings)
+    return outcomes

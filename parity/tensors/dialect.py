@@ -1,0 +1,193 @@
+"""Works out from a text file's first lines how it is written, and refuses what could be either."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from ..errors import unknown
+from .words import OPENS_A_LIST, is_number, unwrapped
+
+_MOST_PREAMBLE = 50
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_SPACED = re.compile(r"[+-]?[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?")
+_DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,\d+(?:e[+-]?\d+)?|0x\w+,[\da-f]+p[+-]?\d+)", re.I)
+_INDEX_NAMES = ("", "index", "idx", "id", "i", "row", "#", "no", "nr", "unnamed: 0")
+
+
+class Refusal(Exception):
+    """What is wrong, and the index of its line."""
+
+    def __init__(self, line: int, words: str) -> None:
+        super().__init__(words)
+        self.line = line
+
+
+@dataclass(frozen=True)
+class Dialect:
+    skipped: int
+    """The lines before the first number."""
+    is_list: bool = False
+    delimiter: str = ""
+    """Empty for blanks alone."""
+    decimal_comma: bool = False
+    width: int = 0
+    """The cells in each row, if all have as many."""
+    columns: tuple[int, ...] = ()
+    """Those to read, if not all."""
+    remark: str = ""
+
+
+def cells(line: str, delimiter: str) -> list[str]:
+    if not delimiter:
+        return line.split()
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(delimiter)]
+    try:
+        return [
+            c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        ]
+    except csv.Error:  # a field over its limit, which is no number either
+        return [line]
+
+
+def sniff(lines: list[str], column: str, decimal: str | None) -> Dialect:
+    if decimal not in (None, "comma", "point"):
+        raise unknown("value of decimal", str(decimal), ("comma", "point"))
+    start = _first_data_line(lines)
+    if start is None:
+        shown = next((i for i, line in enumerate(lines) if line.strip()), 0)
+        raise Refusal(
+            shown, f"{lines[shown].strip()[:40]!r} is not a number, and no numbers follow"
+        )
+    body = {i: line for i, line in enumerate(lines) if i >= start and line.strip(" \t,;")}
+    opens = [i for i in range(start + 1) if OPENS_A_LIST.search(lines[i].rstrip())]
+    if opens and not column and not unwrapped("".join(lines[opens[-1] : start])).strip():
+        return Dialect(start, is_list=True, delimiter=",", remark=_skipped(lines[: opens[0]]))
+
+    header = next((line for line in reversed(lines[:start]) if line.strip(" \t,;")), "")
+    delimiter, decimal_comma = _marks(body, header, decimal)
+    rows = [cells(line, delimiter) for line in body.values()]
+    width, agreeing = Counter(map(len, rows)).most_common(1)[0]
+    if not delimiter and agreeing < len(rows):
+        for index, line in body.items():
+            if _SPACED.fullmatch(line.strip()):
+                raise Refusal(
+                    index, f"{line.strip()!r} may be one number or several: drop the spaces"
+                )
+    names = cells(header, delimiter)
+    if not delimiter and len(names) == width - 1:  # as pandas prints a frame
+        names.insert(0, "")
+    names = names if len(names) == width else []
+    columns, words = _columns([row for row in rows if len(row) == width], names, column)
+    remark = "; ".join(
+        filter(None, (_skipped(lines[:start]), "decimal commas" * decimal_comma, words))
+    )
+    regular = width if agreeing == len(rows) or columns else 0
+    return Dialect(start, False, delimiter, decimal_comma, regular, columns, remark)
+
+
+def _first_data_line(lines: list[str]) -> int | None:
+    """The first that is all numbers; or of two alike that mix numbers with labels."""
+    filled = [(i, line) for i, line in enumerate(lines) if line.strip(' \t,;"[](){}')]
+    patterns = [_pattern(line) for _, line in filled[: _MOST_PREAMBLE + 2]]
+    for (index, line), pattern, *later in zip(
+        filled[:_MOST_PREAMBLE],
+        patterns,
+        [*patterns[1:], None],
+        [*patterns[2:], None, None],
+        strict=False,
+    ):
+        if not pattern:
+            continue
+        numbered = re.fullmatch(r"(?:[,;\t]\d+)+", line) and line[1] == "0"  # pandas' column names
+        if numbered and later[0] is not None and len(later[0]) == len(pattern) + 1:
+            continue
+        labelled = any(pattern) and later[0] == pattern and later[1] in (pattern, None)
+        # With no word in it, a line is a number gone wrong and not a title.
+        mistyped = not re.search(r"[^\W\d_]{2}|(?<![\w.])[^\W\d_](?![\w.])|^\W*[^\W\d_]\d", line)
+        if all(pattern) or labelled or (mistyped and any(map(str.isdigit, line))):
+            return index
+    return None
+
+
+def _pattern(line: str) -> list[bool]:
+    words = re.split(r"[\s,;]+", unwrapped(line[:2000]).strip(" \t,;"))
+    return [
+        is_number(word) or word == "..." for word in words[: 64 if len(line) < 2000 else -1] if word
+    ][:64]
+
+
+def _marks(body: dict[int, str], header: str, decimal: str | None) -> tuple[str, bool]:
+    """The delimiter, and whether a comma is the decimal mark."""
+    text = "\n".join(line.strip() for line in body.values())
+    delimiter = ";" if ";" in text else "\t" if "\t" in text else ""
+    if not delimiter and re.search(r'"[+-]?[\d.]+,[\d.,eE+-]+"', text):
+        delimiter = ","
+    if delimiter:
+        words = [(i, word) for i, line in body.items() for word in cells(line, delimiter)]
+    else:
+        words = [(i, word) for i, line in body.items() for word in line.split()]
+    inner = [(i, word) for i, word in words if "," in word.strip(",")]
+    if decimal:
+        return delimiter or "," * (decimal == "point" and "," in text), decimal == "comma"
+    if not inner:
+        return delimiter or "," * ("," in text), False
+
+    index, word = inner[0]
+    choose = "write FILE:decimal=comma or FILE:decimal=point"
+    grouped = all(_GROUPED.fullmatch(word) for _, word in inner)
+    decimals = all(_DECIMAL_COMMA.fullmatch(word) for _, word in inner)
+    points = any("." in word and is_number(word) for _, word in words)
+    counts = [line.strip(" \t,").count(",") for line in body.values()]
+    ragged = len(set(counts[:-1])) > 1 or counts[-1] > counts[0] or counts[-1] == 0 < counts[0]
+    if not delimiter and not ragged and len(cells(header, ",")) == counts[0] + 1 > 1:
+        return ",", False
+    if grouped:
+        raise Refusal(index, f"the comma in {word!r} may set off thousands: drop it, or {choose}")
+    if decimals and not points:
+        telling = re.search(r"(?<![\d.])-0,|,0\d|,\d+[eE]", text) or len(words) > len(body)
+        if (
+            delimiter
+            or telling
+            or ragged
+            or (header and "," not in header and " " not in header.strip())
+        ):
+            return delimiter, True
+        raise Refusal(index, f"{word!r} may be one number or two: {choose}")
+    if delimiter:
+        raise Refusal(index, f"{word!r} has a comma, but other numbers have a point: use one mark")
+    if ragged and (doubtful := [pair for pair in inner if _DECIMAL_COMMA.fullmatch(pair[1])]):
+        raise Refusal(doubtful[0][0], f"{doubtful[0][1]!r} may be one number or two: {choose}")
+    return ",", False
+
+
+def _columns(rows: list[list[str]], names: list[str], wanted: str) -> tuple[tuple[int, ...], str]:
+    names = [name.strip("\"' ") for name in names]
+    if wanted:
+        if wanted not in names:
+            raise unknown("column", wanted, filter(None, names[:50]))
+        return (names.index(wanted),), ""
+    width, kept = len(rows[0]), []
+    for index, column in enumerate(zip(*rows[:200], strict=True) if 1 < width <= 4096 else ()):
+        filled = [cell for cell in column if cell]
+        counts = [str(n) for n in range(len(column) + 1)]
+        named = bool(names) and names[index].lower() in _INDEX_NAMES
+        is_index = named and not index and list(column) in (counts[:-1], counts[1:])
+        if not is_index and (not filled or len(rows) == 1 or any(map(is_number, filled))):
+            kept.append(index)
+    titles = [names[index] for index in kept if names and names[index]]
+    words = f"read the columns {', '.join(titles[:8])}; FILE:NAME reads one" * (len(titles) > 1)
+    if len(kept) in (0, width):
+        return (), words
+    left = ", ".join(str(index + 1) for index in range(width) if index not in kept)
+    return tuple(kept), "; ".join(filter(None, (f"left out column {left}, as labels", words)))
+
+
+def _skipped(lines: list[str]) -> str:
+    titles = [line.strip() for line in lines if line.strip(" \t,;")]
+    return (
+        f"took {titles[0][:40]!r}{' and more' * (len(titles) > 1)} as a heading" if titles else ""
+    )

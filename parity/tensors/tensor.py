@@ -1,0 +1,94 @@
+"""A tensor that is read a batch at a time, so that memory does not grow with it."""
+
+from __future__ import annotations
+
+import io
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UsageError
+from ..floats import TYPES, Floats, FloatType
+
+MOST_VALUES = 1 << 32
+BATCH = 1 << 19
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError)
+
+_MOST_REORDERED = 1 << 27
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    """Empty for a file's only one."""
+    shape: tuple[int, ...]
+    type: str
+    """`float32`, `int64` and so on; `text` for numbers that were written out."""
+    stored: np.dtype[Any]
+    data: Callable[[], IO[bytes]]
+    fortran: bool = False
+    file: str = "the array"
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Tensor:
+        data, bits = array.tobytes(), array.dtype.name == "bfloat16"
+        stored = np.dtype(np.uint16) if bits else array.dtype
+        return cls("", array.shape, array.dtype.name, stored, lambda: io.BytesIO(data))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ftype(self) -> FloatType | None:
+        return TYPES.get(self.type)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.type or self.type == "text"
+
+    def values(self) -> Iterator[Floats]:
+        """In the order in which they are stored."""
+        return map(self._widened, self._batches())
+
+    def in_type(self, ftype: FloatType) -> Iterator[NDArray[Any]]:
+        if ftype is self.ftype:
+            return (batch.view(ftype.dtype) for batch in self._batches())
+        return (ftype.pack(np.where(np.isnan(x), x, ftype.round(x))) for x in self.values())
+
+    def in_row_order(self) -> Tensor:
+        if not self.fortran:
+            return self
+        if self.size > _MOST_REORDERED:
+            raise UsageError(f"{self.file} is too large to reorder: save both files in one order")
+        array = np.concatenate(list(self._batches())).reshape(self.shape, order="F")
+        data = array.tobytes()
+        return replace(self, stored=array.dtype, data=lambda: io.BytesIO(data), fortran=False)
+
+    def _batches(self) -> Iterator[NDArray[Any]]:
+        try:
+            with self.data() as file:
+                for start in range(0, self.size, BATCH):
+                    count = min(BATCH, self.size - start)
+                    data = file.read(count * self.stored.itemsize)
+                    if len(data) < count * self.stored.itemsize:
+                        raise EOFError("it is cut short")
+                    yield np.frombuffer(data, self.stored).astype(self.stored.newbyteorder("="))
+        except ZIP_ERRORS as error:
+            raise UsageError(f"{self.file} is damaged: {error}") from None
+
+    def _widened(self, batch: NDArray[Any]) -> Floats:
+        if self.ftype:
+            return self.ftype.unpack(batch)
+        if self.type.startswith("float8"):
+            import ml_dtypes
+
+            batch = batch.view(getattr(ml_dtypes, self.type))
+        with np.errstate(all="ignore"):
+            return batch.astype(np.float64)

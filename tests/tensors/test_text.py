@@ -1,0 +1,160 @@
+"""Written numbers are read as they were meant, or refused with their line."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parity import UsageError
+from parity.inputs import read_inputs
+from parity.tensors import text as reader
+
+inf, nan = math.inf, math.nan
+CLEAN = [-20, 0.125, 1.5, 3]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "x.csv"
+
+    def read(text, encoding="utf-8", suffix=""):
+        path.write_bytes(text.encode(encoding))
+        (tensor,) = read_inputs(f"{path}{suffix}").tensors
+        return np.concatenate(list(tensor.values())).tolist()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "-20\n0.125\n1.5\n3",
+        "x\r\n-20\r\n\r\n0.125\r\n1.5\r\n3\r\n\r\n",
+        "Run 3 of 2026, layer 12\n\nlogits\n-20\n0.125\n1.5\n3\n",
+        "2026 logits\n-20\r0.125\r1.5\r3\r",
+        "# made by dump.py\n\N{MINUS SIGN}20  # the tail\n0x1p-3\n+1.5f\n3.0D+00\n",
+        "-20,0.125\n1.5,3\n",
+        "a;b\n-20;0,125\n1,5;3\n",
+        "sep=;\n-20;0,125;;\n1,5;3;;\n;;;\n",
+        "-20\t0,125\n1,5\t3\n",
+        "x\n-20\n0,125\n1,5\n3\n",
+        '"-20","0,125"\n"1,5","3"\n',
+        '"x"\n"-20"\n"0.125"\n"1.5"\n"3"\n',
+        ",x\n0,-20\n1,0.125\n2,1.5\n3,3\n",
+        ",0,1\n0,-20,0.125\n1,1.5,3\n",
+        "layer,x\nfc1,-20\nfc2,0.125\nfc3,1.5\nfc4,3\n",
+        "-20, 0.125, 1.5,\n3",
+        "-20,\n0.125,\n1.5,\n3,\n",
+        "[-20, 0.125, 1.5, 3]",
+        "x = [\n  -20,\n  0.125, 1.5,\n  3\n]\n",
+        '{"x": [[-20,0.125],[1.5,3]]}',
+        "float x[] = {-20.0f, 0.125f, 1.5f, 3.f};",
+        "[np.float32(-20.0), np.float32(0.125), np.float32(1.5), np.float32(3.0)]",
+        "[[-20.      0.125]\n [  1.5     3.   ]]",
+        "array([-20.   ,   0.125,   1.5  ,   3.   ], dtype=float32)",
+        "tensor([[-20.0000,   0.1250],\n        [  1.5000,   3.0000]], device='cuda:0',\n"
+        "       dtype=torch.float16, grad_fn=<AddBackward0>)",
+        "<tf.Tensor: shape=(4,), dtype=float32, numpy=array([-20., .125, 1.5, 3.], dtype=float32)>",
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_files_numbers(read, text):
+    assert read(text) == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_any_usual_encoding_is_read(read, encoding):
+    assert read("Gr\xf6\xdfe\r\n-20\r\n0.125\r\n1.5\r\n3\r\n", encoding) == CLEAN
+
+
+def test_infinity_and_nan_are_read_in_every_spelling(read):
+    infinities = "inf Inf +INF Infinity \N{INFINITY} 1.#INF .inf np.inf float('inf')"
+    nans = "nan NaN NAN -nan -nan(ind) nan(0x7fc00000) 1.#QNAN -1.#IND00 .nan math.nan"
+    assert read("[" + ", ".join(infinities.split()) + "]") == [inf] * 9
+    assert read("\N{MINUS SIGN}Inf\n-1.#INF00\n") == [-inf] * 2
+    assert np.isnan(read("\n".join(nans.split()))).tolist() == [True] * 10
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("1,5\n2,25\n", "line 1: '1,5' may be one number or two"),
+        ("0.5\n1,5\n", "line 2: '1,5' may be one number or two"),
+        ("x\n12.5\n1,234.5\n", "line 3: the comma in '1,234.5' may set off thousands"),
+        ("1,234\t5,678\n", "line 1: the comma in '1,234'"),
+        ("0.5\n1 234.5\n2\n", "line 2: '1 234.5' may be one number or several"),
+        ("1,5;2.5\n", "line 1: '1,5' has a comma, but other numbers have a point"),
+        ("x\n1\n2\nN/A\n", "line 4: 'N/A' is not a number"),
+        ("1.2.3\n2\n", "line 1: '1.2.3' is not a number"),
+        ("1\n3/4\n", "line 2: '3/4' is not a number"),
+        ("1\n1e999\n", "line 2: 1e999 is beyond float64"),
+        ("tensor([1., 2.,\n ..., 3.])", "line 2: '...' stands for values that were not printed"),
+        ("only\nwords\n", "line 1: 'only' is not a number"),
+        ("0.5\n" * 3000 + "1,5\n", "line 3001: '1,5' is not a number"),
+        ("0,5;1\n" * 3000 + "1.5;2\n", "line 3001: '1.5;2' has a point"),
+        ("\n \n", "holds no numbers"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_could_be_misread_is_refused_with_its_line(read, text, words):
+    with pytest.raises(UsageError) as refusal:
+        read(text)
+    assert words in str(refusal.value)
+
+
+def test_the_user_can_settle_the_comma_and_pick_a_column(read):
+    assert read("1,5\n2,25\n", suffix=":decimal=comma") == [1.5, 2.25]
+    assert read("1,5\n2,25\n", suffix=":decimal=point") == [1, 5, 2, 25]
+    assert read("x,y\n1,5\n2,25\n", suffix=":y") == [5, 25]
+
+
+def test_a_line_longer_than_a_block_is_cut_between_numbers(read, monkeypatch):
+    monkeypatch.setattr(reader, "_BLOCK", 1000)
+    values = np.random.default_rng(0).normal(size=3000).tolist()
+    assert read(repr(values).replace(" ", "")) == values
+
+
+NUMBERS = st.floats(width=32) | st.integers(-2000, 2000).map(float) | st.sampled_from([0.125, 1.5])
+
+
+@settings(max_examples=300)
+@given(
+    rows=st.integers(1, 4).flatmap(
+        lambda n: st.lists(st.tuples(*[NUMBERS] * n), min_size=1, max_size=6)
+    ),
+    spell=st.sampled_from([repr, float.hex, "{:.17g}".format, "{:.16E}".format]),
+    delimiter=st.sampled_from([",", ", ", ";", "\t", " "]),
+    comma=st.booleans(),
+    heading=st.sampled_from(["", "Activations of layer 3\n\n", "# x\n", "names"]),
+    newline=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    minus=st.sampled_from("-\N{MINUS SIGN}"),
+)
+def test_any_table_is_read_rightly_or_refused(
+    read, rows, spell, delimiter, comma, heading, newline, minus
+):
+    def word(value):
+        text = spell(value).replace("-", minus)
+        return text.replace(".", ",") if comma and "," not in delimiter else text
+
+    if heading == "names":
+        heading = delimiter.join("abcd"[: len(rows[0])]) + newline
+    text = heading + newline.join(delimiter.join(map(word, row)) for row in rows)
+    try:
+        outcome = read(text)
+    except UsageError as error:
+        outcome = str(error)
+    if isinstance(outcome, str):
+        assert ", line " in outcome
+        assert comma or delimiter in ", ", "a file without a doubtful mark is never refused"
+    else:
+        np.testing.assert_array_equal(outcome, np.ravel(rows))
+
+
+@settings(max_examples=400)
+@given(st.text('0123456789.,;-e \t\n"[]()#xnaif=:', max_size=40))
+def test_any_text_at_all_is_read_or_refused(read, text):
+    try:
+        assert len(read(text)) > 0
+    except UsageError as error:
+        assert "x.csv" in str(error)  # noqa: PT017
