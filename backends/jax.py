@@ -1,0 +1,204 @@
+"""jax.nn under XLA, with gradients by vjp."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parity.backend import (
+    Absent,
+    Array,
+    Backend,
+    Call,
+    Failed,
+    Kernel,
+    Launch,
+    Provenance,
+    Script,
+    Unsupported,
+)
+from parity.errors import UsageError
+from parity.layout import Layout
+
+from .host import PYTHON_OPTION, choice, cpu_target, launch_python, target_of
+
+# nn is jax.nn. They are text, so that a reproducer runs the same.
+KERNELS = {
+    "relu": "nn.relu(x)",
+    "relu6": "nn.relu6(x)",
+    "leaky_relu": "nn.leaky_relu(x, {negative_slope})",
+    "prelu": "nn.leaky_relu(x, {weight})",
+    "squared_relu": "nn.relu(x) ** 2",
+    "hardsigmoid": "nn.hard_sigmoid(x)",
+    "hardtanh": "nn.hard_tanh(x)",
+    "elu": "nn.elu(x, {alpha})",
+    "celu": "nn.celu(x, {alpha})",
+    "selu": "nn.selu(x)",
+    "softplus": "nn.softplus(x)",
+    "softrelu": "nn.softplus(x)",
+    "logsigmoid": "nn.log_sigmoid(x)",
+    "squareplus": "nn.squareplus(x, {b})",
+    "exp": "jax.numpy.exp(x)",
+    "sigmoid": "nn.sigmoid(x)",
+    "tanh": "nn.tanh(x)",
+    "softsign": "nn.soft_sign(x)",
+    "silu": "nn.silu(x)",
+    "hardswish": "nn.hard_swish(x)",
+    "mish": "nn.mish(x)",
+    "gelu": "nn.gelu(x, approximate=False)",
+    "gelu_tanh": "nn.gelu(x, approximate=True)",
+    "quick_gelu": "x * nn.sigmoid({alpha} * x)",
+}
+_WRITTEN_OUT = ("squared_relu", "quick_gelu")
+_FIXED = {"hardsigmoid": [1 / 6, 0.5], "hardtanh": [-1, 1], "softplus": [1]}
+
+_SOURCE = """\
+import jax
+import numpy as np
+from jax import nn
+
+jax.config.update("jax_enable_x64", {x64})
+device = jax.devices("{platform}")[{index}]
+
+
+{decorator}def kernel({arguments}):
+    return {body}
+
+
+def run(*arrays):
+    return np.asarray(kernel(*jax.device_put(arrays, device)))"""
+_CPU_FAMILIES = ("pre_avx2", "avx2", "avx2_vnni_2", "avx512", "avx512_fp16")
+
+
+class Jax(Backend):
+    summary = "jax.nn, compiled by XLA"
+    options = {  # noqa: RUF012
+        **PYTHON_OPTION,
+        "device": "cpu (default), gpu or tpu, with an index as in gpu:1",
+        "jit": "false to call each function outside jax.jit",
+    }
+    variables: ClassVar[tuple[str, ...]] = (
+        "XLA_FLAGS",
+        "JAX_DISABLE_JIT",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS",
+    )
+
+    @classmethod
+    def launch(cls, options: Mapping[str, str]) -> Launch:
+        _is_jitted(options)
+        environment, launch = _environment(options), launch_python(options)
+        return replace(launch, environment={**launch.environment, **environment})
+
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script:
+        return Script(_source(call, options), "numpy", _environment(options))
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        try:
+            import jax
+            import jaxlib
+        except ImportError as error:
+            raise Absent(f"{error}: run `pip install jax`") from None
+        self._jax, self._options = jax, options
+        if _is_jitted(options) and jax.config.jax_disable_jit:
+            raise Failed("jit=true did not take effect: JAX_DISABLE_JIT is set")
+        platform, index = _device(options)
+        try:
+            devices = jax.devices(platform)
+        except (RuntimeError, AssertionError) as error:  # It asserts that some platform started.
+            if platform == "cpu":
+                raise
+            extra = "tpu" if platform == "tpu" else "cuda13"
+            advice = f"jax sees no {platform}; if there is one, run `pip install 'jax[{extra}]'`."
+            raise Absent(f"{advice} {error}") from None
+        if index >= len(devices):
+            raise Absent(f"there is no {platform}:{index}: jax sees {len(devices)}")
+        device = devices[index]
+        self.provenance = Provenance(
+            "jax",
+            jax.__version__,
+            f"XLA on {device}",
+            _cpu_family() if platform == "cpu" else device.device_kind.replace(" ", "_"),
+            f"jaxlib {jaxlib.__version__}",
+        )
+
+    def kernel(self, call: Call) -> Kernel:
+        self._jax.clear_caches()  # The last kernel left a program for each shape that it met.
+        names: dict[str, Any] = {}
+        exec(_source(call, self._options), names)
+        dtype = call.numpy_type()
+
+        def run(x: Array, dy: Array | None = None) -> Array:
+            y: Array = names["run"](*(a.view(dtype) for a in (x, dy) if a is not None))
+            return y.view(x.dtype) if y.dtype == dtype else y
+
+        details = ["under jit" if _is_jitted(self._options) else "outside jit"]
+        if call.dtype == "float64":
+            details.append("x64")
+        if call.activation in _WRITTEN_OUT:
+            details.append(f"no single function, so written as {_expression(call)}")
+        if call.direction == "gradient":
+            details.append("vjp")
+        return Kernel(run, replace(self.provenance, details=tuple(details)))
+
+
+def _expression(call: Call) -> str:
+    if call.activation not in KERNELS:
+        raise Unsupported("jax has no such function")
+    values = list(call.params.values())
+    if values != _FIXED.get(call.activation, values):
+        raise Unsupported(f"jax's {call.activation} has no parameters")
+    if not np.isfinite(np.array(values).astype(call.numpy_type())).all():
+        raise Unsupported(f"jax holds a parameter in {call.dtype}, which this one overflows")
+    return KERNELS[call.activation].format(**{k: repr(float(v)) for k, v in call.params.items()})
+
+
+def _source(call: Call, options: Mapping[str, str]) -> str:
+    """What the worker and a reproducer both run."""
+    platform, index = _device(options)
+    forward, expression = call.direction == "forward", _expression(call)
+    return _SOURCE.format(
+        x64=call.dtype == "float64",
+        platform=platform,
+        index=index,
+        decorator="@jax.jit\n" * _is_jitted(options),
+        arguments="x" if forward else "x, dy",
+        body=expression if forward else f"jax.vjp(lambda x: {expression}, x)[1](dy)[0]",
+    )
+
+
+def _is_jitted(options: Mapping[str, str]) -> bool:
+    return choice(options, "jit", ("true", "false", "1", "0")) in ("true", "1")
+
+
+def _device(options: Mapping[str, str]) -> tuple[str, int]:
+    text = options.get("device", "cpu")
+    match = re.fullmatch(r"(cpu|gpu|cuda|tpu)(?::([0-9]{1,3}))?", text.lower())
+    if match is None:
+        raise UsageError(f"device={text} is not one of jax's devices, such as cpu or gpu:1")
+    return match[1], int(match[2] or 0)
+
+
+def _environment(options: Mapping[str, str]) -> dict[str, str]:
+    platform, _ = _device(options)
+    if platform == "cpu":  # XLA cuts a long array by the size of its pool of threads.
+        return {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1"}
+    # Only the platform asked for is started, and a GPU's memory is left to other workers.
+    return {
+        "JAX_PLATFORMS": "tpu" if platform == "tpu" else "cuda",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+def _cpu_family() -> str:
+    """XLA compiles for this CPU, unless a flag caps it. It has no call that tells."""
+    caps = re.findall(r"--xla_cpu_max_isa=(\w+)", os.environ.get("XLA_FLAGS", ""))
+    families = [cpu_target(), *map(target_of, caps[-1:])]
+    return next((family for family in _CPU_FAMILIES if family in families), families[0])

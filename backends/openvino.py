@@ -1,0 +1,215 @@
+"""OpenVINO's own operators on its CPU plug-in. It has no gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from parity.backend import (
+    Absent,
+    Array,
+    Backend,
+    Call,
+    Failed,
+    Kernel,
+    Launch,
+    Provenance,
+    Script,
+    Unsupported,
+)
+from parity.layout import Layout
+
+from .host import PYTHON_OPTION, choice, cpu_target, launch_python, target_of
+
+# ops is the opset, and constant() has x's type. They are text, so that a reproducer runs the same.
+KERNELS = {
+    "relu": "ops.relu(x)",
+    "relu6": "ops.clamp(x, 0.0, 6.0)",
+    "leaky_relu": "ops.prelu(x, constant([{negative_slope}]))",
+    "prelu": "ops.prelu(x, constant([{weight}]))",
+    "hardsigmoid": "ops.hard_sigmoid(x, constant({alpha}), constant({beta}))",
+    "hardtanh": "ops.clamp(x, {min_val}, {max_val})",
+    "elu": "ops.elu(x, {alpha})",
+    "selu": "ops.selu(x, constant(1.6732632423543772), constant(1.0507009873554805))",
+    "softplus": "ops.softplus(x)",
+    "softrelu": "ops.softplus(x)",
+    "exp": "ops.exp(x)",
+    "sigmoid": "ops.sigmoid(x)",
+    "tanh": "ops.tanh(x)",
+    "softsign": "ops.softsign(x)",
+    "silu": "ops.swish(x, constant(1.0))",  # The default beta is float32, whatever x is.
+    "hardswish": "ops.hswish(x)",
+    "mish": "ops.mish(x)",
+    "gelu": 'ops.gelu(x, "erf")',
+    "gelu_tanh": 'ops.gelu(x, "tanh")',
+    "quick_gelu": "ops.swish(x, constant({alpha}))",
+}
+
+# Each type's name, and the largest parameter that a model of it holds: attributes are float32.
+_TYPES = {
+    "float16": ("f16", 65504.0),
+    "bfloat16": ("bf16", 3.38e38),
+    "float32": ("f32", 3.4e38),
+    "float64": ("f64", 3.4e38),
+}
+_PRECISIONS = ("f32", "bf16", "f16")
+_SHAPES = ("dynamic", "static")
+_HINT = "INFERENCE_PRECISION_HINT"
+_NOT_COMPUTING = ("Input", "Output", "Const", "Convert", "Reorder", "Reshape")
+_OPT_OUT = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
+
+_IMPORTS = """\
+import sys
+
+# openvino imports its model converter if it can, and that import sends telemetry.
+sys.modules["openvino.tools.ovc"] = None
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+core = ov.Core()
+"""
+_KERNEL = """\
+element = ov.Type.{element}
+
+
+def constant(value):
+    return ops.convert(ops.constant(np.array(value)), element)
+
+
+def compile_for(shape, threads):
+    x = ops.parameter(list(shape), element)
+    model = ov.Model([{expression}], [x])
+    return core.compile_model(model, "CPU", {{"INFERENCE_NUM_THREADS": threads{hint}}})
+
+
+def infer(request, x):
+    # As bits, since OpenVINO knows no numpy type for bfloat16. It takes only dense arrays.
+    bits = np.require(x, requirements="C").view(f"u{{x.itemsize}}")
+    request.infer([ov.Tensor(bits, ov.Shape(x.shape), element)], share_outputs=True)
+    return request.get_output_tensor().data.view(x.dtype).copy()
+"""
+_RUN = """
+
+def run(x):
+    return infer(compile_for({shape}, {threads}).create_infer_request(), x)"""
+
+
+class OpenVino(Backend):
+    summary = "OpenVINO's CPU plug-in"
+    options = {  # noqa: RUF012
+        **PYTHON_OPTION,
+        "precision": "the type to compute in: f32, bf16 or f16 (default: OpenVINO's choice)",
+        "shape": "dynamic (default), or static to compile a model for each shape",
+    }
+    # The plug-in has its own copy of oneDNN, which tells it what the CPU has.
+    variables: ClassVar[tuple[str, ...]] = (
+        "ONEDNN_MAX_CPU_ISA",
+        "DNNL_MAX_CPU_ISA",
+        "ONEDNN_CPU_ISA_HINTS",
+        "DNNL_CPU_ISA_HINTS",
+    )
+
+    @classmethod
+    def launch(cls, options: Mapping[str, str]) -> Launch:
+        _precision(options), choice(options, "shape", _SHAPES)
+        launch = launch_python(options)
+        return replace(launch, environment={**launch.environment, **_OPT_OUT})
+
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script:
+        run = _RUN.format(shape=_model_shape(layout.shape, options), threads=layout.threads)
+        return Script(_IMPORTS + _source(call, options) + run, "numpy", _OPT_OUT)
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self._names: dict[str, Any] = {}
+        try:
+            exec(_IMPORTS, self._names)
+        except ImportError as error:
+            raise Absent(f"{error}: run `pip install openvino`") from None
+        self._options, self._threads = options, 1
+        version = self._names["ov"].get_version().partition("-")[0]
+        self.provenance = Provenance("OpenVINO", version, target=cpu_target())
+
+    def use_threads(self, count: int) -> None:
+        self._threads = count
+
+    def kernel(self, call: Call) -> Kernel:
+        names = dict(self._names)
+        exec(_source(call, self._options), names)
+
+        @lru_cache(maxsize=64)
+        def compiled(shape: tuple[int, ...], threads: int) -> Any:
+            return names["compile_for"](shape, threads).create_infer_request()
+
+        def request_for(x: Array) -> Any:
+            return compiled(_model_shape(x.shape, self._options), self._threads)
+
+        def run(x: Array) -> Array:
+            y: Array = names["infer"](request_for(x), x)
+            return y
+
+        sample = call.zeros()
+        run(sample)  # A node of a dynamic model settles on its kernel when it first runs.
+        return Kernel(run, self._describe(request_for(sample).get_compiled_model()))
+
+    def _describe(self, model: Any) -> Provenance:
+        """The hint is only a wish, so the nodes of the runtime model are asked as well."""
+        keys = ("layerType", "primitiveType", "runtimePrecision")
+        runtime = model.get_runtime_model()
+        nodes = [
+            [node.get_rt_info()[key].astype(str) for key in keys]
+            for node in runtime.get_ordered_ops()
+        ]
+        computing = [node for node in nodes if node[0] not in _NOT_COMPUTING]
+        hint = model.get_property(_HINT).to_string()
+        used = " and ".join(sorted({precision for _, _, precision in computing}))
+        if (asked := _precision(self._options)) and (hint, used) != (asked, asked):
+            raise Failed(
+                f"precision={asked} did not take effect: "
+                f"OpenVINO's inference precision is {hint}, and the nodes run in {used}"
+            )
+        details = [f"inference precision {hint}", f"nodes in {used}"]
+        if any(layer in ("Convert", "Reorder") for layer, _, _ in nodes):
+            details.append("inserted casts")
+        details.append(f"{choice(self._options, 'shape', _SHAPES)} shape")
+        kernel = " ".join(f"{layer} {primitive}" for layer, primitive, _ in computing)
+        target = target_of(kernel) or self.provenance.target
+        return replace(self.provenance, kernel=kernel, target=target, details=tuple(details))
+
+
+def _expression(call: Call) -> str:
+    if call.direction != "forward":
+        raise Unsupported("OpenVINO has no gradients")
+    if call.activation not in KERNELS:
+        raise Unsupported("OpenVINO has no such operator")
+    values = list(call.params.values())
+    if call.activation == "softplus" and values != [1]:
+        raise Unsupported("OpenVINO's SoftPlus has no parameters")
+    if any(abs(value) > _TYPES[call.dtype][1] for value in values):
+        raise Unsupported(f"OpenVINO cannot hold so large a parameter in a {call.dtype} model")
+    if call.activation == "hardsigmoid" and values == [1 / 6, 0.5]:
+        return "ops.hsigmoid(x)"
+    return KERNELS[call.activation].format(**{k: repr(float(v)) for k, v in call.params.items()})
+
+
+def _source(call: Call, options: Mapping[str, str]) -> str:
+    """What the worker and a reproducer both run."""
+    precision = _precision(options)
+    return _KERNEL.format(
+        element=_TYPES[call.dtype][0],
+        expression=_expression(call),
+        hint=f', "{_HINT}": "{precision}"' if precision else "",
+    )
+
+
+def _precision(options: Mapping[str, str]) -> str | None:
+    return choice(options, "precision", _PRECISIONS) if "precision" in options else None
+
+
+def _model_shape(shape: tuple[int, ...], options: Mapping[str, str]) -> tuple[int, ...]:
+    return shape if choice(options, "shape", _SHAPES) == "static" else (-1,) * len(shape)
