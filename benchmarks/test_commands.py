@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 BIN = Path(sys.executable).parent
@@ -19,7 +20,27 @@ COMMANDS = {
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(benchmark, capsys, command):
-    status, rounds = COMMANDS[command]
+    measure(benchmark, capsys, command, *COMMANDS[command])
+
+
+@pytest.mark.parametrize("count", [10**7, 10**8])
+@pytest.mark.parametrize("name", ["x.npy", "x.txt"])
+def test_large_inputs(benchmark, capsys, tmp_path, name, count):
+    """Time should grow tenfold, and memory not at all."""
+    part = np.random.default_rng(0).normal(0, 3, 10**6).astype("f4")
+    with (tmp_path / name).open("wb") as file:
+        data = "".join(f"{value:.9g}\n" for value in part.tolist()).encode()
+        if name == "x.npy":
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            data = part.tobytes()
+        file.writelines([data] * (count // part.size))
+    command = f"parity check onednn -a softplus --direction forward --inputs {tmp_path / name}"
+    measure(benchmark, capsys, command, 1, 1)
+    (tmp_path / name).unlink()
+
+
+def measure(benchmark, capsys, command, status, rounds):
     program, *arguments = command.split()
     peaks = []
 

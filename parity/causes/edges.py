@@ -38,9 +38,8 @@ def overflow(e: Evidence) -> Iterator[Claim]:
         covers = _mask(e, run) & e.failing
         for working in (*e.working_types, *reversed(TYPES.values())):
             if what := _leaves_range(e, working, float(edge[0]), float(got[0])):
-                words = (
-                    f"{what} {working.name} at about x = {e.ftype.text(edge[0])}, where the outputs break down"
-                )
+                words = f"{what} {working.name} at about x = {e.ftype.text(edge[0])}"
+                words += ", where the outputs break down"
                 if working.bits < e.ftype.bits or (working.bits == 16 and working is not e.ftype):
                     advice = f"keep every intermediate in {e.ftype.name} or wider"
                     yield Claim("narrow_precision", words, advice, covers)

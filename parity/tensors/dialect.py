@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from ..errors import unknown
 from .words import OPENS_A_LIST, is_number, unwrapped
 
-_MOST_PREAMBLE = 50
+_MOST_PREAMBLE, _ROWS_SEEN = 50, 20
+_A_VALUE = re.compile(  # in the line above the numbers: a missing one, or one among words
+    r"^\W*(?:n/?a|null|none|#[a-z/0]+[!?]?)\W*$|^[-?]$|(?<![^\s,;])[+-]?\d*\.\d+(?![^\s,;])", re.I
+)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _SPACED = re.compile(r"[+-]?[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?")
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,\d+(?:e[+-]?\d+)?|0x\w+,[\da-f]+p[+-]?\d+)", re.I)
+_BRACKETED = re.compile(r"^[^,;\t]*[\[({]\s*(?:[-+]?[\d.]+\s*[,\s]|[\[({]|$)")
 _INDEX_NAMES = ("", "index", "idx", "id", "i", "row", "#", "no", "nr", "unnamed: 0")
 
 
@@ -56,19 +60,26 @@ def cells(line: str, delimiter: str) -> list[str]:
 def sniff(lines: list[str], column: str, decimal: str | None) -> Dialect:
     if decimal not in (None, "comma", "point"):
         raise unknown("value of decimal", str(decimal), ("comma", "point"))
-    start = _first_data_line(lines)
+    filled = {index: line for index, line in enumerate(lines) if line.strip(" \t,;")}
+    labelled = _labelled(filled)
+    start = _first_data_line(filled) if labelled is None else min(labelled[1])
     if start is None:
-        shown = next((i for i, line in enumerate(lines) if line.strip()), 0)
-        raise Refusal(
-            shown, f"{lines[shown].strip()[:40]!r} is not a number, and no numbers follow"
-        )
-    body = {i: line for i, line in enumerate(lines) if i >= start and line.strip(" \t,;")}
+        index, line = next(iter(filled.items()), (0, lines[0]))
+        raise Refusal(index, f"{line.strip()[:40]!r} is not a number, and no numbers follow")
+    body = {index: line for index, line in filled.items() if index >= start}
     opens = [i for i in range(start + 1) if OPENS_A_LIST.search(lines[i].rstrip())]
-    if opens and not column and not unwrapped("".join(lines[opens[-1] : start])).strip():
+    if opens and not (column or labelled or unwrapped("".join(lines[opens[-1] : start])).strip()):
         return Dialect(start, is_list=True, delimiter=",", remark=_skipped(lines[: opens[0]]))
 
-    header = next((line for line in reversed(lines[:start]) if line.strip(" \t,;")), "")
-    delimiter, decimal_comma = _marks(body, header, decimal)
+    above = max((index for index in filled if index < start), default=-1)
+    header = filled.get(above, "")
+    if above == start - 1 and _A_VALUE.search(header.strip()):
+        words = "may be a heading or a value: mend it, or put # before it"
+        raise Refusal(above, f"{header.strip()[:40]!r} {words}")
+    if labelled:
+        delimiter, decimal_comma = labelled[0], _marks(labelled[1], "", decimal)[1]
+    else:
+        delimiter, decimal_comma = _marks(body, header, decimal)
     rows = [cells(line, delimiter) for line in body.values()]
     width, agreeing = Counter(map(len, rows)).most_common(1)[0]
     if not delimiter and agreeing < len(rows):
@@ -89,35 +100,46 @@ def sniff(lines: list[str], column: str, decimal: str | None) -> Dialect:
     return Dialect(start, False, delimiter, decimal_comma, regular, columns, remark)
 
 
-def _first_data_line(lines: list[str]) -> int | None:
-    """The first that is all numbers; or of two alike that mix numbers with labels."""
-    filled = [(i, line) for i, line in enumerate(lines) if line.strip(' \t,;"[](){}')]
-    patterns = [_pattern(line) for _, line in filled[: _MOST_PREAMBLE + 2]]
-    for (index, line), pattern, *later in zip(
-        filled[:_MOST_PREAMBLE],
-        patterns,
-        [*patterns[1:], None],
-        [*patterns[2:], None, None],
-        strict=False,
-    ):
-        if not pattern:
+def _labelled(filled: dict[int, str]) -> tuple[str, dict[int, str]] | None:
+    """If a column holds labels: the delimiter, and each row's other cells between semicolons."""
+    last = [line for line in list(filled.values())[-_ROWS_SEEN:] if len(line) < 1 << 14]
+    if any(_BRACKETED.search(line) for line in list(filled.values())[:_MOST_PREAMBLE]):
+        return None
+    for delimiter in ("\t", ";", ",", ""):
+        rows = [row for line in last if any(map(is_number, row := cells(line, delimiter)))]
+        if len(rows) < 2 or (width := len(rows[-1])) < 2 or len(rows[-2]) != width:
             continue
-        numbered = re.fullmatch(r"(?:[,;\t]\d+)+", line) and line[1] == "0"  # pandas' column names
-        if numbered and later[0] is not None and len(later[0]) == len(pattern) + 1:
+        columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
+        numeric = [i for i, column in enumerate(columns) if any(map(is_number, column[1:]))]
+        labels = (cell for i, cell in enumerate(rows[-1]) if i not in numeric)
+        if not numeric or not any(re.search(r"[^\W\d]|\d[-:/]\d", cell) for cell in labels):
+            return None
+        table = {index: cells(line, delimiter) for index, line in filled.items()}
+        own = {i: [row[at] for at in numeric] for i, row in table.items() if len(row) == width}
+        start = next(index for index, row in own.items() if any(map(is_number, row)))
+        start += _is_numbering(filled[start])
+        return delimiter, {i: ";".join(row) + ";" for i, row in own.items() if i >= start}
+    return None
+
+
+def _first_data_line(filled: dict[int, str]) -> int | None:
+    for index, line in list(filled.items())[:_MOST_PREAMBLE]:
+        words = re.split(r"[\s,;]+", unwrapped(line[:2000]).strip(' \t,;"'))[:64]
+        words = [word for word in words[: -1 if len(line) > 2000 else None] if word.strip('"')]
+        if not words or (_is_numbering(line) and filled.get(index + 1, "")[:1].isdigit()):
             continue
-        labelled = any(pattern) and later[0] == pattern and later[1] in (pattern, None)
         # With no word in it, a line is a number gone wrong and not a title.
-        mistyped = not re.search(r"[^\W\d_]{2}|(?<![\w.])[^\W\d_](?![\w.])|^\W*[^\W\d_]\d", line)
-        if all(pattern) or labelled or (mistyped and any(map(str.isdigit, line))):
+        worded = re.search(r"[^\W\d_]{2}|(?<![\w.])[^\W\d_](?![\w.])|^\W*[^\W\d_]\d", line)
+        if all(map(is_number, words)) or (not worded and any(map(str.isdigit, line))):
+            return index
+        if OPENS_A_LIST.search(line) and is_number(words[0]):
             return index
     return None
 
 
-def _pattern(line: str) -> list[bool]:
-    words = re.split(r"[\s,;]+", unwrapped(line[:2000]).strip(" \t,;"))
-    return [
-        is_number(word) or word == "..." for word in words[: 64 if len(line) < 2000 else -1] if word
-    ][:64]
+def _is_numbering(line: str) -> bool:
+    """pandas names its columns 0, 1, 2, after an empty cell for the index."""
+    return re.split("[,;\t]", line) == ["", *map(str, range(len(re.findall("[,;\t]", line))))]
 
 
 def _marks(body: dict[int, str], header: str, decimal: str | None) -> tuple[str, bool]:

@@ -9,9 +9,12 @@ from fractions import Fraction
 from ..errors import UsageError
 from ..floats import FLOAT64, read_number
 
-_MINUS = str.maketrans(dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{NON-BREAKING HYPHEN}", "-"))
+_PLAIN = {
+    **dict.fromkeys(map(ord, "\N{MINUS SIGN}\N{EN DASH}\N{NON-BREAKING HYPHEN}"), ord("-")),
+    **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},  # the full-width forms
+}
 _SPACES = re.compile(r"(?<!\d)[\xa0\u2009\u202f]|[\xa0\u2009\u202f](?!\d)|[\ufeff\u200b\x1a]")
-_COMMENT = re.compile(r"(?:(?<![^\s,;])#(?![A-Z]+[/!?])|//).*")
+_COMMENT = re.compile(r"(?:(?<![^\s,;])#(?![A-Z]+[/!?])|//|```).*")
 _WRAPPING = re.compile(
     r"""\b(?:dtype|device|grad_fn|requires_grad|shape|size)\s*=\s*(?:\([^)]*\)|<[^>]*>|[^,)>\s]+)
     | <?\b(?!nan\()[A-Za-z_][\w.]*\((?!\))  # tensor(, np.float32(
@@ -27,14 +30,17 @@ _NOT_FINITE = re.compile(
     r"([+-]?)(?:(?:np|numpy|math|torch|jnp)\.|\.|1\.#)?(?:(inf|infinity|\u221e)|[qs]?nan[qs]?|ind)0*"
 )
 _SUFFIXED = re.compile(r"(.*[\d.])f|(.*[\d.])d([+-]?\d+)")
-OPENS_A_LIST = re.compile(r"[\[({]\s*(?:[-+\"']*(?:\.?\d|inf|nan|\u221e|np\.|float\()|$)", re.I)
+# A lone (20.5) opens none: it is how a spreadsheet may write -20.5.
+OPENS_A_LIST = re.compile(
+    r"""(?:[\[{]|\w\(|\((?![^,()]*\)))\s*(?:[-+"']*(?:\.?\d|inf|nan|\u221e|np\.|float\()|$)""", re.I
+)
 
 
 def tidied(text: str) -> str:
     """Without comments or invisible characters. Lines keep their numbers."""
     if not text.isascii():
-        text = _SPACES.sub(" ", text.translate(_MINUS))
-    if "#" in text or "//" in text:
+        text = _SPACES.sub(" ", text.translate(_PLAIN))
+    if "#" in text or "//" in text or "```" in text:
         text = _COMMENT.sub("", text)
     return _NAN_PAYLOAD.sub("", text) if "(" in text else text
 
