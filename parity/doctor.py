@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from .inventory import take_inventory
-from .results import BackendInfo
+from .inventory import BackendInfo, take_inventory
 from .running.spec import backends
 
 _FEATURES = re.compile(r"sse4_\d|avx\w*|fma|f16c|amx_\w+|asimd\w*|sve\w*|bf16|fphp")

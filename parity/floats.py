@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -138,6 +139,10 @@ class FloatType:
             return f"nan:{self.to_bits(value):#x}"
         if not math.isfinite(value) or value == 0:
             return f"{value:g}"
+        return self._digits(float(value))
+
+    @lru_cache(maxsize=1 << 16)  # noqa: B019 (the four types live as long as the process)
+    def _digits(self, value: float) -> str:
         for digits in range(1, 18):
             short = float(f"{value:.{digits}g}")
             if math.isfinite(short) and self.nearest(Fraction(repr(short))) == value:

@@ -2,12 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+from .backend import Provenance
 from .floats import TYPES
 from .plan import Plan
-from .results import ERROR, NOT_RUN, ActivationInfo, BackendInfo, Inventory
+from .results import ERROR, NOT_RUN, Cell
 from .running.spec import catalogued
+
+
+@dataclass(frozen=True)
+class ActivationInfo:
+    name: str
+    params: Mapping[str, str]
+    aliases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    summary: str
+    options: Mapping[str, str]
+    status: str
+    """`ready`, `not_run` or `error`."""
+    detail: str
+    """The library and its version, or what went wrong."""
+    kernels: Mapping[Cell, Provenance]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What `parity list` found."""
+
+    activations: tuple[ActivationInfo, ...]
+    backends: tuple[BackendInfo, ...]
+    dtypes: tuple[str, ...]
 
 
 def take_inventory(

@@ -327,31 +327,3 @@ class Reproducer:
     """The least and the greatest output that would be accurate."""
     trial: Trial | None
     script: Script | None
-
-
-@dataclass(frozen=True)
-class ActivationInfo:
-    name: str
-    params: Mapping[str, str]
-    aliases: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class BackendInfo:
-    name: str
-    summary: str
-    options: Mapping[str, str]
-    status: str
-    """`ready`, `not_run` or `error`."""
-    detail: str
-    """The library and its version, or what went wrong."""
-    kernels: Mapping[Cell, Provenance]
-
-
-@dataclass(frozen=True)
-class Inventory:
-    """What `parity list` found."""
-
-    activations: tuple[ActivationInfo, ...]
-    backends: tuple[BackendInfo, ...]
-    dtypes: tuple[str, ...]

@@ -7,7 +7,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from parity.results import BackendInfo
+from parity.inventory import BackendInfo
 
 from .json import FORMAT
 from .text import flat, paragraph

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from parity.results import BackendInfo, Cell, Inventory
+from parity.inventory import BackendInfo, Inventory
+from parity.results import Cell
 
 from .text import flat, paragraph, table
 

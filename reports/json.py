@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parity.backend import Provenance
 from parity.floats import TYPES
-from parity.results import Cell, Comparison, Finding, Inventory, Point, Result, Results, Value
+from parity.results import Cell, Comparison, Finding, Point, Result, Results, Value
+
+if TYPE_CHECKING:
+    from parity.inventory import Inventory
 
 FORMAT = 1
 RUN_FIELDS = (

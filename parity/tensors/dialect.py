@@ -105,14 +105,17 @@ def _labelled(filled: dict[int, str]) -> tuple[str, dict[int, str]] | None:
     last = [line for line in list(filled.values())[-_ROWS_SEEN:] if len(line) < 1 << 14]
     if any(_BRACKETED.search(line) for line in list(filled.values())[:_MOST_PREAMBLE]):
         return None
+    if not last or _are_numbers(last[-1]):
+        return None
     for delimiter in ("\t", ";", ",", ""):
         rows = [row for line in last if any(map(is_number, row := cells(line, delimiter)))]
         if len(rows) < 2 or (width := len(rows[-1])) < 2 or len(rows[-2]) != width:
             continue
         columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
         numeric = [i for i, column in enumerate(columns) if any(map(is_number, column[1:]))]
-        labels = (cell for i, cell in enumerate(rows[-1]) if i not in numeric)
-        if not numeric or not any(re.search(r"[^\W\d]|\d[-:/]\d", cell) for cell in labels):
+        others = " ".join(cell for i, cell in enumerate(rows[-1]) if i not in numeric).split()
+        labels = (word for word in others if not is_number(word.strip(",;")))
+        if not numeric or not any(re.search(r"[^\W\d]|\d[-:/]\d", word) for word in labels):
             return None
         table = {index: cells(line, delimiter) for index, line in filled.items()}
         own = {i: [row[at] for at in numeric] for i, row in table.items() if len(row) == width}
@@ -130,11 +133,17 @@ def _first_data_line(filled: dict[int, str]) -> int | None:
             continue
         # With no word in it, a line is a number gone wrong and not a title.
         worded = re.search(r"[^\W\d_]{2}|(?<![\w.])[^\W\d_](?![\w.])|^\W*[^\W\d_]\d", line)
-        if all(map(is_number, words)) or (not worded and any(map(str.isdigit, line))):
+        numeric = all(map(is_number, words)) or _are_numbers(line[:2000])
+        if numeric or (not worded and any(map(str.isdigit, line))):
             return index
         if OPENS_A_LIST.search(line) and is_number(words[0]):
             return index
     return None
+
+
+def _are_numbers(line: str) -> bool:
+    """If its commas are decimal marks."""
+    return all(map(is_number, re.split(r"[\s;]+", line.strip(" \t;"))))
 
 
 def _is_numbering(line: str) -> bool:
