@@ -58,24 +58,26 @@ class CLibrary(Backend):
     ) -> Script:
         real = {"float32": "f", "float64": "d"}.get(call.dtype, "H")
         size = struct.calcsize(real)
+        start = 1024 + layout.offset * size
         lines = ["import ctypes", "", f"library = ctypes.CDLL({options['file']!r})", "", ""]
         lines.append("def call(symbol, *arrays):")
-        lines.append("    function, out = library[symbol], bytearray(len(arrays[0]) + 4096)")
+        lines.append(f"    function, size, start = library[symbol], len(arrays[0]), {start}")
+        lines.append("    memory = placed(b'\\xff' * (size + 2 * start))  # NaNs, until it writes")
+        lines.append("    out = memory[start : start + size]")
         if "scalar" in ran.details:
             lines += [
                 f"    function.restype = real = ctypes.c_{'float' if real == 'f' else 'double'}",
-                f'    columns = (memoryview(array).cast("{real}") for array in arrays)',
+                f'    columns = (array.cast("{real}") for array in arrays)',
                 "    for index, row in enumerate(zip(*columns)):",
-                f'        memoryview(out).cast("{real}")[index] = function(*map(real, row))',
+                f'        out.cast("{real}")[index] = function(*map(real, row))',
             ]
         else:
             lines += [
-                "    out[:] = b'\\xff' * len(out)  # NaNs, which stay where it writes nothing",
                 "    pointers = [(ctypes.c_char * 0).from_buffer(a) for a in (*arrays, out)]",
-                f"    function(*pointers, ctypes.c_size_t(len(arrays[0]) // {size}))",
-                "    assert set(out[-4096:]) == {0xFF}, 'it wrote past the end'",
+                f"    function(*pointers, ctypes.c_size_t(size // {size}))",
+                "    assert {*memory[:start], *memory[start + size :]} == {0xFF}, 'out of bounds'",
             ]
-        lines += ["    return out[:-4096]", "", ""]
+        lines += ["    return out", "", ""]
         forward = f"call({options['symbol']!r}, x)"
         if call.direction == "forward":
             lines += ["def run(x):", f"    return {forward}"]
@@ -119,7 +121,9 @@ class CLibrary(Backend):
     def _function(self, key: str, call: Call, count: int) -> tuple[str, Callable[..., Array]]:
         address, name, width = self._addresses[key], self._names[key], call.zeros().itemsize
         kind, found = _form_of(address, count, self._kind)
-        if found not in (None, width) or (kind == "scalar" and width == 2):
+        # A gradient has its function's type. A faulty one could pass for another.
+        trusted = key == "grad" or self._kind != "auto"
+        if (found not in (None, width) and not trusted) or (kind == "scalar" and width == 2):
             takes = _C_TYPES.get(found or 0, "float or double")
             advice = {4: ": use -d float32", 8: ": use -d float64"}.get(found or 0, "")
             raise Unsupported(f"{name} takes {takes}, not {call.dtype}{advice}")

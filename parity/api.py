@@ -46,7 +46,7 @@ def compare(
     """Find where two backends differ, and which is to blame. A pair (f, g) gives f a gradient."""
     plan = Plan([first, second], activation, **options)
     with plan.session() as session:
-        comparisons = [plan.comparison(session, rule) for rule in plan.rules]
+        comparisons = [plan.comparison(session, rule) for rule in plan.shared_rules]
     results = [side for comparison in comparisons for side in comparison.sides]
     return plan.conclude("compare", results=results, comparisons=comparisons)
 
@@ -143,7 +143,7 @@ def evaluate(
     plan = Plan(names, activation, **options)
     values, remarks = [], []
     with plan.session() as session:
-        for rule in plan.rules:
+        for rule in plan.shared_rules:
             for text, number in zip(numbers, exact, strict=True):
                 x = rule.ftype.read(text)
                 if isinstance(number, Fraction) and number not in (

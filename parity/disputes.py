@@ -6,6 +6,7 @@ import numpy as np
 
 from .conditions import wording
 from .conditions.effects import Effects, Failures
+from .floats import Mask
 from .grading.findings import point_at
 from .grading.grades import Graded
 from .grading.matching import matches
@@ -57,23 +58,36 @@ def under_conditions(
 ) -> list[Mismatch]:
     """`other` has the other side's outputs in the same calls, or else in a plain vector."""
     found = []
-    for family, failures in own.failures.items():
-        if not failures.rows.size:
-            continue
-        theirs, shared = _counterparts(own, family, failures, other)
-        summary = Summary.of(failures.graded[~matches(failures.graded, theirs)])
-        for finding in judge.findings(own.rule, result, summary, family):
-            at = wording.place_of(own, family, finding)
-            point = point_at(own.rule, theirs, at)
-            if isinstance(other, Effects) and shared[at]:
-                point = wording.as_returned(other, int(failures.rows[at]), point)
-            found.append(Mismatch(side, wording.described(own, family, finding), point))
+    for family in own.faulty_families:
+        for calls, listed in judge.split(result, own, family):
+            failures = _unshared(own, family, calls, other)
+            theirs, shared = _counterparts(own, failures, other)
+            summary = Summary.of(failures.graded[~matches(failures.graded, theirs)])
+            for finding in judge.findings(own.rule, result, summary, family, listed):
+                at = wording.place_of(failures, finding)
+                point = point_at(own.rule, theirs, at)
+                if isinstance(other, Effects) and shared[at]:
+                    point = wording.as_returned(other, int(failures.rows[at]), point)
+                found.append(
+                    Mismatch(side, wording.described(own, family, failures, finding), point)
+                )
     return found
 
 
-def _counterparts(
-    own: Effects, family: str, failures: Failures, other: Effects | Graded
-) -> tuple[Graded, np.typing.NDArray[np.bool_]]:
+def _unshared(own: Effects, family: str, calls: Mask, other: Effects | Graded) -> Failures:
+    """The failures where the other side has none; failing that, where it has another."""
+    if isinstance(other, Graded):
+        return own.failures(family, calls)
+    calls = calls.copy()
+    both = np.intersect1d(own.failures(family).every_call, other.failures(family).every_call)
+    calls[both] = False
+    alone = own.failures(family, calls, np.setdiff1d(own.faulty_rows, other.faulty_rows))
+    if alone.rows.size:
+        return alone
+    return own.failures(family, calls, np.flatnonzero(own.outputs.bits != other.outputs.bits))
+
+
+def _counterparts(own: Effects, failures: Failures, other: Effects | Graded) -> tuple[Graded, Mask]:
     """The other side's output for each failure, and whether it is from the same call."""
     whole = failures.rows < 0
     inputs = np.where(whole, 0, own.plan.input[failures.rows])
@@ -81,8 +95,4 @@ def _counterparts(
         return other[inputs], np.zeros(whole.size, bool)
     theirs, shared = other.plain[inputs], ~whole & other.answered[failures.calls]
     theirs[shared] = other.graded_at(failures.rows[shared])
-    if family in other.failures and whole.any():
-        alike = other.failures[family]
-        if (same := (alike.rows < 0) & (alike.calls == failures.calls[whole][0])).any():
-            theirs[whole] = alike.graded[same]
     return theirs, shared

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from .baseline import Baseline, Known, entries_for
 from .conditions import wording
 from .conditions.catalogue import FAMILIES
 from .conditions.effects import Effects
+from .floats import Mask
 from .grading.curve import curve
 from .grading.findings import findings, max_ulp, worst_point
 from .grading.rule import Rule
@@ -48,16 +51,22 @@ class Judge:
     def with_effects(self, result: Result, effects: Effects) -> Result:
         """A graded `result`, with what the conditions add to it."""
         found = list(result.findings)
-        summaries = {when: Summary.of(own.graded) for when, own in effects.failures.items()}
         regions, stale, errors = list(result.regions), list(result.stale), [result.max_ulp]
+        nothing = Summary.of(effects.plain[:0])
+        conditional = dict.fromkeys(effects.families, (nothing, frozenset[str]()))
+        for when in effects.faulty_families:
+            failures = effects.failures(when)
+            summary = Summary.of(failures.graded)
+            conditional[when] = summary, effects.places(failures)
+            regions += [entry.region for entry in entries_for(summary.failing, when)]
+            errors.append(max_ulp(summary))
+            for calls, listed in self.split(result, effects, when):
+                part = effects.failures(when, calls)
+                own = self.findings(effects.rule, result, Summary.of(part.graded), when, listed)
+                found += [wording.described(effects, when, part, finding) for finding in own]
         for when in FAMILIES:
-            failing = summaries[when].failing if when in summaries else None
-            if failing is not None and failing.size:
-                own = self.findings(effects.rule, result, summaries[when], when)
-                found += [wording.described(effects, when, finding) for finding in own]
-                regions += [entry.region for entry in entries_for(failing, when)]
-                errors.append(max_ulp(summaries[when]))
             if known := self._known(result, when):
+                failing = conditional[when][0].failing if when in conditional else None
                 stale += known.stale(failing, lambda x: x != x or x in effects.plain.x)
         found.sort(key=lambda finding: finding.urgency, reverse=True)
         if found and GRADES.index(found[0].grade) > GRADES.index(result.status):
@@ -71,13 +80,22 @@ class Judge:
             stale=tuple(stale),
             calls=int(effects.answered.sum()),
             untried=wording.untried(effects),
-            conditional=summaries,
+            conditional=conditional,
         )
 
+    def split(self, result: Result, effects: Effects, when: str) -> list[tuple[Mask, bool]]:
+        """The calls in which the baseline knows of this family's faults, and the others."""
+        known = self._known(result, when)
+        places = {key for entry in known.entries for key in entry.at} if known else set()
+        listed = np.array([condition.key in places for condition in effects.plan.conditions])
+        return [(listed, True), (~listed, False)]
+
     def findings(
-        self, rule: Rule, result: Result, summary: Summary, when: str = ""
+        self, rule: Rule, result: Result, summary: Summary, when: str = "", listed: bool = True
     ) -> list[Finding]:
         known, failing = self._known(result, when), summary.failing
+        if known and not listed:
+            known = replace(known, entries=tuple(entry for entry in known.entries if not entry.at))
         standings = known.standings(failing) if known else None
         return findings(rule, failing, standings, scattered=bool(when))
 

@@ -21,6 +21,8 @@ def merged(runs: Mapping[str, Results]) -> Results:
     for name, run in runs.items():
         if run.command == "compare":
             raise UsageError(f"{name} is a comparison; merge takes check, sweep and report")
+        if not any(result.graded or run.outcome(result) == "error" for result in run.results):
+            raise UsageError(f"{name} graded nothing, which a merge would turn into a pass")
         for term, words in _TERMS.items():
             if getattr(run, term) != getattr(first, term):
                 raise UsageError(f"{first_name} and {name} were graded with different {words}")

@@ -13,11 +13,12 @@ from typing import Any, TypedDict, Unpack, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import baseline, files, registry
+from . import baseline, files
 from .activation import DIRECTIONS
+from .asking import Asked
 from .errors import UsageError, unknown
 from .examination import Examination, Paper
-from .floats import FLOAT32, float_type
+from .floats import float_type
 from .grading.grades import Tolerance
 from .grading.rule import Rule
 from .judging import Judge
@@ -26,6 +27,7 @@ from .running.runner import Runner
 from .running.spec import BackendLike, Spec, read_spec, require_own_labels
 from .session import Session
 from .sources import Sources
+from .stored.outputs import OutputsFile
 
 DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
@@ -77,8 +79,17 @@ class Plan:
         self._tolerance = Tolerance(options.get("ulps"), options.get("rtol"), options.get("atol"))
         types = list(dict.fromkeys(map(float_type, _listed(options.get("dtype")))))
         self.sources = Sources(self.specs, options.get("inputs"), types)
-        self.rules = self._rules(_listed(activations), options.get("direction"))
-        self.sources.bind(self.rules)
+        names, direction = _listed(activations), options.get("direction")
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
+        direction = direction and _choice("direction", direction, DIRECTIONS)
+        asked = Asked(names, types, direction, self._tolerance)
+        self._own: dict[str, dict[Rule, None]] = {}
+        for spec in self.specs:
+            self._own[spec.text] = dict.fromkeys(asked.rules(spec, self.sources.recorded))
+            if isinstance(spec.store, OutputsFile):
+                spec.store.bind(list(self._own[spec.text]))
+        self.rules = list({rule: None for own in self._own.values() for rule in own})
         self._fail_on = _choice("grade to fail on", options.get("fail_on", GRADES[1]), GRADES[1:])
         self.timeout = options.get("timeout", DEFAULT_TIMEOUT)
         if not 0 < self.timeout <= _LONGEST_TIMEOUT:
@@ -114,33 +125,14 @@ class Plan:
                     f"the baseline was graded with {saved} as its tolerance, not {now}"
                 )
 
-    def _rules(self, names: list[Any], direction: str | None) -> list[Rule]:
-        """What is not asked for by name is what the recordings hold, if there are any."""
-        if not all(isinstance(name, str) for name in names):
-            raise UsageError(f"an activation is a name such as 'gelu', not {names!r}")
-        sources, recorded = self.sources, self.sources.recorded
-        for spec in self.specs:
-            told = spec.store.cells if spec.store else spec.backend.catalogued
-            if not names and not told and len({cell.activation for cell in recorded}) != 1:
-                raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
-        directions = [_choice("direction", direction, DIRECTIONS)] if direction else DIRECTIONS
-        cases = names or [cell.activation for cell in recorded] or registry.activations()
-        types = sources.types or [float_type(cell.dtype) for cell in recorded] or [FLOAT32]
-        rules = [
-            Rule(case, ftype, one, self._tolerance)
-            for case in dict.fromkeys(map(registry.find_case, cases))
-            for ftype in dict.fromkeys(types)
-            for one in directions[: 1 if sources.has_outputs_file else 2]
-        ]
-        held = {cell.activation for cell in recorded}
-        wanted = [
-            rule
-            for rule in rules
-            if rule.cell in recorded
-            or rule.cell.activation not in held
-            or (sources.types and rule.cell.dtype not in {cell.dtype for cell in recorded})
-        ]
-        return wanted or rules
+    @property
+    def shared_rules(self) -> list[Rule]:
+        """The cells on which the backends are set side by side: the stores', if there are any."""
+        stored = [self._own[spec.text] for spec in self.specs if spec.store]
+        return [rule for rule in self.rules if not stored or any(rule in own for own in stored)]
+
+    def serves(self, spec: Spec, rule: Rule) -> bool:
+        return spec.serves(rule.case) and rule in self._own[spec.text]
 
     def check(self, command: str = "check") -> Results:
         """Grade every backend on every cell."""
@@ -153,7 +145,7 @@ class Plan:
 
     def results(self, session: Session, rule: Rule) -> list[Result]:
         """Live backends are graded together, and each store on its own inputs."""
-        serving = session.serving(rule)
+        serving = [pair for pair in session.serving(rule) if self.serves(pair[0], rule)]
         live = [pair for pair in serving if not pair[0].store]
         found: dict[Runner, Result] = {}
         for group in filter(None, [live, *([pair] for pair in serving if pair[0].store)]):
@@ -186,7 +178,8 @@ class Plan:
         self, command: str, limits: tuple[str, str] | None = None, **found: Any
     ) -> Results:
         """The Results of carrying out this plan. Saves the baseline, if that was asked for."""
-        remarks = [*self.sources.remarks, *found.pop("remarks", ())]
+        items = [*found.get("results", ()), *found.get("values", ())]
+        remarks = [*self.sources.remarks(item.cell for item in items), *found.pop("remarks", ())]
         live = [spec for spec in self.specs if not spec.store]
         if self._save_path and any(result.graded for result in found["results"]):
             old = replace(self._to_update(), rule=self._tolerance.flags)

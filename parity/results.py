@@ -172,8 +172,10 @@ class Result:
     origin: str = ""
     """What a merge has added to `backend`, to tell it from another run's."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
-    conditional: Mapping[str, Summary] = field(default_factory=dict, repr=False, compare=False)
-    """For each family of conditions that ran, what fails under it alone."""
+    conditional: Mapping[str, tuple[Summary, frozenset[str]]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+    """For each family of conditions that ran, what fails under it alone, and in which calls."""
 
     @property
     def graded(self) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from . import registry
 from .errors import UsageError
-from .floats import FLOAT32, FloatType
+from .floats import FLOAT32, TYPES, FloatType
 from .grading.rule import Rule
 from .inputs import Inputs, read_inputs, rebatched
 from .results import Cell
@@ -36,13 +35,9 @@ class Sources:
         self.inputs: Inputs | None = None
         if given is not None:
             self.inputs = read_inputs(given, only if types else FLOAT32)
-        own = [file.read(self.inputs, only) for file in self._files]
-        self.types = list(types) or list(dict.fromkeys(own))
+        for file in self._files:
+            file.read(self.inputs, only)
         self._narrowed: dict[Cell, int] = {}
-
-    @property
-    def has_outputs_file(self) -> bool:
-        return bool(self._files)
 
     @property
     def recorded(self) -> list[Cell]:
@@ -52,11 +47,6 @@ class Sources:
     @property
     def is_golden(self) -> bool:
         return self.inputs is None and all(store.golden for store in self._recordings)
-
-    def bind(self, rules: Sequence[Rule]) -> None:
-        self.types = list(dict.fromkeys(rule.ftype for rule in rules))
-        for file in self._files:
-            file.bind([rule.cell for rule in rules], rules[0].ftype)
 
     def batches(
         self, rule: Rule, specs: Sequence[Spec], witnesses: NDArray[Any]
@@ -75,14 +65,12 @@ class Sources:
             golden = np.concatenate([golden, missing.view(golden.dtype)])
         return iter([golden])
 
-    @cached_property
-    def roundings(self) -> list[str]:
-        found = (self.inputs.rounding_remark(ftype) for ftype in self.types if self.inputs)
-        return list(filter(None, found))
+    def roundings(self, cells: Iterable[Cell]) -> list[str]:
+        types = dict.fromkeys(TYPES[cell.dtype] for cell in cells)
+        return list(filter(None, (self.inputs.rounding_remark(t) for t in types if self.inputs)))
 
-    @property
-    def remarks(self) -> list[str]:
-        remarks = [*(self.inputs.remarks if self.inputs else ()), *self.roundings]
+    def remarks(self, cells: Iterable[Cell]) -> list[str]:
+        remarks = [*(self.inputs.remarks if self.inputs else ()), *self.roundings(cells)]
         remarks += [words for store in (*self._files, *self._recordings) for words in store.remarks]
         if self._narrowed:
             cell, count = next(iter(self._narrowed.items()))

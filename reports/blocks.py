@@ -65,6 +65,8 @@ class Block:
         statement = ", ".join(words for _, words in sorted(states.values(), key=lambda s: s[0]))
         if not comparison.mismatches:
             statement = "both are accurate"
+            if any(side.status != "accurate" for side in comparison.sides):
+                statement = "they agree, both off under some conditions"
             if comparison.both_off:
                 statement = f"they agree, both off at {plural(comparison.both_off, 'input')}"
         return cls(comparison.verdict.upper(), statement, comparison.sides, rows)

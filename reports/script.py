@@ -16,6 +16,13 @@ from parity.results import Reproducer
 from . import digest
 from .text import printable
 
+_PLACED = """\
+def placed(data):  # at the start of a page
+    memory = mmap.mmap(-1, len(data) + 1024)
+    memory.write(data)
+    return memoryview(memory)[: len(data)]
+
+"""
 _STRUCT_CODES = {"float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
 
 
@@ -25,9 +32,9 @@ def render(one: Reproducer) -> str:
     result, finding, trial, kind = one.result, one.finding, one.trial, one.script.arrays
     ftype, layout = TYPES[result.cell.dtype], trial.layout
     about = f"{result.backend} {result.cell}: {digest.describe(finding, result.cell)}."
-    head = [
-        f"# {line}" for line in textwrap.wrap(printable(f"{about} Ran {result.provenance}."), 96)
-    ]
+    # Python would read `coding=` in a user's path, on the first two lines, as an encoding.
+    head = ["#!/usr/bin/env python3", "# This fails for as long as the fault is there."]
+    head += [f"# {s}" for s in textwrap.wrap(printable(f"{about} Ran {result.provenance}."), 96)]
     if one.script.environment:
         head += ["import os", ""]
         head += [f"os.environ[{k!r}] = {v!r}" for k, v in one.script.environment.items()]
@@ -54,8 +61,9 @@ def render(one: Reproducer) -> str:
             f'print(f"{shown}")',
             f"raise SystemExit(0 if {test} else 1)",
         ]
-    text = "\n".join(body)
+    text = "\n".join([_PLACED] * (kind == "bytes") + body)
     needs = {
+        "mmap.": "import mmap",
         "struct.": "import struct",
         "np.": "import numpy as np",
         "ml_dtypes.": "import ml_dtypes",
@@ -89,9 +97,8 @@ def _array(kind: str, values: Sequence[float], layout: Layout, ftype: FloatType)
         listed = f"({listed})[:{count}]" if count % len(words) else listed
 
     if kind == "bytes":
-        packed = f'bytearray(struct.pack("{count}{_STRUCT_CODES[ftype.name]}", *{listed}))'
-        skipped = layout.offset * ftype.dtype.itemsize
-        return f"memoryview({packed})[{skipped}:]" if skipped else packed
+        packed = f'placed(struct.pack("{count}{_STRUCT_CODES[ftype.name]}", *{listed}))'
+        return packed + f"[{layout.offset * ftype.dtype.itemsize}:]" * bool(layout.offset)
     if kind == "torch":
         array = f"torch.tensor({listed}, dtype=torch.{ftype.name})"
         view_of = f"{array}.as_strided({layout.shape}, {layout.strides}, {layout.offset})"

@@ -32,6 +32,8 @@ class Entry:
     """A sweep found it, so a run on fewer inputs cannot narrow it."""
     when: str = ""
     """The family of conditions that it needs."""
+    at: frozenset[str] = frozenset()
+    """The keys of the family's calls that show it; empty for any."""
 
     @property
     def region(self) -> Region:

@@ -87,11 +87,12 @@ def write(path: Path, baseline: Baseline) -> None:
 def _line(label: str, cell: Cell, entry: Entry) -> str:
     numbers = (entry.low, entry.high, entry.ulps, entry.absolute)
     low, high, ulps, absolute = (f"{n:g}" if float(f"{n:g}") == n else repr(n) for n in numbers)
+    calls = f" at={','.join(sorted(entry.at, key=lambda key: (len(key), key)))}" * bool(entry.at)
     reason = f"  # {' '.join(entry.reason.split())}" if entry.reason else ""
     return (
         f"{_quoted(label)} {cell} {entry.symptom.grade} {entry.symptom.word} x={low}..{high} "
         f"ulp={ulps} abs={absolute} witness={TYPES[cell.dtype].text(entry.witness)}"
-        f"{f' when={entry.when}' * bool(entry.when)}{' by=sweep' * entry.swept}"
+        f"{f' when={entry.when}' * bool(entry.when)}{calls}{' by=sweep' * entry.swept}"
         f"{_listing('only', entry.only)}{reason}"
     )
 
@@ -149,13 +150,13 @@ def _entry(
     words: list[str], options: dict[str, str], only: Targets, reason: str
 ) -> tuple[Cell, Entry]:
     swept = options.get("by") == "sweep" and bool(options.pop("by"))
-    when = options.pop("when", "")
+    when, at = options.pop("when", ""), _targets(options.pop("at", ""))
     if when and when not in FAMILIES:
         raise unknown("condition", when, FAMILIES)
     if len(words) != 5 or set(options) != set(_FIELDS) or ".." not in options["x"]:
         raise UsageError(
             "an entry is: backend activation type direction grade symptom x=LOW..HIGH "
-            "ulp=N abs=N witness=X [when=CONDITION] [by=sweep] [only=TARGETS] [# reason]"
+            "ulp=N abs=N witness=X [when=FAMILY at=CALLS] [by=sweep] [only=TARGETS] [# reason]"
         )
     cell, (grade, word) = _cell(*words[:3]), words[3:]
     if word not in _SYMPTOMS:
@@ -170,5 +171,5 @@ def _entry(
         raise UsageError("ulp and abs are sizes of errors: zero or more")
     witness = TYPES[cell.dtype].read(options["witness"])
     return cell, Entry(
-        _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, when
+        _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, when, at
     )

@@ -66,7 +66,7 @@ def _entries(
     entries = list(before)
     holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
-        summary = result.conditional[when] if when else result.summary
+        summary, places = result.conditional[when] if when else (result.summary, frozenset[str]())
         assert summary is not None
         failing, target = summary.failing, result.provenance.target
         unexplained = np.ones(failing.size, bool)
@@ -76,7 +76,7 @@ def _entries(
                 own.add(target)
                 unexplained &= ~covers(old, failing)
         for entry in entries_for(failing[unexplained], when):
-            fresh = replace(entry, swept=swept)
+            fresh = replace(entry, swept=swept, at=places)
             index = next((i for i, old in enumerate(entries) if _similar(old, fresh)), None)
             if index is None:
                 heir = _with_reasons(fresh, (old for old in before if old.symptom == fresh.symptom))
@@ -115,6 +115,7 @@ def _widened(old: Entry, new: Entry) -> Entry:
         ulps=max(old.ulps, new.ulps),
         absolute=max(old.absolute, new.absolute),
         swept=old.swept or new.swept,
+        at=old.at and old.at | new.at,
     )
 
 

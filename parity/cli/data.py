@@ -74,7 +74,7 @@ def record(
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     lines = [
         f"wrote {out}: {tally}; ran {'; '.join(ran)}",
-        *(f"note  {r}" for r in plan.sources.remarks),
+        *(f"note  {r}" for r in plan.sources.remarks(outcomes)),
     ]
     Output.show("\n".join(lines) + "\n")
     for cell, outcome in outcomes.items():

@@ -67,6 +67,12 @@ class Condition:
     builds_on: str = ""
     """A family whose faults would show here too, and so leave this call nothing to say."""
 
+    @property
+    def key(self) -> str:
+        """Tells it from its family's other calls, in a baseline: a shape, and any offset."""
+        shape = "x".join(map(str, self.layout.shape)) or "scalar"
+        return shape + f"+{self.layout.offset}" * bool(self.layout.offset)
+
 
 @dataclass(frozen=True, eq=False)
 class Schedule:

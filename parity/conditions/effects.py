@@ -32,8 +32,10 @@ class Failures:
     rows: Rows
     """In the schedule; -1 where the whole call is at fault."""
 
-    def __getitem__(self, where: Mask) -> Failures:
-        return Failures(self.graded[where], self.calls[where], self.rows[where])
+    every_row: Rows
+    every_symptom: NDArray[np.uint8]
+    every_call: Rows
+    """Those at fault as a whole."""
 
 
 class Effects:
@@ -61,7 +63,11 @@ class Effects:
         self._graded = self.graded_at(rows[firsts])
         self._inputs = plan.input[rows[firsts]]
         self._matters = self._changes_grade(rows[firsts])
-        self.failures = self._by_family(firsts)
+        self._fatal = np.array([incident.call for incident in outputs.of_kind(FAILED)], np.intp)
+        self._drop_echoes(firsts)
+        self.faulty_rows: Rows = rows[self._matters[self._twin]]
+        ran = {"input", *self._families[self.answered], *self._families[self._fatal]}
+        self.families = [family for family in FAMILIES if family in ran]
 
     def graded_at(self, rows: Rows) -> Graded:
         """These outputs, each graded as if its dy were 1."""
@@ -79,11 +85,40 @@ class Effects:
         graded.symptom[scaled & (graded.symptom == Symptom.OUT_OF_RANGE)] = Symptom.FAR_OFF
         return graded
 
-    def failing_rows(self, family: str, symptom: str) -> Rows:
-        """Every element of the family's calls that fails this way."""
-        own = self._matters & (self._graded.symptom == Symptom[symptom.upper()])
-        rows: Rows = self._rows[own[self._twin] & (self._families == family)[self._calls]]
-        return rows
+    def failures(
+        self, family: str, calls: Mask | None = None, rows: Rows | None = None
+    ) -> Failures:
+        """Those of a family; if given, only in these calls and at these rows."""
+        among = self._families == family if family != "input" else np.ones(self.answered.size, bool)
+        among = among if calls is None else among & calls
+        whole = self._fatal
+        at = np.flatnonzero(self._matters[self._twin] & among[self._calls])
+        if family == "input":
+            whole, at = np.array([i.call for i in self.outputs.of_kind(ALTERED)], np.intp), at[:0]
+        whole = whole[among[whole]]
+        every = at = at if rows is None else at[np.isin(self._rows[at], rows)]
+        at = at[np.argsort(-self._graded.absolute[self._twin[at]], kind="stable")]
+        keys = self._inputs[self._twin[at]].astype(int) * 16 + self._graded.symptom[self._twin[at]]
+        at = np.sort(at[np.unique(keys, return_index=True)[1]])
+        return Failures(
+            Graded.join([self._graded[self._twin[at]], self._whole_calls(whole[:1], family)]),
+            np.append(self._calls[at], whole[:1]),
+            np.append(self._rows[at], np.full(whole[:1].size, -1)),
+            self._rows[every],
+            self._graded.symptom[self._twin[every]],
+            whole,
+        )
+
+    def places(self, failures: Failures) -> frozenset[str]:
+        """The keys of the calls that they are in."""
+        calls = np.union1d(self.plan.call_at(failures.every_row), failures.every_call)
+        return frozenset(self.plan.conditions[call].key for call in calls)
+
+    @property
+    def faulty_families(self) -> list[str]:
+        found = {*self._families[np.append(self.plan.call_at(self.faulty_rows), self._fatal)]}
+        found |= {"input" for _ in self.outputs.of_kind(ALTERED)}
+        return [family for family in FAMILIES if family in found]
 
     @property
     def notes(self) -> dict[str, int]:
@@ -134,11 +169,9 @@ class Effects:
         severity, absolute = np.minimum(failing["symptom"], 2), failing["by_absolute"]["absolute"]
         return tuple(np.where(near, v, 0).max(axis=1, initial=0) for v in (severity, absolute))
 
-    def _by_family(self, firsts: Rows) -> dict[str, Failures]:
-        """An entry for each family that ran."""
-        families, calls = self._families, self._calls[firsts]
-        fatal = np.array([i.call for i in self.outputs.of_kind(FAILED)], np.intp)
-        altered = np.array([i.call for i in self.outputs.of_kind(ALTERED)][:1], np.intp)
+    def _drop_echoes(self, firsts: Rows) -> None:
+        """A faulty tail also shows in every other call that has one, and says nothing of those."""
+        families, calls, fatal = self._families, self._calls[firsts], self._fatal
         bases = np.array([condition.builds_on for condition in self.plan.conditions])
         faulty = families[np.append(calls[self._matters], fatal)]
         self._matters &= ~np.isin(bases[calls], faulty)
@@ -150,21 +183,7 @@ class Effects:
             at_any_end = (own_length[self._twin] & whole_vector & (left == 1)).any()
             left = left[firsts]
             self._matters &= own_length | (left > np.maximum(sizes % VECTOR, at_any_end))
-        fatal = fatal[~np.isin(bases[fatal], faulty)]
-        found = {}
-        for family in FAMILIES:
-            own = np.flatnonzero(self._matters & (families[calls] == family))
-            own = own[np.argsort(-self._graded.absolute[own], kind="stable")]
-            keys = self._inputs[own].astype(int) * 16 + self._graded.symptom[own]
-            own = np.sort(own[np.unique(keys, return_index=True)[1]])
-            whole = altered if family == "input" else fatal[families[fatal] == family][:1]
-            if family == "input" or whole.size or self.answered[families == family].any():
-                found[family] = Failures(
-                    Graded.join([self._graded[own], self._whole_calls(whole, family)]),
-                    np.append(calls[own], whole),
-                    np.append(self._rows[firsts][own], np.full(whole.size, -1)),
-                )
-        return found
+        self._fatal = fatal[~np.isin(bases[fatal], faulty)]
 
     def _whole_calls(self, calls: Rows, family: str) -> Graded:
         """The first input stands for a call that is at fault as a whole."""

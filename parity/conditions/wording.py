@@ -14,7 +14,7 @@ from ..oracle.certified import DIGITS
 from ..results import Finding, Point, Trial
 from ..running.calls import ALTERED, FAILED, REFUSED
 from .catalogue import FAMILIES, UPSTREAM, WIDTHS
-from .effects import Effects, Rows
+from .effects import Effects, Failures, Rows
 
 _CURES = {
     "length": "give the remainder loop the vector body's formula, and let it reach the end",
@@ -28,10 +28,10 @@ _CURES = {
 }
 
 
-def described(effects: Effects, family: str, finding: Finding) -> Finding:
+def described(effects: Effects, family: str, failures: Failures, finding: Finding) -> Finding:
     """`finding`, which is of this family's failures, with its cause and condition."""
-    failures, worst, plan = effects.failures[family], finding.worst, effects.plan
-    at = place_of(effects, family, finding)
+    worst, plan = finding.worst, effects.plan
+    at = place_of(failures, finding)
     call, row = int(failures.calls[at]), int(failures.rows[at])
     condition, index = plan.conditions[call], max(0, row - int(plan.starts[call]))
     inputs = np.roll(effects.plain.x, -condition.shift)[: max(1, condition.layout.size)]
@@ -39,13 +39,13 @@ def described(effects: Effects, family: str, finding: Finding) -> Finding:
     cure = _CURES[family] if finding.symptom != Symptom.CALL_FAILED.word else ""
     if row < 0:
         seen = effects.outputs.of_kind(ALTERED if family == "input" else FAILED)
-        seen = [i for i in seen if family in ("input", plan.conditions[i.call].family)]
+        seen = [i for i in seen if i.call in failures.every_call]
         where, explanation = _listed(effects, [i.call for i in seen]), seen[0].detail
         if family == "input":
             where = f"first seen {condition.words}"
             explanation = f"after the call, {explanation} holds neither its values nor the result"
     else:
-        rows = effects.failing_rows(family, finding.symptom)
+        rows = failures.every_row[failures.every_symptom == Symptom[finding.symptom.upper()]]
         calls = plan.call_at(rows).tolist()
         others = [other for other in calls if plan.conditions[other].words != condition.words]
         where = condition.words + f", index {index}" * (condition.layout.size > 1)
@@ -70,9 +70,9 @@ def described(effects: Effects, family: str, finding: Finding) -> Finding:
     )
 
 
-def place_of(effects: Effects, family: str, finding: Finding) -> int:
+def place_of(failures: Failures, finding: Finding) -> int:
     """Where the finding's worst output stands among the family's failures."""
-    graded, worst = effects.failures[family].graded, finding.worst
+    graded, worst = failures.graded, finding.worst
     same = graded.symptom == Symptom[finding.symptom.upper()]
     for column, value in ((graded.x, worst.x), (graded.got, worst.got)):
         same &= (column == value) | (np.isnan(column) & np.isnan(value))

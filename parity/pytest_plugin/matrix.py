@@ -37,7 +37,7 @@ def _plan(config: pytest.Config) -> Plan:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     plan = _plan(metafunc.config)
     # Rules outermost, so that backends share one cell's truth.
-    cells = [(spec, rule) for rule in plan.rules for spec in plan.specs if spec.serves(rule.case)]
+    cells = [(spec, rule) for rule in plan.rules for spec in plan.specs if plan.serves(spec, rule)]
     ids = ["-".join([spec.text, *str(rule.cell).split()]) for spec, rule in cells]
     metafunc.parametrize(("spec", "rule"), cells, ids=ids)
 

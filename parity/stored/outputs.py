@@ -10,6 +10,7 @@ import numpy as np
 from ..backend import Provenance
 from ..errors import UsageError, unknown
 from ..floats import FLOAT32, FloatType
+from ..grading.rule import Rule
 from ..inputs import Inputs, read_inputs
 from ..results import Cell
 from ..running.execute import Outcome
@@ -33,8 +34,8 @@ class OutputsFile(Store):
         self._address = replace(address, options=rest)
         self.cells = {}
 
-    def read(self, inputs: Inputs | None, given: FloatType | None) -> FloatType:
-        """Returns the type to grade in: the one `given`, or else the narrower of the files'."""
+    def read(self, inputs: Inputs | None, given: FloatType | None) -> None:
+        """Its type is the one `given`, or else the narrower of the files'."""
         if inputs is None:
             raise UsageError(
                 f"{self._address.path} is no recording, so it is taken as a program's outputs: "
@@ -53,24 +54,24 @@ class OutputsFile(Store):
             x, y = x.in_row_order(), y.in_row_order()
         self._pair = x, y
         own = [tensor.ftype for tensor in (y, x) if tensor.ftype]
-        return given or min(own, key=lambda ftype: ftype.bits, default=FLOAT32)
+        self.ftype = given or min(own, key=lambda ftype: ftype.bits, default=FLOAT32)
 
-    def bind(self, cells: Sequence[Cell], ftype: FloatType) -> None:
-        if len(cells) != 1:
+    def bind(self, rules: Sequence[Rule]) -> None:
+        if len(rules) != 1:
             raise UsageError(
                 f"{self._address.path} holds the outputs of one function in one type: "
                 "give one -a, and at most one -d"
             )
-        self.cells, self._ftype = {cells[0]: Outcome(provenance=self._ran)}, ftype
-        rounded = self._outputs.rounding_remark(ftype, "outputs")
+        self.cells = {rules[0].cell: Outcome(provenance=self._ran)}
+        rounded = self._outputs.rounding_remark(self.ftype, "outputs")
         self.remarks = list(filter(None, (*self._outputs.remarks, rounded, self._too_few_digits())))
 
     def pairs(self, cell: Cell) -> Pairs:
-        return zip(*(tensor.in_type(self._ftype) for tensor in self._pair), strict=True)
+        return zip(*(tensor.in_type(self.ftype) for tensor in self._pair), strict=True)
 
     def _too_few_digits(self) -> str | None:
         """printf's %g keeps six, which would be graded as the kernel's own error."""
-        y, needed = self._pair[1], _FULL_DIGITS.get(self._ftype.name, 0)
+        y, needed = self._pair[1], _FULL_DIGITS.get(self.ftype.name, 0)
         if y.type != "text" or not needed:
             return None
         values = next(y.values())
@@ -80,7 +81,7 @@ class OutputsFile(Store):
         values = np.array([value for value in values.tolist() if value not in inputs])
         if values.size < 100 or any(float(f"{v:.{needed - 1}g}") != v for v in values):
             return None
-        return f"{y.file} has too few digits for {self._ftype.name}: print with %.{needed + 1}g"
+        return f"{y.file} has too few digits for {self.ftype.name}: print with %.{needed + 1}g"
 
 
 def _only(inputs: Inputs) -> Tensor:

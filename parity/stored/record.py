@@ -47,5 +47,5 @@ def record(plan: Plan, path: Path) -> dict[Cell, Outcome]:
             raise UsageError(
                 f"nothing was recorded: {spec.text} is {outcome.status}: {outcome.reason}"
             )
-        recorder.finish(spec.label, plan.sources.is_golden, plan.sources.roundings)
+        recorder.finish(spec.label, plan.sources.is_golden, plan.sources.roundings(outcomes))
     return outcomes

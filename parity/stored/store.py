@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import Array, Call
 from ..floats import TYPES
-from ..results import UNSUPPORTED, Cell
+from ..results import ERROR, UNSUPPORTED, Cell
 from ..running.execute import Outcome
 from ..running.runner import Calls, Runner
 
@@ -64,15 +64,25 @@ class Replay(Runner):
             self._ready = replace(outcome, output=np.resize(y, wanted.size))
             return
         self._pairs = iter(())
-        output, found = np.empty_like(tensors["x"]), np.zeros(wanted.size, bool)
+        self._ready = self._looked_up(cell, wanted, outcome)
+
+    def _looked_up(self, cell: Cell, wanted: Array, outcome: Outcome) -> Outcome:
+        ftype = TYPES[cell.dtype]
+        inputs, places = np.unique(wanted, return_inverse=True)
+        output, found = np.empty_like(inputs), np.zeros(inputs.size, bool)
         for x, y in self._store.pairs(cell):
-            own, first = np.unique(x.view(unsigned), return_index=True)
-            at = np.minimum(np.searchsorted(own, wanted), own.size - 1)
-            here = (own[at] == wanted) & ~found
-            output[here], found[here] = y[first[at[here]]], True
-        if found.all():
-            self._ready = replace(outcome, output=output)
-        else:
-            missing = TYPES[call.dtype].text(TYPES[call.dtype].from_bits(int(wanted[~found][0])))
-            reason = f"it holds no output for x = {missing}"
-            self._ready = replace(outcome, status=UNSUPPORTED, reason=reason)
+            at = np.minimum(np.searchsorted(inputs, x.view(inputs.dtype)), inputs.size - 1)
+            here = inputs[at] == x.view(inputs.dtype)
+            at, bits = at[here], y.view(inputs.dtype)[here]
+            output[at[~found[at]]] = bits[~found[at]]
+            found[at] = True
+            if (other := at[output[at] != bits]).size:
+                x_text = ftype.text(ftype.from_bits(int(inputs[other[0]])))
+                reason = f"it holds different outputs for x = {x_text}: use check on it"
+                return replace(outcome, status=ERROR, reason=reason)
+        if not found.all():
+            x_text = ftype.text(ftype.from_bits(int(inputs[~found][0])))
+            return replace(
+                outcome, status=UNSUPPORTED, reason=f"it holds no output for x = {x_text}"
+            )
+        return replace(outcome, output=output[places].view(ftype.dtype))

@@ -15,6 +15,8 @@ _A_VALUE = re.compile(  # in the line above the numbers: a missing one, or one a
     r"^\W*(?:n/?a|null|none|#[a-z/0]+[!?]?)\W*$|^[-?]$|(?<![^\s,;])[+-]?\d*\.\d+(?![^\s,;])", re.I
 )
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_POINTED = re.compile(r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+,\d+")
+_IN_A_LIST = re.compile(r"(?<![\d,])(\d+,\d+)[;,] +[-+]?\d+,\d")
 _SPACED = re.compile(r"[+-]?[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?")
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d+,\d+(?:e[+-]?\d+)?|0x\w+,[\da-f]+p[+-]?\d+)", re.I)
 _BRACKETED = re.compile(r"^[^,;\t]*[\[({]\s*(?:[-+]?[\d.]+\s*[,\s]|[\[({]|$)")
@@ -57,7 +59,7 @@ def cells(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def sniff(lines: list[str], column: str, decimal: str | None) -> Dialect:
+def sniff(lines: list[str], comments: list[str], column: str, decimal: str | None) -> Dialect:
     if decimal not in (None, "comma", "point"):
         raise unknown("value of decimal", str(decimal), ("comma", "point"))
     filled = {index: line for index, line in enumerate(lines) if line.strip(" \t,;")}
@@ -69,6 +71,9 @@ def sniff(lines: list[str], column: str, decimal: str | None) -> Dialect:
     body = {index: line for index, line in filled.items() if index >= start}
     opens = [i for i in range(start + 1) if OPENS_A_LIST.search(lines[i].rstrip())]
     if opens and not (column or labelled or unwrapped("".join(lines[opens[-1] : start])).strip()):
+        for index, line in body.items() if decimal != "point" else ():
+            if "." not in line and (match := _IN_A_LIST.search(line)):
+                raise Refusal(index, f"{match[1]!r} may be one number or two: use points")
         return Dialect(start, is_list=True, delimiter=",", remark=_skipped(lines[: opens[0]]))
 
     above = max((index for index in filled if index < start), default=-1)
@@ -82,13 +87,23 @@ def sniff(lines: list[str], column: str, decimal: str | None) -> Dialect:
         delimiter, decimal_comma = _marks(body, header, decimal)
     rows = [cells(line, delimiter) for line in body.values()]
     width, agreeing = Counter(map(len, rows)).most_common(1)[0]
-    if not delimiter and agreeing < len(rows):
+    spaced = all(_SPACED.fullmatch(line.strip()) for line in body.values())
+    unnamed = spaced and len(header.split()) != width and re.search("[.,]", "".join(body.values()))
+    if not delimiter and (agreeing < len(rows) or unnamed):
         for index, line in body.items():
             if _SPACED.fullmatch(line.strip()):
                 raise Refusal(
                     index, f"{line.strip()!r} may be one number or several: drop the spaces"
                 )
-    names = cells(header, delimiter)
+    names = cells(header or (comments[-1] if comments else ""), delimiter)  # as numpy.savetxt's
+    if (
+        delimiter
+        and header
+        and len(names) == width > 1
+        and not _is_numbering(header)
+        and any(map(is_number, names))
+    ):
+        raise Refusal(above, f"{header.strip()[:40]!r} may be a heading or values: mend it")
     if not delimiter and len(names) == width - 1:  # as pandas prints a frame
         names.insert(0, "")
     names = names if len(names) == width else []
@@ -161,7 +176,7 @@ def _marks(body: dict[int, str], header: str, decimal: str | None) -> tuple[str,
         words = [(i, word) for i, line in body.items() for word in cells(line, delimiter)]
     else:
         words = [(i, word) for i, line in body.items() for word in line.split()]
-    inner = [(i, word) for i, word in words if "," in word.strip(",")]
+    inner = [(i, word.strip(",")) for i, word in words if "," in word.strip(",")]
     if decimal:
         return delimiter or "," * (decimal == "point" and "," in text), decimal == "comma"
     if not inner:
@@ -176,10 +191,12 @@ def _marks(body: dict[int, str], header: str, decimal: str | None) -> tuple[str,
     ragged = len(set(counts[:-1])) > 1 or counts[-1] > counts[0] or counts[-1] == 0 < counts[0]
     if not delimiter and not ragged and len(cells(header, ",")) == counts[0] + 1 > 1:
         return ",", False
-    if grouped:
-        raise Refusal(index, f"the comma in {word!r} may set off thousands: drop it, or {choose}")
+    if grouped or all(_POINTED.fullmatch(word) for _, word in inner):
+        raise Refusal(index, f"{word!r} may have its thousands set off: undo that, or {choose}")
     if decimals and not points:
         telling = re.search(r"(?<![\d.])-0,|,0\d|,\d+[eE]", text) or len(words) > len(body)
+        if not delimiter and re.search(r"\d, +[-+]?\d", text):
+            raise Refusal(index, f"{word!r} may be one number or two: use points")
         if (
             delimiter
             or telling
@@ -206,7 +223,9 @@ def _columns(rows: list[list[str]], names: list[str], wanted: str) -> tuple[tupl
         filled = [cell for cell in column if cell]
         counts = [str(n) for n in range(len(column) + 1)]
         named = bool(names) and names[index].lower() in _INDEX_NAMES
-        is_index = named and not index and list(column) in (counts[:-1], counts[1:])
+        counted = list(column) in (counts[:-1], counts[1:])
+        blank = named and not names[0] and all(map(str.isdigit, column))  # pandas', after a filter
+        is_index = named and not index and (counted or blank)
         if not is_index and (not filled or len(rows) == 1 or any(map(is_number, filled))):
             kept.append(index)
     titles = [names[index] for index in kept if names and names[index]]

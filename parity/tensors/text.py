@@ -36,13 +36,14 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
         raise UsageError(f"{path} is over the limit of {MOST_BYTES >> 30} GiB of text")
     blocks, line, count, gap = _blocks(source), 0, 0, None
     try:
-        first = next(blocks, "")
+        raw = next(blocks, "")
+        first, comments = tidied(raw), re.findall(r"^# *(.*)", raw[:10000], re.MULTILINE)
         if not first.strip():
             raise UsageError(f"{path} holds no numbers")
-        dialect = sniff(first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES], column, decimal)
+        dialect = sniff(first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES], comments, column, decimal)
         line = dialect.skipped
         with tempfile.TemporaryFile() as scratch:
-            for block in chain([first.split("\n", line)[-1]], blocks):
+            for block in chain([first.split("\n", line)[-1]], map(tidied, blocks)):
                 values = _values(block, dialect)
                 if gap is None and (empty := _first_empty_cell(block, dialect)) is not None:
                     gap = line + empty
@@ -81,9 +82,9 @@ def _blocks(source: Source) -> Iterator[str]:
             ends = (text.rfind(mark) + 1 for mark in "\n;\t ,")
             end = len(text) if len(more) < _BLOCK else next(filter(None, ends), len(text))
             rest = text[end:]
-            yield tidied(text[:end])
+            yield text[:end]
         if rest:
-            yield tidied(rest)
+            yield rest
 
 
 def _values(block: str, dialect: Dialect) -> Floats:
@@ -131,7 +132,9 @@ def _one_by_one(block: str) -> Iterator[float]:
 
 def _quickly(word: str) -> float:
     try:
-        value = float.fromhex(word) if "0x" in word[:3].lower() else float(word)
+        value = (
+            float.fromhex(word) if "0x" in word[:3].lower() and "p" in word.lower() else float(word)
+        )
     except (ValueError, OverflowError):
         return number(word)
     return value if value - value == 0 and "_" not in word else number(word)

@@ -16,14 +16,17 @@ _PLAIN = {
 _SPACES = re.compile(r"(?<!\d)[\xa0\u2009\u202f]|[\xa0\u2009\u202f](?!\d)|[\ufeff\u200b\x1a]")
 _COMMENT = re.compile(r"(?:(?<![^\s,;])#(?![A-Z]+[/!?])|//|```).*")
 _WRAPPING = re.compile(
-    r"""\b(?:dtype|device|grad_fn|requires_grad|shape|size)\s*=\s*(?:\([^)]*\)|<[^>]*>|[^,)>\s]+)
-    | <?\b(?!nan\()[A-Za-z_][\w.]*\((?!\))  # tensor(, np.float32(
+    r"""\b(?:dtype|device|grad_fn|requires_grad|weak_type|shape|size)\s*=\s*(?:\([^)]*\)|<[^>]*>|[^,)>\s]+)
+    | \btorch\.Size\([^)]*\) | "(?:shape|dims|size)"\s*:\s*\[[^\]]*\] | "dtype"\s*:\s*"\w*"
+    | ^\(\d+,[\d,\ ]*\)(?=\ *\n\s*(?:\[|[\w.]+\())  # a shape, printed above its tensor
+    | <?\b(?:\w+\.)*(?:\w*tensor|\w*array|b?float\d*|double|half|list|matrix|constant|c)\((?!\))
     | ^[A-Za-z_][\w\ *:<>]*(?:\[\w*\])*\ *=(?=\s*[\[({])  # static const float x[4] =
     | <tf\.Tensor: | Parameter\ containing: | (?<=\))>
     | (?<![^\s{,])(?:"[^"\n]*"\s*:|[A-Za-z_][\w.]*\s*=)(?=\s*(?:[\[({<]|[A-Za-z_][\w.]*\())
     """,
     re.VERBOSE | re.IGNORECASE | re.MULTILINE,
 )
+_QUOTED = re.compile(r"""\bfloat\((["'])([^"'\n]*)\1\)""")
 _NAN_PAYLOAD = re.compile(r"(?<=nan)\(\w*\)", re.IGNORECASE)
 _BRACKETS = str.maketrans(dict.fromkeys("[](){}", " "))
 _NOT_FINITE = re.compile(
@@ -47,6 +50,7 @@ def tidied(text: str) -> str:
 
 def unwrapped(text: str) -> str:
     if "(" in text or "=" in text or ":" in text:
+        text = _QUOTED.sub(r"\2", text)
         text = _WRAPPING.sub(lambda match: " " + "\n" * match[0].count("\n"), text)
     return text.translate(_BRACKETS)
 
@@ -61,6 +65,8 @@ def number(word: str) -> float:
         raise UsageError("'...' stands for values that were not printed: save the whole tensor")
     elif "x" not in plain and (match := _SUFFIXED.fullmatch(plain)):  # C's 1.5f, Fortran's 1d-3
         plain = match[1] or f"{match[2]}e{match[3]}"
+    elif re.fullmatch(r"0x[\da-f]{4,}", plain):
+        raise UsageError(f"{word[:40]} may be a float's bits: write the value, as in 0x1.8p-3")
     elif re.fullmatch(r".*p[+-]?\d+f", plain):
         plain = plain[:-1]
     try:
@@ -75,6 +81,8 @@ def number(word: str) -> float:
 
 def is_number(word: str) -> bool:
     """Under either decimal mark, and with or without thousands set off."""
+    if re.fullmatch(r"0x[\da-fA-F]+", word):
+        return True
     try:
         number(re.sub(r"(?<=\d)[ ,.'\xa0\u202f](?=\d{3}\D*[.,])", "", word).replace(",", "."))
     except UsageError:

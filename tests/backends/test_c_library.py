@@ -24,6 +24,11 @@ void aligned(const float *x, float *y, size_t n) {
     if ((size_t)x % 64) __builtin_trap();
     relu(x, y, n);
 }
+void stores_aligned(const float *x, float *y, size_t n) { aligned(y, y, 0); relu(x, y, n); }
+void underruns(const float *x, float *y, size_t n) { relu(x, y, n); if (n == 3) y[-1] = 0; }
+void half_done(const float *x, const float *y, const float *dy, float *dx, size_t n) {
+    relu_grad(x, y, dy, dx, n / 2);
+}
 float crashes(float x) { return x < -50 ? *(volatile float *)0 : x; }
 float hangs(float x) { for (volatile int on = x < -50; on;); return x; }
 """
@@ -59,6 +64,7 @@ def test_libm_is_found_by_name_and_each_function_is_graded_in_its_own_type(cli):
 
 def test_array_kernels_are_told_from_scalar_ones_and_may_have_gradients(check):
     assert statuses(check("k.so:relu,grad=relu_grad", "-a", "relu")) == ["accurate"] * 2
+    assert statuses(check("k.so:relu,grad=half_done", "-a", "relu")) == ["accurate", "wrong"]
     forward, gradient = check("./k.so:elu,grad=elu_grad", "-a", "elu").json["results"]
     assert (forward["status"], forward["ran"]["details"]) == ("accurate", ["scalar"])
     assert gradient["findings"][0]["cause"] == "gradient_from_output"
@@ -76,6 +82,8 @@ def test_an_array_kernel_is_run_only_on_elements_of_its_own_size(check, symbol, 
         ("no_tail", "length", "never written"),
         ("overruns", "length", "wrote outside its output"),
         ("aligned", "misaligned", "it crashed"),
+        ("stores_aligned", "misaligned", "it crashed"),
+        ("underruns", "length", "wrote outside its output"),
     ],
 )
 def test_a_fault_of_memory_is_found_and_reproduced(check, tmp_path, symbol, when, words):

@@ -198,6 +198,24 @@ def test_a_known_fault_under_one_condition_hides_none_under_another(tmp_path):
     assert standings == {("length", "KNOWN"), ("strided", "NEW"), ("transposed", "NEW")}
 
 
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_fault_at_one_length_does_not_excuse_it_at_others(tmp_path, raises):
+    def up_to(longest):
+        def change(x, y):
+            if 0 < x.size <= longest:
+                y[-1] = [0.25][raises]
+
+        return flat(change)
+
+    known, options = tmp_path / "known.txt", {"direction": "forward"}
+    check(up_to(1), save_baseline=known)
+    assert "when=length at=1 " in known.read_text()
+    assert check(up_to(1), baseline=known).passed
+    assert check(up_to(40), baseline=known).exit_status == 1
+    (comparison,) = parity.compare(up_to(1), up_to(40), "tanh", **options).comparisons
+    assert comparison.blame == ["kernel #2"]
+
+
 def test_a_crash_under_one_condition_is_a_finding_and_the_rest_still_run(cli, kernel_file):
     kernel_file("""
         import ctypes

@@ -57,7 +57,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_script_fails_until_the_kernel_is_cured(cli, kernel_file, tmp_path, fault):
-    name = 'it\'s "k" {x}.py'
+    name = 'coding=no it\'s "k" {x}.py'
     kernel_file(SOUND + fault, name)
     done = cli("check", f"{name}:f,grad=g", "-a", "relu", "--repro", "out", "--json=-")
     scripts = sorted((tmp_path / "out").glob("*.py"))

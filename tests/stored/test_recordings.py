@@ -70,6 +70,30 @@ def test_recordings_of_different_inputs_are_each_checked_whole(tmp_path):
         parity.compare(*files[1:])
 
 
+def test_a_live_backend_keeps_its_own_cells_beside_a_recording(tmp_path):
+    parity.record("numpy", tmp_path / "r", "relu", direction="forward", dtype="float16")
+    kernel = (lambda x: np.maximum(x, 0), lambda x, y, dy: 7 * dy)
+    found = parity.check([kernel, str(tmp_path / "r")], "relu")
+    assert [(r.cell.dtype, r.cell.direction, r.status) for r in found.results] == [
+        ("float32", "forward", "accurate"),
+        ("float32", "gradient", "wrong"),
+        ("float16", "forward", "accurate"),
+    ]
+
+
+def test_two_outputs_for_one_input_are_not_compared_by_the_better(tmp_path):
+    def last_wrong(x):
+        return np.where(np.arange(x.size) == 2, 99, x).astype(x.dtype)
+
+    parity.record(last_wrong, tmp_path / "a", "relu", inputs=[3, 1, 3])
+    parity.record(np.abs, tmp_path / "b", "relu", inputs=[1, 3])
+    found = parity.compare(str(tmp_path / "a"), str(tmp_path / "b"))
+    assert (found.exit_status, "different outputs for x = 3" in found.results[0].reason) == (
+        2,
+        True,
+    )
+
+
 def test_a_failed_recording_leaves_the_old_one_whole(cli, recorded, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     assert cli("record", "k.py:dies", "-a", "elu", "-o", "good").status == 2
@@ -139,6 +163,13 @@ def test_results_under_different_tolerances_are_not_merged(cli):
         cli("check", "numpy", "-a", "relu", *options, f"--json={name}.json")
     run = cli("merge", "a.json", "b.json")
     assert (run.status, "different tolerances" in run.err) == (2, True)
+
+
+def test_a_run_that_graded_nothing_is_not_merged_into_a_pass(cli, recorded):
+    for way in ("forward", "gradient"):
+        cli("check", "k.py:good", "-a", "elu", f"--direction={way}", f"--json={way}.json")
+    run = cli("merge", "forward.json", "gradient.json")
+    assert (run.status, "gradient graded nothing" in run.err) == (2, True)
 
 
 def test_doctor_names_a_fix_and_the_variables_but_nothing_private(cli, tmp_path):

@@ -46,6 +46,11 @@ def read(tmp_path_factory):
         ",0,1\n0,-20,0.125\n1,1.5,3\n",
         "layer,x\nfc1,-20\nfc2,0.125\nfc3,1.5\nfc4,3\n",
         "layer;x\nthe first one;-20\nfc2;0,125\nfc3;1,5\nfc4;3\n",
+        ",x\n3,-20\n7,0.125\n9,1.5\n12,3\n",
+        "torch.Size([4])\ntensor([-20, 0.125, 1.5, 3])",
+        "(4,)\n[-20 0.125 1.5 3]",
+        '{"shape": [2, 2], "data": [-float("20"), 0.125, 1.5, 3]}',
+        "Array([-20, 0.125, 1.5, 3], dtype=float32, weak_type=True)",
         "fc1 -20\nfc2 0.125\nfc3 1.5\nfc4 3\n",
         "```\n(-20, 0.125, 1.5, 3)\n```",
         "-20, 0.125, 1.5,\n3",
@@ -84,8 +89,8 @@ def test_infinity_and_nan_are_read_in_every_spelling(read):
     [
         ("1,5\n2,25\n", "line 1: '1,5' may be one number or two"),
         ("0.5\n1,5\n", "line 2: '1,5' may be one number or two"),
-        ("x\n12.5\n1,234.5\n", "line 3: the comma in '1,234.5' may set off thousands"),
-        ("1,234\t5,678\n", "line 1: the comma in '1,234'"),
+        ("x\n12.5\n1,234.5\n", "line 3: '1,234.5' may have its thousands set off"),
+        ("1,234\t5,678\n", "line 1: '1,234' may have its thousands"),
         ("0.5\n1 234.5\n2\n", "line 2: '1 234.5' may be one number or several"),
         ("1,5;2.5\n", "line 1: '1,5' has a comma, but other numbers have a point"),
         ("x\n1\n2\nN/A\n", "line 4: 'N/A' is not a number"),
@@ -97,6 +102,13 @@ def test_infinity_and_nan_are_read_in_every_spelling(read):
         ("x\nn/a\n1\n", "line 2: 'n/a' may be a heading or a value"),
         ("x\nabout 20.5\n1\n", "line 2: 'about 20.5' may be a heading or a value"),
         ("name,x,y\na,n/a,1\nb,2,3\nc,4,5\n", "line 2: 'n/a' is not a number"),
+        ("a,b\n1e-3,NA\n2,3\n4,5\n", "line 2: '1e-3,NA' may be a heading or values"),
+        ("x\n1 234.5\n2 345.6\n", "line 2: '1 234.5' may be one number or several"),
+        ("1.234,5\n2.345,6\n", "line 1: '1.234,5' may have its thousands"),
+        ("[1,5; 2,5; 3,5]", "line 1: '1,5' may be one number or two"),
+        ("1,5, 2,5, 3,5", "line 1: '1,5' may be one number or two"),
+        ("np.linspace(-5, 5, 100)", "line 1: 'np.linspace"),
+        ("0x3f800000\n", "line 1: 0x3f800000 may be a float's bits"),
         ("only\nwords\n", "line 1: 'only' is not a number"),
         ("0.5\n" * 3000 + "1,5\n", "line 3001: '1,5' is not a number"),
         ("0,5;1\n" * 3000 + "1.5;2\n", "line 3001: '1.5;2' has a point"),
@@ -113,6 +125,7 @@ def test_what_could_be_misread_is_refused_with_its_line(read, text, words):
 def test_the_user_can_settle_the_comma_and_pick_a_column(read):
     assert read("1,5\n2,25\n", suffix=":decimal=comma") == [1.5, 2.25]
     assert read("1,5\n2,25\n", suffix=":decimal=point") == [1, 5, 2, 25]
+    assert read("# x,y\n1.0,5\n2,25\n", suffix=":x") == [1, 2]
     assert read("x,y\n1,5\n2,25\n", suffix=":y") == [5, 25]
 
 
