@@ -87,32 +87,37 @@ def sniff(lines: list[str], comments: list[str], column: str, decimal: str | Non
         delimiter, decimal_comma = _marks(body, header, decimal)
     rows = [cells(line, delimiter) for line in body.values()]
     width, agreeing = Counter(map(len, rows)).most_common(1)[0]
-    spaced = all(_SPACED.fullmatch(line.strip()) for line in body.values())
-    unnamed = spaced and len(header.split()) != width and re.search("[.,]", "".join(body.values()))
-    if not delimiter and (agreeing < len(rows) or unnamed):
-        for index, line in body.items():
-            if _SPACED.fullmatch(line.strip()):
-                raise Refusal(
-                    index, f"{line.strip()!r} may be one number or several: drop the spaces"
-                )
-    names = cells(header or (comments[-1] if comments else ""), delimiter)  # as numpy.savetxt's
-    if (
-        delimiter
-        and header
-        and len(names) == width > 1
-        and not _is_numbering(header)
-        and any(map(is_number, names))
-    ):
+    if not delimiter:
+        _refuse_spaced_thousands(
+            body, ragged=agreeing < len(rows), named=len(header.split()) == width
+        )
+    names = _names(header or (comments[-1] if comments else ""), delimiter, width)  # as savetxt's
+    if delimiter and header and not _is_numbering(header) and any(map(is_number, names)):
         raise Refusal(above, f"{header.strip()[:40]!r} may be a heading or values: mend it")
-    if not delimiter and len(names) == width - 1:  # as pandas prints a frame
-        names.insert(0, "")
-    names = names if len(names) == width else []
     columns, words = _columns([row for row in rows if len(row) == width], names, column)
     remark = "; ".join(
         filter(None, (_skipped(lines[:start]), "decimal commas" * decimal_comma, words))
     )
     regular = width if agreeing == len(rows) or columns else 0
     return Dialect(start, False, delimiter, decimal_comma, regular, columns, remark)
+
+
+def _refuse_spaced_thousands(body: dict[int, str], *, ragged: bool, named: bool) -> None:
+    spaced = {
+        index: line.strip() for index, line in body.items() if _SPACED.fullmatch(line.strip())
+    }
+    all_alike = (
+        len(spaced) == len(body) and not named and re.search("[.,]", "".join(spaced.values()))
+    )
+    for index, line in spaced.items() if ragged or all_alike else ():
+        raise Refusal(index, f"{line!r} may be one number or several: drop the spaces")
+
+
+def _names(header: str, delimiter: str, width: int) -> list[str]:
+    names = cells(header, delimiter)
+    if not delimiter and header[:1].isspace() and len(names) == width - 1:  # as pandas prints it
+        names.insert(0, "")
+    return names if len(names) == width else []
 
 
 def _labelled(filled: dict[int, str]) -> tuple[str, dict[int, str]] | None:

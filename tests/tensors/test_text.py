@@ -51,6 +51,7 @@ def read(tmp_path_factory):
         "(4,)\n[-20 0.125 1.5 3]",
         '{"shape": [2, 2], "data": [-float("20"), 0.125, 1.5, 3]}',
         "Array([-20, 0.125, 1.5, 3], dtype=float32, weak_type=True)",
+        "        x\n0 -20.000\n1   0.125\n2   1.500\n3   3.000\n",
         "fc1 -20\nfc2 0.125\nfc3 1.5\nfc4 3\n",
         "```\n(-20, 0.125, 1.5, 3)\n```",
         "-20, 0.125, 1.5,\n3",
@@ -120,6 +121,10 @@ def test_what_could_be_misread_is_refused_with_its_line(read, text, words):
     with pytest.raises(UsageError) as refusal:
         read(text)
     assert words in str(refusal.value)
+
+
+def test_a_title_does_not_make_an_index_of_the_first_column(read):
+    assert read("Results\n0 2.5\n1 4.5\n") == [0, 2.5, 1, 4.5]
 
 
 def test_the_user_can_settle_the_comma_and_pick_a_column(read):
