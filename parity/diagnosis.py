@@ -41,6 +41,8 @@ def diagnosed(
     if survey:
         x = rule.ftype.unpack(registry.load("inputs", "golden")(rule.case, rule.ftype))
         x = x[np.sort(thinned(x, np.zeros(x.size, np.uint8)))]
+        outer = (np.abs(x) < 2.0**-64) | (np.abs(x) > 2.0**64)
+        x = x[~outer | (np.arange(x.size) % 8 == 0)]  # float64 has thousands of bins out there
         if (got := probe(rule.direction, x)) is not None:
             parts.append(rule.grade(x, got))
     with np.errstate(all="ignore"):

@@ -151,9 +151,11 @@ class Effects:
     def _changes_grade(self, rows: Rows) -> Mask:
         graded, plain = self._graded, self.plain[self._inputs]
         with np.errstate(all="ignore"):
-            near = np.abs(graded.got - plain.got) <= graded.allowance
-        # dy brings a rounding of its own, which may even pass a hard end.
-        last_bits = near & (~graded.firm | (self.plan.upstream[rows] != 0))
+            apart = np.abs(graded.got - plain.got)
+        last_bits = (apart <= graded.allowance) & ~graded.firm
+        # dy brings a rounding of its own, however tight the user's tolerance.
+        rounding = np.maximum(graded.allowance, 2 * self.rule.ftype.ulp(plain.got))
+        last_bits |= (self.plan.upstream[rows] != 0) & (apart <= rounding)
         graver = (graded.severity > plain.severity) & ~last_bits
         # Amid rounding noise, the plain output at this input may be accurate by luck alone.
         severity, absolute = self._worst_nearby(graded.x[graver])

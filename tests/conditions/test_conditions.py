@@ -144,6 +144,11 @@ def test_a_difference_in_the_last_bit_is_a_note():
     assert result.notes["varies_with_the_call"] > 10
 
 
+def test_the_rounding_that_dy_adds_is_no_fault_under_a_tight_tolerance():
+    found = check(tanh, grad=lambda x, y, dy: slope(x) * dy, direction="gradient", ulps=0.5)
+    assert not [finding for finding in found.findings if finding.when]
+
+
 def test_working_in_place_is_a_note():
     found = parity.assert_accurate(lambda x: np.maximum(x, 0, out=x), "relu", direction="forward")
     assert found.results[0].notes["works_in_place"]

@@ -109,7 +109,8 @@ def test_a_changed_library_version_is_named(cli, need, tmp_path):
 
 
 def test_an_absent_backend_fails_only_if_it_is_required(cli, tmp_path):
-    arguments = ("report", "--out", "out", "-a", "leaky_relu", "--direction", "forward")
+    (tmp_path / "x.txt").write_text("-2 3")
+    arguments = ("report", "--out=out", "-aleaky_relu", "--direction=forward", "--inputs=x.txt")
     assert cli(*arguments, CUDA_VISIBLE_DEVICES="").status == 0
     run = cli(*arguments, "--require", "torch-cuda", CUDA_VISIBLE_DEVICES="")
     assert (run.status, "ABSENT  torch-cuda" in run.out) == (2, True)

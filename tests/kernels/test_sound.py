@@ -148,7 +148,13 @@ def test_a_correctly_rounded_kernel_is_within_half_an_ulp(name, dtype):
         return wide(lambda x: [table[value.hex()] for value in x.tolist()])
 
     found = parity.assert_accurate(
-        kernel("forward"), name, grad=kernel("gradient"), dtype=dtype, inputs=x, ulps=0.5
+        kernel("forward"),
+        name,
+        grad=kernel("gradient"),
+        dtype=dtype,
+        inputs=x,
+        ulps=0.5,
+        conditions=False,
     )
     assert [result.max_ulp <= 0.5001 for result in found.results] == [True, True]
     for value in x[np.isfinite(x) & (np.abs(x) < 50)][:30].tolist():

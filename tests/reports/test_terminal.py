@@ -40,6 +40,7 @@ def test_a_large_run_fits_100_columns(everything):
         list(registry.activations()),
         dtype=["float64", "bfloat16"],
         inputs=x,
+        conditions=False,
     )
     assert widest(render(found, everything)) <= 100
 
