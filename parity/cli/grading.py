@@ -105,7 +105,7 @@ def sweep(
     given = plan_options(context)
     kept = paths_in_use(given, backends)
     if resume and resume.resolve() in map(Path.resolve, kept):
-        raise UsageError(f"{resume} cannot be the checkpoint: this run also reads it")
+        raise UsageError(f"{resume} cannot be both the checkpoint and a baseline or kernel")
     output = Output(json, {"html": html, "table": table}, resume, *kept)
     given |= {"range": limits, "resume": resume, "jobs": jobs, "scheduler": scheduler}
     try:
