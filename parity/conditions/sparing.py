@@ -44,7 +44,7 @@ def with_sparing(rule: Rule, findings: Sequence[Finding], run: Run) -> list[Find
         for index in np.setdiff1d(inputs[own], inputs[~own]) if call not in unanswered else ():
             words[worst.x[index].tobytes()].append(condition.words)
     return [
-        replace(finding, condition=f"not {', nor '.join(spared)}")
+        replace(finding, condition=f"not {', nor '.join(dict.fromkeys(spared))}")
         if not finding.when
         and finding.cause != "position"
         and (spared := words.get(np.float64(finding.worst.x).tobytes()))

@@ -178,6 +178,8 @@ def test_a_fault_of_the_plain_vector_says_which_calls_are_spared():
     finding = check(kernel).findings[0]
     assert not finding.when
     assert finding.condition.startswith("not at length 1, nor with a stride of 2")
+    compared = parity.compare(tanh, kernel, "tanh", direction="forward")
+    assert compared.findings[0].condition == finding.condition
 
 
 def test_compare_blames_only_the_side_whose_tail_differs():
