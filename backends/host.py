@@ -33,8 +33,9 @@ def choice(options: Mapping[str, str], name: str, values: Sequence[str]) -> str:
     return value
 
 
-def is_set(options: Mapping[str, str], name: str) -> bool:
-    return choice(options, name, ("false", "true", "0", "1")) in ("true", "1")
+def is_set(options: Mapping[str, str], name: str, default: bool = False) -> bool:
+    values = ("true", "false", "1", "0") if default else ("false", "true", "0", "1")
+    return choice(options, name, values) in ("true", "1")
 
 
 def target_of(isa: str) -> str:

@@ -25,7 +25,7 @@ from parity.backend import (
 from parity.errors import UsageError
 from parity.layout import Layout
 
-from .host import PYTHON_OPTION, choice, cpu_target, launch_python, target_of
+from .host import PYTHON_OPTION, cpu_target, is_set, launch_python, target_of
 
 # nn is jax.nn. They are text, so that a reproducer runs the same.
 KERNELS = {
@@ -175,7 +175,7 @@ def _source(call: Call, options: Mapping[str, str]) -> str:
 
 
 def _is_jitted(options: Mapping[str, str]) -> bool:
-    return choice(options, "jit", ("true", "false", "1", "0")) in ("true", "1")
+    return is_set(options, "jit", default=True)
 
 
 def _device(options: Mapping[str, str]) -> tuple[str, int]:

@@ -105,8 +105,9 @@ def _trials(plan: Plan, rule: Rule, finding: Finding) -> Iterator[Trial]:
     yield from (Trial(Layout.dense(length), (x,)) for length in _LENGTHS)
     for batch in plan.batches(rule, []):
         for at in np.flatnonzero(batch.view(rule.ftype.unsigned) == rule.ftype.to_bits(x))[:4]:
+            whole = padded(batch)
             for length in (16, 256, CALL_LENGTH):
-                part = padded(batch)[at - at % length :][:length]
+                part = whole[at - at % length :][:length]
                 values = tuple(rule.ftype.unpack(part).tolist())
                 yield Trial(Layout.dense(part.size), values, index=int(at % length))
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..floats import TYPES, Floats, FloatType, Mask
+from . import narrow
 from .evidence import Claim, Evidence, distance, same, share, stretches
 from .spelling import Trace, cure, formulas, written
 
@@ -41,8 +42,7 @@ def overflow(e: Evidence) -> Iterator[Claim]:
                 words = f"{what} {working.name} at about x = {e.ftype.text(edge[0])}"
                 words += ", where the outputs break down"
                 if working.bits < e.ftype.bits or (working.bits == 16 and working is not e.ftype):
-                    advice = f"keep every intermediate in {e.ftype.name} or wider"
-                    yield Claim("narrow_precision", words, advice, covers)
+                    yield Claim("narrow_precision", words, narrow.cure(e), covers)
                 else:
                     advice = "branch or rescale, so that no intermediate outgrows the result"
                     yield Claim("overflow", words, cure(e.rule, advice), covers)

@@ -33,7 +33,7 @@ def outputs(e: Evidence) -> Iterator[Claim]:
     if used == 11 and ((bits <= used) & (whole != 0) & e.failing & (np.abs(e.got) > 65504)).any():
         name = "tf32"
     words = f"its outputs have only the {used} bits of {name}"
-    yield Claim("narrow_precision", words, _cure(e), e.failing & (bits <= used))
+    yield Claim("narrow_precision", words, cure(e), e.failing & (bits <= used))
 
 
 def reproduced(e: Evidence) -> Iterator[Claim]:
@@ -47,7 +47,7 @@ def reproduced(e: Evidence) -> Iterator[Claim]:
             continue
         for words, values in _narrowed(e, narrow):
             if (covers := e.bears_out(values)) is not None:
-                yield Claim("narrow_precision", f"{words} {narrow.name}", _cure(e), covers)
+                yield Claim("narrow_precision", f"{words} {narrow.name}", cure(e), covers)
 
 
 def float32_noise(e: Evidence) -> Iterator[Claim]:
@@ -62,7 +62,7 @@ def float32_noise(e: Evidence) -> Iterator[Claim]:
     sizes = (e.error / allowance)[close]
     if share(sizes <= 2) >= 0.98 and np.median(sizes) >= 2.0**-8 and _is_stepped(e, close):
         words = "its errors are rounding noise of the size of float32's"
-        yield Claim("narrow_precision", words, _cure(e), e.error <= 4 * allowance)
+        yield Claim("narrow_precision", words, cure(e), e.error <= 4 * allowance)
 
 
 def _is_stepped(e: Evidence, close: Mask) -> bool:
@@ -91,5 +91,5 @@ def _narrower(e: Evidence) -> list[FloatType]:
     return [ftype for ftype in TYPES.values() if ftype.precision < e.ftype.precision]
 
 
-def _cure(e: Evidence) -> str:
+def cure(e: Evidence) -> str:
     return f"keep every intermediate in {e.ftype.name} or wider"

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..grading.rule import Rule
 from ..results import Finding
+from ..running.calls import IN_PLACE
 from .catalogue import other_layouts
 from .outputs import Run, tensors
 
@@ -38,7 +39,7 @@ def with_sparing(rule: Rule, findings: Sequence[Finding], run: Run) -> list[Find
     right[other] = ~graded.failing[twin]
 
     words: dict[bytes, list[str]] = defaultdict(list)
-    unanswered = {incident.call for incident in outcome.incidents if incident.kind != "in place"}
+    unanswered = {incident.call for incident in outcome.incidents if incident.kind != IN_PLACE}
     for call, condition in enumerate(plan.conditions):
         inputs, own = plan.input[plan.rows(call)], right[plan.rows(call)]
         for index in np.setdiff1d(inputs[own], inputs[~own]) if call not in unanswered else ():
