@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from parity.backend import Absent, Array, Call, Failed, Provenance, Unsupported
 from parity.layout import Layout
-from parity.running.execute import like
 from parity.running.function import Arrays, Function
 
 
@@ -23,7 +21,7 @@ def to_tensor(torch: Any, array: Array, dtype: str, device: Any) -> Any:
         layout = Layout.of(array)
         memory = torch.empty(layout.extent, dtype=bits.dtype, device=device)
         bits = memory.as_strided(layout.shape, layout.strides, layout.offset).copy_(bits)
-    return bits.view(getattr(torch, dtype))
+    return bits if array.dtype.kind == "i" else bits.view(getattr(torch, dtype))
 
 
 def from_tensor(torch: Any, tensor: Any) -> Array:
@@ -52,35 +50,27 @@ class TorchArrays(Arrays):
             "a Python function on torch", str(torch.__version__), "", target, stack
         )
 
-    def run(
-        self, call: Call, function: Function, gradient: Function | None
-    ) -> Callable[..., Array]:
-        torch = self._torch
+    def given(self, array: Array, call: Call) -> Any:
+        return to_tensor(self._torch, array, call.dtype, self._device)
 
-        def checked(result: Any, x: Any) -> Any:
-            if not isinstance(result, torch.Tensor):
-                raise Failed(f"wrong type: it returned {type(result).__name__}, not a tensor")
-            if result.dtype != x.dtype:
-                raise Failed(f"wrong type: it returned {result.dtype} for an input of {x.dtype}")
-            return result
+    def taken(self, result: Any, call: Call) -> Array:
+        if not isinstance(result, self._torch.Tensor):
+            raise Failed(f"wrong type: it returned {type(result).__name__}, not a tensor")
+        if result.dtype != (dtype := getattr(self._torch, call.dtype)):
+            raise Failed(f"wrong type: it returned {result.dtype} for an input of {dtype}")
+        return from_tensor(self._torch, result)
 
-        def run(x: Array, dy: Array | None = None) -> Array:
-            tensor = to_tensor(torch, x, call.dtype, self._device)
-            if dy is None:
-                return from_tensor(torch, checked(function(tensor), tensor))
-            upstream = to_tensor(torch, dy, call.dtype, self._device)
-            if gradient:
-                y = checked(function(tensor.clone()), tensor)
-                return from_tensor(torch, checked(gradient(tensor, y, upstream), tensor))
-            with torch.enable_grad():
-                y = checked(
-                    function(tensor.requires_grad_().clone()), tensor
-                )  # It may work in place.
-                if not y.requires_grad:
-                    raise Unsupported("autograd cannot follow it: add grad=g, for g(x, y, dy)")
-                return from_tensor(torch, torch.autograd.grad(y, tensor, upstream)[0])
+    def copy(self, x: Any) -> Any:
+        return x.clone()
 
-        return run
+    def differentiated(self, function: Function, x: Any, dy: Any) -> Any:
+        with self._torch.enable_grad():
+            y = function(x.requires_grad_().clone())  # It may work in place.
+            if not isinstance(y, self._torch.Tensor) or y.dtype != x.dtype:
+                return y  # which `taken` refuses
+            if not y.requires_grad:
+                raise Unsupported("autograd cannot follow it: add grad=g, for g(x, y, dy)")
+            return self._torch.autograd.grad(y, x, dy)[0]
 
 
 class JaxArrays(Arrays):
@@ -98,33 +88,25 @@ class JaxArrays(Arrays):
         )
         self.provenance = Provenance("a Python function on JAX", jax.__version__, target=target)
 
-    def run(
-        self, call: Call, function: Function, gradient: Function | None
-    ) -> Callable[..., Array]:
-        jax, dtype = self._jax, call.numpy_type()
+    def given(self, array: Array, call: Call) -> Any:
+        return self._jax.device_put(np.array(super().given(array, call)), self._device)
+
+    def taken(self, result: Any, call: Call) -> Array:
+        if not isinstance(result, self._jax.Array):
+            raise Failed(f"wrong type: it returned {type(result).__name__}, not a JAX array")
+        return super().taken(np.asarray(result), call)
+
+    def copy(self, x: Any) -> Any:
+        return x
+
+    def differentiated(self, function: Function, x: Any, dy: Any) -> Any:
+        return self._jax.vjp(function, x)[1](dy)[0]
+
+    def setting(self, call: Call) -> AbstractContextManager[Any]:
+        """Without x64, JAX would narrow the input in silence."""
+        jax = self._jax
         switch = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
-
-        def run(x: Array, dy: Array | None = None) -> Array:
-            # Without x64, JAX would narrow the input in silence.
-            with switch(True) if call.dtype == "float64" else contextlib.nullcontext():
-                array, *upstream = (
-                    jax.device_put(np.array(a.view(dtype)), self._device)
-                    for a in (x, dy)
-                    if a is not None
-                )
-                if not upstream:
-                    result = function(array)
-                elif gradient:
-                    result = gradient(array, function(array), *upstream)
-                else:
-                    (result,) = jax.vjp(function, array)[1](*upstream)
-                if not isinstance(result, jax.Array):
-                    raise Failed(
-                        f"wrong type: it returned {type(result).__name__}, not a JAX array"
-                    )
-                return like(x.view(dtype), np.asarray(result)).view(x.dtype)
-
-        return run
+        return switch(True) if call.dtype == "float64" else nullcontext()
 
 
 def _imported(name: str, requirement: str) -> Any:

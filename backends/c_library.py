@@ -103,6 +103,8 @@ class CLibrary(Backend):
         )
 
     def kernel(self, call: Call) -> Kernel:
+        if call.inputs:
+            raise Unsupported("a C function is called element-wise: wrap it in a Python function")
         kind, forward = self._function("symbol", call, 1)
         key, run = "symbol", forward
         if call.direction == "gradient":

@@ -53,6 +53,7 @@ ALGORITHMS_FROM_DST = {
 SRC, DST, WEIGHTS, DIFF_SRC, DIFF_DST, DIFF_WEIGHTS = 1, 17, 33, 129, 145, 161
 FORWARD_TRAINING = 64
 _CPU, _IN_ORDER, _QUERY_IMPL_INFO, _MAX_NDIMS = 1, 1, 8, 12
+_FORMAT_ANY, _QUERY_EXEC_ARG_MD, _ALLOCATE = 1, 255, c_void_p(-1)
 _INVALID_ARGUMENTS, _UNIMPLEMENTED = 2, 3
 
 
@@ -170,6 +171,12 @@ class Library:
         if status:
             raise Failed(f"dnnl_{name} failed with status {status}")
 
+    def layout_of(self, descriptor: c_void_p, index: int) -> c_void_p:
+        """The memory descriptor of an argument. It belongs to `descriptor`."""
+        query = self._dll.dnnl_primitive_desc_query_md
+        query.restype = c_void_p
+        return c_void_p(query(descriptor, _QUERY_EXEC_ARG_MD, index))
+
     def create(self, owner: ExitStack, kind: str, constructor: str, *arguments: Any) -> c_void_p:
         """A new object of `kind`, which is destroyed when `owner` closes."""
         handle = c_void_p()
@@ -199,6 +206,21 @@ class Workspace(ExitStack):
             self, "memory_desc", "memory_desc_create_with_strides", *arguments
         )
 
+    def any_layout(self, shape: tuple[int, ...]) -> c_void_p:
+        """A memory descriptor that leaves the layout to the primitive."""
+        arguments = len(shape), (c_int64 * _MAX_NDIMS)(*shape), self._data_type, _FORMAT_ANY
+        return self._library.create(self, "memory_desc", "memory_desc_create_with_tag", *arguments)
+
+    def reordered(self, array: Array, descriptor: c_void_p, index: int) -> c_void_p:
+        """Memory that holds `array` in the layout that the primitive chose for an argument."""
+        library, engine = self._library, self._engine
+        chosen = library.layout_of(descriptor, index)
+        memory = library.create(self, "memory", "memory_create", chosen, engine, _ALLOCATE)
+        ends = self.layout(form_of(array)), engine, chosen, engine, None
+        reorder = library.create(self, "primitive_desc", "reorder_primitive_desc_create", *ends)
+        self.execute(self.primitive(reorder), {SRC: array}, {DST: memory})
+        return memory
+
     def descriptor(self, primitive: str, *arguments: Any) -> c_void_p:
         """A primitive descriptor without attributes, such as `eltwise_forward`'s."""
         constructor = f"{primitive}_primitive_desc_create"
@@ -214,13 +236,19 @@ class Workspace(ExitStack):
     def primitive(self, descriptor: c_void_p) -> c_void_p:
         return self._library.create(self, "primitive", "primitive_create", descriptor)
 
-    def execute(self, primitive: c_void_p, arrays: Mapping[int, Array]) -> None:
-        library, arguments = self._library, (_Argument * len(arrays))()
-        for slot, (index, array) in enumerate(arrays.items()):
-            memory = self._memory(index, form_of(array), array.dtype == np.float32)
-            library.call("memory_set_data_handle", memory, c_void_p(array.ctypes.data))
-            arguments[slot] = _Argument(index, memory)
-        library.call("primitive_execute", primitive, self._stream, len(arrays), arguments)
+    def execute(
+        self,
+        primitive: c_void_p,
+        arrays: Mapping[int, Array],
+        held: Mapping[int, c_void_p] | None = None,
+    ) -> None:
+        """Its arguments are `arrays`, and memory that is `held` by oneDNN."""
+        library, memories = self._library, dict(held or {})
+        for index, array in arrays.items():
+            memories[index] = self._memory(index, form_of(array), array.dtype == np.float32)
+            library.call("memory_set_data_handle", memories[index], c_void_p(array.ctypes.data))
+        arguments = (_Argument * len(memories))(*(_Argument(*pair) for pair in memories.items()))
+        library.call("primitive_execute", primitive, self._stream, len(memories), arguments)
         library.call("stream_wait", self._stream)
 
     def _new_memory(self, index: int, form: Form, float32: bool) -> c_void_p:

@@ -25,6 +25,7 @@ from parity.backend import (
 from parity.errors import UsageError
 from parity.layout import Layout
 
+from . import composed
 from .host import PYTHON_OPTION, cpu_target, is_set, launch_python, target_of
 
 # nn is jax.nn. They are text, so that a reproducer runs the same.
@@ -130,6 +131,8 @@ class Jax(Backend):
         )
 
     def kernel(self, call: Call) -> Kernel:
+        if composed.serves(call):
+            return composed.kernel(self, call)
         self._jax.clear_caches()  # The last kernel left a program for each shape that it met.
         names: dict[str, Any] = {}
         exec(_source(call, self._options), names)

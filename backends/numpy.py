@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 
 from parity.backend import Array, Backend, Call, Kernel, Provenance, Unsupported
+from parity.floats import TYPES
+
+from . import numpy_tensors
 
 Formula = Callable[..., Any]
 
@@ -183,6 +186,8 @@ KERNELS: dict[str, tuple[Formula, Formula]] = {
 # to more than the allowance, or a factor turns subnormal while the product is still normal.
 _WIDE = {"selu", "sigmoid", "tanh", "softsign", "tanhshrink", "silu", "mish", "gelu", "gelu_tanh"}
 
+_ON_TENSORS = numpy_tensors.kernels(KERNELS)
+
 
 class Numpy(Backend):
     summary = "the reference: stable formulas, accurate everywhere"
@@ -192,6 +197,8 @@ class Numpy(Backend):
         self.provenance = Provenance("numpy", np.__version__)
 
     def kernel(self, call: Call) -> Kernel:
+        if call.activation in _ON_TENSORS:
+            return self._on_tensors(call)
         if call.activation not in KERNELS:
             raise Unsupported(f"the reference has no formula for {call.activation}")
         formula = KERNELS[call.activation][call.direction == "gradient"]
@@ -211,5 +218,26 @@ class Numpy(Backend):
                 y = y * dy.view(dtype).astype(inner).ravel()
             return y.astype(working).astype(dtype).view(x.dtype).reshape(x.shape)
 
+        return Kernel(run, self._in(inner))
+
+    def _on_tensors(self, call: Call) -> Kernel:
+        formula, ftype = (
+            _ON_TENSORS[call.activation][call.direction == "gradient"],
+            TYPES[call.dtype],
+        )
+        inner = np.dtype(np.longdouble if call.dtype == "float64" else np.float64)
+
+        def run(**given: Any) -> tuple[Array, ...]:
+            for name, array in given.items():
+                if isinstance(array, np.ndarray) and array.dtype == ftype.dtype:
+                    given[name] = ftype.unpack(array).astype(inner)
+            got = formula(**given)
+            return tuple(
+                ftype.pack(ftype.round(y)) for y in (got if isinstance(got, tuple) else [got])
+            )
+
+        return Kernel(run, self._in(inner))
+
+    def _in(self, inner: np.dtype[Any]) -> Provenance:
         name = "long double" if inner.type is np.longdouble else inner.name
-        return Kernel(run, replace(self.provenance, kernel=f"reference formula in {name}"))
+        return replace(self.provenance, kernel=f"reference formula in {name}")

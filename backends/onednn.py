@@ -14,7 +14,7 @@ import numpy as np
 from parity.backend import Array, Backend, Call, Kernel, Launch, Provenance, Script, Unsupported
 from parity.layout import Layout, poisoned_like
 
-from . import dnnl, dnnl_script
+from . import composed, dnnl, dnnl_script, dnnl_tensors
 from .dnnl import DIFF_DST, DIFF_SRC, DIFF_WEIGHTS, DST, FORWARD_TRAINING, SRC, WEIGHTS
 from .host import choice, is_set, launch_python, plain_target, target_of
 
@@ -91,6 +91,12 @@ class OneDnn(Backend):
         self._library.use_threads(count)
 
     def kernel(self, call: Call) -> Kernel:
+        if composed.serves(call):
+            return composed.kernel(self, call)
+        if call.inputs and (self._inplace or self._from_dst):
+            raise Unsupported("inplace= and backward= are for element-wise primitives")
+        if kernel := dnnl_tensors.kernel(self._library, call, self.provenance):
+            return kernel
         if call.activation not in KERNELS:
             raise Unsupported("oneDNN has no such primitive")
         dnnl.require_float32_params(call)

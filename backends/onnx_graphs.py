@@ -18,7 +18,7 @@ from .dnnl import require_float32_params
 
 # Tried in turn. Later opsets add operators and types, but some kernels exist only for the first.
 OPSETS = (17, 20, 22, 24, 28)
-_IR_VERSION = 9
+IR_VERSION = 9
 _CONTRIB = "com.microsoft"
 ELEMENT_TYPES = {
     "float16": onnx.TensorProto.FLOAT16,
@@ -48,7 +48,7 @@ class Graph:
         )
         graph = helper.make_graph(self.nodes, "activation", [x], [y], self._constants)
         opsets = [helper.make_opsetid("", opset), helper.make_opsetid(_CONTRIB, 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
         return bytes(model.SerializeToString())
 
     def _constant(self, value: float) -> str:
@@ -125,8 +125,6 @@ GRAPHS: dict[str, list[Callable[..., str]]] = {
 
 def candidates(call: Call) -> list[dict[str, Any]]:
     """The models that could serve `call`, best first and each for ranks 0 to 4, as JSON."""
-    if call.direction != "forward":
-        raise Unsupported("onnxruntime computes no gradients")
     if call.activation not in GRAPHS:
         raise Unsupported("there is no ONNX graph for it")
     found = []

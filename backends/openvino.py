@@ -21,6 +21,7 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
+from . import composed
 from .host import PYTHON_OPTION, choice, cpu_target, launch_python, target_of
 
 # ops is the opset, and constant() has x's type. They are text, so that a reproducer runs the same.
@@ -139,6 +140,8 @@ class OpenVino(Backend):
         self._threads = count
 
     def kernel(self, call: Call) -> Kernel:
+        if composed.serves(call):
+            return composed.kernel(self, call)
         names = dict(self._names)
         exec(_source(call, self._options), names)
 

@@ -8,6 +8,7 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,10 @@ from parity.backend import (
     Script,
     Unsupported,
 )
+from parity.gates import convert_weights
 from parity.layout import Layout, poisoned
 
+from . import composed
 from .host import PYTHON_OPTION, choice, cpu_target, launch_python
 
 OPTIONS = {
@@ -74,9 +77,14 @@ class Ort(Backend):
 
     @classmethod
     def prepare(cls, call: Call) -> Any:
-        from .onnx_graphs import candidates
+        from . import onnx_graphs, onnx_tensors
 
-        return candidates(call)
+        if call.direction != "forward":
+            raise Unsupported("onnxruntime computes no gradients")
+        call = composed.part_of(call) if composed.serves(call) else call
+        if call.activation in onnx_tensors.OPERATORS:
+            return onnx_tensors.models(call)
+        return onnx_graphs.candidates(call)
 
     @classmethod
     def script(
@@ -116,23 +124,73 @@ class Ort(Backend):
         self._threads = count
 
     def kernel(self, call: Call) -> Kernel:
+        if composed.serves(call):
+            return composed.kernel(self, call)
+        if call.inputs:
+            return self._on_tensors(call)
         reason = f"onnxruntime has no {call.dtype} kernel for it"
         for candidate in sorted(call.prepared, key=self._is_second_choice):
-            session, nodes = self._profiled(candidate, call.zeros())
+            session, nodes = self._vector_session(candidate, call.zeros())
             if session is not None:
                 run = self._by_rank(candidate, session)
-                return self._ready(Kernel(run, self._describe(candidate, nodes)), call.zeros())
+                return Kernel(
+                    run,
+                    self._heard(self._describe(candidate, nodes), call, partial(run, call.zeros())),
+                )
             if nodes:
                 reason = f"{self.provider} leaves it to the CPU provider"
         raise Unsupported(reason)
 
-    def _profiled(self, candidate: Mapping[str, Any], sample: Array) -> tuple[Any, list[str]]:
-        """A session for the sample's rank, if all its nodes run on the provider; and the nodes."""
+    def _on_tensors(self, call: Call) -> Kernel:
+        """A session is made for each call, since the axis and the hidden size are attributes."""
+        written = {"operators": [call.prepared["operator"]], "opset": call.prepared["opset"]}
+        ran = [self.provenance]
+
+        def infer(form: str, feeds: Mapping[str, Array]) -> list[Array]:
+            if call.dtype == "bfloat16" or form not in call.prepared["forms"]:
+                raise Unsupported(f"onnxruntime has no {call.dtype} kernel for it")
+            try:
+                session, nodes = self._profiled(
+                    call.prepared["forms"][form], lambda s: s.run(None, feeds)
+                )
+            except Exception as error:  # Its float64 cells load, and refuse only when run.
+                if "does not support double" not in str(error):
+                    raise
+                session, nodes = None, []
+            if session is None:
+                why = f"{self.provider} leaves it to the CPU provider"
+                raise Unsupported(
+                    why if nodes else f"onnxruntime has no {call.dtype} kernel for it"
+                )
+            ran[0] = self._heard(
+                self._describe(written, nodes), call, lambda: session.run(None, feeds)
+            )
+            return list(session.run(None, feeds))
+
+        def softmax(x: Array, axis: int = -1) -> Array:
+            return infer(f"{x.ndim} {axis % x.ndim}", {"x": x})[0]
+
+        def cell(x: Array, batch_first: bool = False, **t: Array) -> tuple[Array, ...]:
+            """onnxruntime refuses layout=1, so a batch-major x is transposed, as exporters do."""
+            w, r, b = convert_weights([t[name] for name in call.inputs[1:5]], "torch", "onnx")
+            state = {name: t[name][None] for name in call.inputs[5:] if name in t}
+            feeds = {"x": x.swapaxes(0, int(batch_first)).copy(), "w": w, "r": r, "b": b, **state}
+            y, *final = infer(f"{r.shape[2]} {int(bool(state))}", feeds)
+            return y[:, 0].swapaxes(0, int(batch_first)), *(part[0] for part in final)
+
+        run = cell if "w_hh" in call.inputs else composed.tempered(softmax, call)
+        return Kernel(run, self.provenance, lambda: ran[0])
+
+    def _vector_session(self, candidate: Mapping[str, Any], sample: Array) -> tuple[Any, list[str]]:
+        return self._profiled(candidate["models"][sample.ndim], lambda s: _run(s, sample))
+
+    def _profiled(self, model: str, run: Callable[[Any], object]) -> tuple[Any, list[str]]:
+        """A session, if all its nodes run on the provider; and the nodes."""
         with tempfile.TemporaryDirectory() as folder:
-            session = self._load(base64.b64decode(candidate["models"][sample.ndim]), folder)
+            session = self._load(base64.b64decode(model), folder)
             if session is None:
                 return None, []
-            _run(session, sample)
+            run(session)
             events = json.loads(Path(session.end_profiling()).read_text())
         # get_providers() lists every provider either way; only the profile says who ran a node.
         nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
@@ -144,7 +202,7 @@ class Ort(Backend):
 
         def run(x: Array) -> Array:
             if (key := (x.ndim, self._threads)) not in sessions:
-                sessions[key], _ = self._profiled(candidate, np.zeros((2,) * x.ndim, x.dtype))
+                sessions[key], _ = self._vector_session(candidate, np.zeros((2,) * x.ndim, x.dtype))
             if sessions[key] is None:
                 raise Unsupported(f"{self.provider} does not take this rank")
             return _run(sessions[key], x)
@@ -154,9 +212,9 @@ class Ort(Backend):
     def _is_second_choice(self, candidate: Mapping[str, Any]) -> bool:
         return self._contrib_first and not candidate["operators"][0].startswith("com.microsoft")
 
-    def _ready(self, kernel: Kernel, sample: Array) -> Kernel:
+    def _heard(self, ran: Provenance, call: Call, run: Callable[[], object]) -> Provenance:
         """A last look at a kernel whose nodes all ran on the provider."""
-        return kernel
+        return ran
 
     def _load(self, model: bytes, folder: str) -> Any:
         """A session that profiles into `folder`, or None if this build cannot run the model."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from parity.backend import Absent, Array, Call, Failed, Kernel, Launch, Provenance, Script
+from parity.backend import Absent, Call, Failed, Launch, Provenance, Script
 from parity.layout import Layout
 
 from . import debian, dnnl
@@ -79,21 +79,16 @@ class OrtDnnl(Ort):
     def use_threads(self, count: int) -> None:
         self._library.use_threads(count)
 
-    def _ready(self, kernel: Kernel, sample: Array) -> Kernel:
+    def _heard(self, ran: Provenance, call: Call, run: Callable[[], object]) -> Provenance:
         """Hear from the library itself that it, and not another oneDNN, runs the node."""
         self._library.call("set_verbose", 1)
         try:
-            ran = dnnl.traced(lambda: kernel.run(sample))
+            heard = dnnl.traced(run)
         finally:
             self._library.call("set_verbose", 0)
-        if not ran:
+        if not heard:
             raise Failed(
                 f"the provider ran, but not on the oneDNN {self._library.version} that was loaded "
                 "for it: name the build's own library with lib="
             )
-        provenance = replace(
-            kernel.provenance,
-            kernel=" ".join(ran),
-            portable=sample.dtype == "float32",
-        )
-        return replace(kernel, provenance=provenance)
+        return replace(ran, kernel=" ".join(heard), portable=call.dtype == "float32")

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from parity.backend import (
     Absent,
@@ -24,7 +24,7 @@ from parity.backend import (
 from parity.errors import UsageError
 from parity.layout import Layout
 
-from . import dnnl
+from . import dnnl, torch_tensors
 from .arrays import from_tensor, to_tensor
 from .host import PYTHON_OPTION, choice, cpu_target, is_set, launch_python, plain_target, target_of
 from .torch_kernels import WRITTEN_OUT, expression
@@ -95,6 +95,7 @@ class Torch(Backend):
             raise Absent(f"{error}: run `pip install torch==2.13.0`") from None
         torch.set_num_threads(1)
         self._torch: Any = torch
+        self._on_tensors = torch_tensors.kernels(torch)
         self._device = torch.device("cpu")
         self._inplace, self._compile = is_set(options, "inplace"), is_set(options, "compile")
         target = target_of(torch.backends.cpu.get_cpu_capability()) or plain_target()
@@ -111,6 +112,8 @@ class Torch(Backend):
             self._torch.set_num_threads(count)
 
     def kernel(self, call: Call) -> Kernel:
+        if call.activation in self._on_tensors:
+            return self._tensor_kernel(call)
         torch, function = self._torch, self._function(expression(call, self._inplace))
 
         def to_device(array: Array) -> Any:
@@ -128,8 +131,38 @@ class Torch(Backend):
 
         sample = call.zeros()
         arguments = (sample, sample) if call.direction == "gradient" else (sample,)
+        return Kernel(run, self._described(call, lambda: run(*arguments)))
+
+    def _tensor_kernel(self, call: Call) -> Kernel:
+        torch, function = self._torch, self._on_tensors[call.activation]
+        if self._inplace or (self._compile and "w_hh" in call.inputs):
+            raise Unsupported(
+                f"torch has no {'in-place' if self._inplace else 'compiled'} form of it"
+            )
+        function, ran = self._compiled(function), [self.provenance]
+
+        def once(given: dict[str, Any]) -> tuple[Array, ...]:
+            for name in given.keys() & {*call.inputs, "dy"}:
+                given[name] = to_tensor(torch, given[name], call.dtype, self._device)
+            dy = given.pop("dy", None)
+            given["x"].requires_grad_(dy is not None)
+            got = function(**given)
+            if dy is not None:
+                got = torch.autograd.grad(got, given["x"], dy)
+            self._finish()
+            return tuple(from_tensor(torch, y) for y in (got if isinstance(got, tuple) else [got]))
+
+        def run(**given: Any) -> tuple[Array, ...]:
+            outputs: list[tuple[Array, ...]] = []
+            ran[0] = self._described(call, lambda: outputs.append(once(given)))
+            return outputs[0]
+
+        return Kernel(run, self.provenance, lambda: ran[0])
+
+    def _described(self, call: Call, run: Callable[[], object]) -> Provenance:
+        """What serves this run."""
         try:
-            provenance = self._first_run(lambda: run(*arguments))
+            provenance = self._first_run(call, run)
         except RuntimeError as error:
             if _REFUSAL.search(str(error)):
                 raise Unsupported(f"torch refuses it: {error}") from None
@@ -138,26 +171,35 @@ class Torch(Backend):
         if self._compile:
             provenance = replace(provenance, kernel="compiled by Inductor")
         details = provenance.details + ("in place",) * self._inplace
-        if call.activation in WRITTEN_OUT:
-            details += (f"no single function, so written as {WRITTEN_OUT[call.activation]}",)
+        if written := {**WRITTEN_OUT, **torch_tensors.WRITTEN_OUT}.get(call.activation):
+            details += (f"no single function, so written as {written}",)
         if call.direction == "gradient":
             details += ("autograd",)
-        portable = call.activation != "gelu" or sample.itemsize > 2 or call.direction == "forward"
-        return Kernel(run, replace(provenance, details=details, portable=portable))
+        by_onednn = call.activation == "gelu" and call.direction == "gradient"
+        return replace(
+            provenance, details=details, portable=not by_onednn or "16" not in call.dtype
+        )
 
     def _function(self, text: str) -> Callable[[Any], Any]:
+        names = {"F": self._torch.nn.functional, "torch": self._torch}
+        return self._compiled(eval(f"lambda x: {text}", names))
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As it is, unless compile=true."""
         torch = self._torch
-        names = {"F": torch.nn.functional, "torch": torch}
         if not self._compile:
-            return cast(Callable[[Any], Any], eval(f"lambda x: {text}", names))
+            return function
         torch.compiler.reset()
-        function = eval(f"lambda x: ({text}, torch.compiler.is_compiling())", names)
-        compiled = torch.compile(function, fullgraph=True, dynamic=True)
+
+        def watched(*arguments: Any, **named: Any) -> Any:
+            return function(*arguments, **named), torch.compiler.is_compiling()
+
+        compiled = torch.compile(watched, fullgraph=True, dynamic=True)
         limit = torch._dynamo.config.patch(cache_size_limit=_MOST_COMPILATIONS)
 
-        def run(x: Any) -> Any:
+        def run(*arguments: Any, **named: Any) -> Any:
             with limit:
-                y, was_compiled = compiled(x)
+                y, was_compiled = compiled(*arguments, **named)
             if not was_compiled:
                 raise Failed("compile=true did not take effect: torch ran the function eagerly")
             return y
@@ -168,7 +210,7 @@ class Torch(Backend):
         if self._isa and target != _ISAS[self._isa][0]:
             raise Failed(f"isa={self._isa} did not take effect: torch runs {target} code")
 
-    def _first_run(self, run: Callable[[], Array]) -> Provenance:
+    def _first_run(self, call: Call, run: Callable[[], object]) -> Provenance:
         """Run once, to learn whether ATen does the work or hands it to torch's own oneDNN."""
         mkldnn = self._torch.backends.mkldnn
         ran = []
@@ -230,8 +272,15 @@ class TorchCuda(Torch):
             self.provenance, target=f"sm_{major}{minor}", stack=", ".join(stack)
         )
 
-    def _first_run(self, run: Callable[[], Array]) -> Provenance:
+    def _first_run(self, call: Call, run: Callable[[], object]) -> Provenance:
         run()
+        cudnn = self._torch.backends.cudnn
+        sample = self._torch.empty(1, dtype=getattr(self._torch, call.dtype), device=self._device)
+        if "w_hh" in call.inputs and cudnn.is_acceptable(sample):
+            # By default torch lets cuDNN round float32 to TF32's 11 bits in products.
+            tf32 = call.dtype == "float32" and cudnn.allow_tf32
+            details = ("TF32 allowed",) * tf32
+            return replace(self.provenance, kernel=f"cuDNN {cudnn.version()}", details=details)
         return replace(self.provenance, kernel="ATen CUDA")
 
     def _finish(self) -> None:

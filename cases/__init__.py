@@ -1,10 +1,11 @@
 """The built-in catalogue: activations as data, one module for each family."""
 
-from . import exponential, gated, linear, saturating
+from . import exponential, gated, linear, saturating, several
 
 ACTIVATIONS = (
     *linear.ACTIVATIONS,
     *exponential.ACTIVATIONS,
     *saturating.ACTIVATIONS,
     *gated.ACTIVATIONS,
+    *several.ACTIVATIONS,
 )

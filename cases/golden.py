@@ -93,8 +93,8 @@ def _around(marks: list[Fraction], ftype: FloatType) -> Floats:
 def _lattice(half_width: int, density: int, ftype: FloatType) -> Floats:
     """Evenly spaced points. Most get noise in their low bits: short numbers hide rounding."""
     steps = np.arange(-half_width * density, half_width * density + 1)
-    noise = np.where(steps % 8 == 0, 0.0, _noise(steps) / 4)
-    return ftype.round((steps + noise) / density)
+    jitter = np.where(steps % 8 == 0, 0.0, noise(steps) / 4)
+    return ftype.round((steps + jitter) / density)
 
 
 def _binades(ftype: FloatType) -> Floats:
@@ -103,12 +103,12 @@ def _binades(ftype: FloatType) -> Floats:
     for exponent in range(ftype.min_exponent - ftype.precision + 1, 2 - ftype.min_exponent):
         count = (_PER_MIDDLE_BINADE if exponent in _MIDDLE_BINADES else _PER_BINADE)[ftype.bits]
         steps = np.arange(count)
-        mantissas = 1 + (steps + _noise(steps + exponent * count)) / count
+        mantissas = 1 + (steps + noise(steps + exponent * count)) / count
         parts.append(np.ldexp(np.append(mantissas, 1.0), exponent))
     return ftype.round(np.concatenate(parts))
 
 
-def _noise(keys: NDArray[np.int64]) -> Floats:
+def noise(keys: NDArray[np.int64]) -> Floats:
     """A fixed number in [0, 1) for each integer, by multiplicative hashing."""
     mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)

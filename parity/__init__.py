@@ -11,13 +11,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import assert_accurate, check, compare, record, sweep
     from .errors import UsageError
+    from .gates import convert_weights
     from .results import Results
 
-__all__ = ["Results", "UsageError", "assert_accurate", "check", "compare", "record", "sweep"]
+__all__ = [
+    "Results",
+    "UsageError",
+    "assert_accurate",
+    "check",
+    "compare",
+    "convert_weights",
+    "record",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Results": "results", "UsageError": "errors"}.get(name, "api")
+    module = {"Results": "results", "UsageError": "errors", "convert_weights": "gates"}.get(
+        name, "api"
+    )
     return getattr(importlib.import_module(f".{module}", __name__), name)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from .errors import UsageError, unknown
 from .floats import FLOAT32, FLOAT64, FloatType, read_number
@@ -76,6 +76,9 @@ class Activation:
     """It is x * gate(x), so honest kernels give inf * 0 = NaN where the gate closes."""
     aliases: tuple[str, ...] = ()
     param_aliases: Mapping[str, str] = field(default_factory=dict)
+    directions: tuple[str, ...] = DIRECTIONS
+
+    is_elementwise: ClassVar[bool] = True
 
     def case(self, given: Mapping[str, str] | None = None) -> Case:
         """This activation with these parameters, and its defaults for the rest."""

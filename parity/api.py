@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Unpack
 
-from . import registry
+from . import posing, registry
 from .errors import UsageError
 from .floats import read_number
 from .plan import Options, PathLike, Plan
@@ -80,7 +80,13 @@ def sweep(
     specs = list(map(read_spec, _with_gradient(backend, grad)))
     for spec in (spec for spec in specs if spec.store):
         raise UsageError(f"{spec.text} holds only some outputs, so it cannot be swept: use check")
-    plan = Plan(specs, activation, **options)
+    everything = all(spec.backend.catalogued for spec in specs) and not activation
+    plan = Plan(specs, list(registry.elementwise()) if everything else activation, **options)
+    for rule in (rule for rule in plan.rules if not rule.is_elementwise):
+        raise UsageError(
+            f"a sweep does not apply to {rule.case.name}: each output depends on several numbers, "
+            "so its inputs cannot be exhausted; use check"
+        )
     return sweep.sweep(plan, limits, Path(resume) if resume else None, scheduler, jobs, progress)
 
 
@@ -135,7 +141,7 @@ def evaluate(
     length: int = VECTOR,
     **options: Unpack[Options],
 ) -> Results:
-    """Grade single inputs, each run as a vector of `length` copies."""
+    """Grade single inputs, each run as a vector of `length` copies; or one row of softmax."""
     if not 1 <= length <= _LONGEST_VECTOR:
         raise UsageError(f"the length must be from 1 to {_LONGEST_VECTOR:,}")
     exact = [None if "nan:" in number.lower() else read_number(number) for number in numbers]
@@ -144,14 +150,16 @@ def evaluate(
     values, remarks = [], []
     with plan.session() as session:
         for rule in plan.shared_rules:
-            for text, number in zip(numbers, exact, strict=True):
-                x = rule.ftype.read(text)
+            row = list(map(rule.ftype.read, numbers))
+            for text, number, x in zip(numbers, exact, row, strict=True):
                 if isinstance(number, Fraction) and number not in (
                     x,
                     read_number(rule.ftype.text(x)),
                 ):
                     remarks.append(f"{text.strip()} is {x!r} in {rule.ftype.name}")
-                values += session.evaluate(rule, x, length)
+                values += session.evaluate(rule, x, length) if rule.is_elementwise else []
+            if not rule.is_elementwise:
+                values += session.evaluate_row(rule, posing.row_solution(rule, row))
     return plan.conclude("eval", values=values, remarks=dict.fromkeys(remarks))
 
 

@@ -24,6 +24,8 @@ class Asked:
     types: Sequence[FloatType]
     direction: str | None
     tolerance: Tolerance
+    numbers_only: bool = False
+    """The inputs are single numbers, so the default is the element-wise activations."""
 
     def rules(self, spec: Spec, recorded: Sequence[Cell]) -> list[Rule]:
         """A live backend's do not depend on the stores beside it. A store's are those it holds."""
@@ -36,7 +38,8 @@ class Asked:
             names = list({cell.activation for cell in recorded})
             if len(names) != 1:
                 raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
-        defaults = [cell.activation for cell in held] or registry.activations()
+        catalogue = registry.elementwise() if self.numbers_only else registry.activations()
+        defaults = [cell.activation for cell in held] or catalogue
         try:
             cases = dict.fromkeys(map(registry.find_case, names or defaults))
         except UsageError as error:
@@ -46,7 +49,10 @@ class Asked:
             for case in cases
             for ftype in types or dict.fromkeys(TYPES[cell.dtype] for cell in held) or [FLOAT32]
             for one in directions
+            if one in case.activation.directions
         ]
+        if not rules:
+            raise UsageError(f"{next(iter(cases)).name} is graded forward only")
         return [rule for rule in rules if rule.cell in held or self._is_missing(rule.cell, held)]
 
     def _is_missing(self, cell: Cell, held: Sequence[Cell]) -> bool:

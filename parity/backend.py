@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -41,6 +41,10 @@ class Call:
     """Whatever `Backend.prepare` returned for this call."""
     name: str = field(default="", repr=False)
     """The activation with its parameters, as results spell it."""
+    inputs: Sequence[str] = field(default=(), repr=False)
+    """For an activation of several numbers, the names of its input tensors."""
+    attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """And the default of each attribute. A call names only those that it sets."""
 
     def zeros(self) -> Array:
         """A full vector to try the kernel on."""
@@ -101,10 +105,16 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel ready to call: `run(x)` forward, `run(x, dy)` for the gradient."""
+    """A kernel ready to call: `run(x)` forward, `run(x, dy)` for the gradient.
 
-    run: Callable[..., Array]
+    For an activation of several numbers, `run` takes its tensors and attributes by name, and
+    returns a tuple if there are several outputs. It raises Unsupported for a call that it lacks.
+    """
+
+    run: Callable[..., Any]
     provenance: Provenance
+    latest: Callable[[], Provenance] | None = None
+    """What served the last call on whole tensors, if that depends on their shapes."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .baseline.standing import WORSE_FACTOR
 from .grading.summary import bin_of
-from .results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results
+from .results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results, case_in
 
 
 def with_changes(results: Results, earlier: Results) -> Results:
@@ -81,8 +81,9 @@ def _of_cell(new: Result, old: Result) -> Iterator[Change]:
     for kind, regions in found.items():
         if regions:
             worst = max(regions, key=lambda region: (region.grade, region.absolute))
-            where = f"x = {worst.low:g}" + f" to {worst.high:g}" * (worst.low < worst.high)
-            yield Change(kind, new.backend, new.cell, f"{worst.symptom} at {where}{_more(regions)}")
+            where = f" at x = {worst.low:g}" + f" to {worst.high:g}" * (worst.low < worst.high)
+            words = worst.symptom + where * (not _case(worst)) + _more(regions)
+            yield Change(kind, new.backend, new.cell, words)
 
 
 def _standing(region: Region, before: Sequence[Region]) -> str | None:
@@ -102,4 +103,9 @@ def _standing(region: Region, before: Sequence[Region]) -> str | None:
 
 
 def _overlapping(region: Region, others: Sequence[Region]) -> list[Region]:
-    return [other for other in others if region.overlaps(other.low, other.high)]
+    alike = (other for other in others if _case(other) == _case(region))
+    return [other for other in alike if region.overlaps(other.low, other.high)]
+
+
+def _case(region: Region) -> tuple[str, str] | None:
+    return case_in(region.symptom.partition("@")[2])

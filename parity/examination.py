@@ -25,9 +25,9 @@ from .grading.summary import Summary
 from .judging import Judge
 from .layout import Layout
 from .results import Comparison, Finding, Mismatch, Result
-from .running.execute import Outcome
+from .running.execute import Outcome, padded
 from .running.runner import Runner
-from .session import CALL_LENGTH, begun, called, padded
+from .session import CALL_LENGTH, begun, called
 
 _GRADING_LENGTH = 1 << 17
 

@@ -21,6 +21,12 @@ class Inputs:
     tensors: Sequence[Tensor]
     remarks: Sequence[str] = ()
     """On how the file was read."""
+    others: Sequence[Tensor] = ()
+    """Whole numbers beside the floats: ids, masks, lengths or labels."""
+
+    @property
+    def every(self) -> list[Tensor]:
+        return [*self.tensors, *self.others]
 
     def in_type(self, ftype: FloatType) -> Iterator[NDArray[Any]]:
         return rebatched(batch for tensor in self.tensors for batch in tensor.in_type(ftype))
@@ -47,10 +53,11 @@ def read_inputs(
         return Inputs([_of_array(source)])
     tensors, remarks = read_tensors(source, raw_type)
     floats = [tensor for tensor in tensors if tensor.is_float and tensor.size]
-    if floats and len(tensors) > 1:  # Whole numbers beside them are ids, masks or labels.
+    if floats and len(tensors) > 1:
         names = ", ".join(tensor.name for tensor in floats[:8]) + ", ..." * (len(floats) > 8)
         remarks.append(f"{source.path}: read the float tensors {names}; FILE:NAME reads one")
-    return Inputs(floats or tensors, remarks)
+    others = [tensor for tensor in tensors if floats and not tensor.is_float]
+    return Inputs(floats or tensors, remarks, others)
 
 
 def rebatched(arrays: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:

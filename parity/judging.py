@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +14,10 @@ from .conditions.effects import Effects
 from .floats import Mask
 from .grading.curve import curve
 from .grading.findings import findings, max_ulp, worst_point
+from .grading.grades import Symptom
 from .grading.rule import Rule
 from .grading.summary import Summary
-from .results import ERROR, GRADES, UNSUPPORTED, Finding, Result
+from .results import ERROR, GRADES, UNSUPPORTED, Finding, Result, StaleEntry
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,45 @@ class Judge:
                 curve=curve(summary),
                 summary=summary,
             )
+        return self._against_plain_entries(result, summary, was_run)
+
+    def _against_plain_entries(
+        self, result: Result, summary: Summary | None, was_run: Callable[[float], bool]
+    ) -> Result:
         known = self._known(result)
         if known is None or (result.status == UNSUPPORTED and not known.was_graded):
             return result
         stale = known.stale(summary.failing if summary else None, was_run)
         lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
         return replace(result, stale=stale, lost=lost)
+
+    def with_cases(self, result: Result, summaries: Mapping[str, Summary]) -> Result:
+        """A result on problems, with a summary for each scope that was graded."""
+        result = self._against_plain_entries(result, None, lambda x: False)
+        entries = (
+            self.baseline.entries.get((result.label, result.cell), ()) if self.baseline else ()
+        )
+        stale: list[StaleEntry] = []
+        for scope in dict.fromkeys(e.when for e in entries if result.status != UNSUPPORTED):
+            if known := self._known(result, scope):
+                failing = summaries[scope].failing if scope in summaries else None
+                stale += known.stale(failing, lambda x: True)
+        own = (entries_for(summary.failing, scope) for scope, summary in summaries.items())
+        return replace(
+            result,
+            regions=tuple(entry.region for entries in own for entry in entries),
+            stale=tuple(stale),
+            scoped={scope: (summary, frozenset()) for scope, summary in summaries.items()},
+        )
+
+    def standings(
+        self, result: Result, scope: str, summary: Summary
+    ) -> dict[Symptom, tuple[str, str]]:
+        """The standing and reason of each symptom in a scope of one bin."""
+        if (known := self._known(result, scope)) is None:
+            return {}
+        failing = summary.failing
+        return dict(zip(map(Symptom, failing["symptom"]), known.standings(failing), strict=True))
 
     def with_effects(self, result: Result, effects: Effects) -> Result:
         """A graded `result`, with what the conditions add to it."""
@@ -80,7 +114,7 @@ class Judge:
             stale=tuple(stale),
             calls=int(effects.answered.sum()),
             untried=wording.untried(effects),
-            conditional=conditional,
+            scoped=conditional,
         )
 
     def split(self, result: Result, effects: Effects, when: str) -> list[tuple[Mask, bool]]:

@@ -41,8 +41,11 @@ def project_plan(
 
     asked = list(map(registry.find_case, activations))
     cases = [_cases(spec, project, asked) for spec in specs]
+    if options.get("inputs") is not None and not asked:
+        cases = [[case for case in own if case.activation.is_elementwise] for own in cases]
     if not any(cases):
-        raise UsageError(f"none of the kernels in {project.file} computes {activations[0]}")
+        wanted = activations[0] if activations else "an element-wise activation, as --inputs needs"
+        raise UsageError(f"none of the kernels in {project.file} computes {wanted}")
     replaced = _TOLERANCE if _TOLERANCE & options.keys() else set()
     merged: Any = {key: value for key, value in project.options.items() if key not in replaced}
     if "baseline" in merged | options:

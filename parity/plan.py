@@ -22,6 +22,7 @@ from .floats import float_type
 from .grading.grades import Tolerance
 from .grading.rule import Rule
 from .judging import Judge
+from .problem_examination import ProblemExamination
 from .results import GRADES, Comparison, Result, Results
 from .running.runner import Runner
 from .running.spec import BackendLike, Spec, read_spec, require_own_labels
@@ -83,7 +84,7 @@ class Plan:
         if not all(isinstance(name, str) for name in names):
             raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
         direction = direction and _choice("direction", direction, DIRECTIONS)
-        asked = Asked(names, types, direction, self._tolerance)
+        asked = Asked(names, types, direction, self._tolerance, self.sources.inputs is not None)
         self._own: dict[str, dict[Rule, None]] = {}
         for spec in self.specs:
             self._own[spec.text] = dict.fromkeys(asked.rules(spec, self.sources.recorded))
@@ -159,10 +160,17 @@ class Plan:
     def batches(self, rule: Rule, specs: Sequence[Spec]) -> Iterator[NDArray[Any]]:
         return self.sources.batches(rule, specs, self.witnesses(rule))
 
-    def _examination(self, group: Sequence[tuple[Spec, Runner]], rule: Rule) -> Examination:
-        batches = self.batches(rule, [spec for spec, _ in group])
+    def _examination(
+        self, group: Sequence[tuple[Spec, Runner]], rule: Rule
+    ) -> Examination | ProblemExamination:
+        specs, runners = [spec for spec, _ in group], [runner for _, runner in group]
+        if not rule.is_elementwise:
+            return ProblemExamination(
+                rule, self.sources.solutions(rule, specs), runners, self.judge
+            )
+        batches = self.batches(rule, specs)
         paper = Paper(rule, batches, self.sources.is_golden, self.witnesses(rule), self._conditions)
-        return Examination(paper, [runner for _, runner in group], self.judge)
+        return Examination(paper, runners, self.judge)
 
     def witnesses(self, rule: Rule) -> NDArray[Any]:
         """The bits of the baseline's witnesses for this cell."""

@@ -26,6 +26,10 @@ def activations() -> dict[str, Activation]:
     return {activation.name: activation for family in families for activation in family}
 
 
+def elementwise() -> dict[str, Activation]:
+    return {name: entry for name, entry in activations().items() if entry.is_elementwise}
+
+
 def find_case(text: str) -> Case:
     """The case that `name[:key=value,...]` means, under any of the activation's names."""
     name, _, params = text.partition(":")

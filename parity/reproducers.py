@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import files, registry
 from .backend import Call, Script
+from .floats import BFLOAT16, FLOAT32
 from .grading.grades import Symptom
 from .grading.rule import Rule
 from .layout import Layout
+from .problem import Problem, packed
 from .results import Finding, Reproducer, Result, Results, Trial
+from .running.execute import padded
 from .running.runner import Runner
 from .running.spec import Spec
-from .session import CALL_LENGTH, call_of, called, padded
+from .session import CALL_LENGTH, call_of, called
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -52,12 +56,17 @@ def write_reproducers(plan: Plan, results: Results, folder: Path) -> str:
                 rule = rules[result.cell]
                 stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{spec.label[-60:]} {result.cell}").strip("-")
                 numbers[stem] += 1
-                trial, script = None, None
+                name, trial, script = f"{stem[:200]}-{numbers[stem]}", None, None
+                if place := finding.worst.place:
+                    problem = _saved(plan, rule, results, spec, place.case, folder / f"{name}.npz")
+                    ends, named = (math.nan, math.nan), problem.attributes
+                    made.append(Reproducer(name, result, finding, ends, None, None, named))
+                    continue
                 if result.provenance.repeatable:
                     (runner,) = session.runners(rule)
                     trial = _smallest(plan, rule, runner, finding)
                     script = _script(spec, rule, trial, result) if trial else None
-                name, accepted = f"{stem[:200]}-{numbers[stem]}", _accepted(rule, finding, trial)
+                accepted = _accepted(rule, finding, trial)
                 made.append(Reproducer(name, result, finding, accepted, trial, script))
 
     script_of, report_of = (
@@ -68,6 +77,18 @@ def write_reproducers(plan: Plan, results: Results, folder: Path) -> str:
     files.write_texts(texts)
     remark = f"wrote {len(texts) - len(made)} scripts and {len(made)} bug reports to {folder}"
     return remark if made else f"no findings, so nothing was written to {folder}"
+
+
+def _saved(plan: Plan, rule: Rule, results: Results, spec: Spec, case: str, path: Path) -> Problem:
+    """numpy has no bfloat16, so that is saved as float32."""
+    together = plan.specs if results.command == "compare" else [spec]
+    problem = next(
+        s.problem for s in plan.sources.solutions(rule, together) if s.problem.name == case
+    )
+    arrays: Any = packed(problem, FLOAT32 if rule.ftype is BFLOAT16 else rule.ftype)
+    with files.replacing(path) as file:
+        np.savez_compressed(file, **arrays)
+    return problem
 
 
 def _smallest(plan: Plan, rule: Rule, runner: Runner, finding: Finding) -> Trial | None:

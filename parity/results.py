@@ -31,6 +31,33 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where an output lies, if x alone does not say."""
+
+    case: str
+    output: str
+    index: tuple[int, ...]
+    about: str
+    """The case in words."""
+    variable: str = "x"
+    """What a point's x is there."""
+
+    def __str__(self) -> str:
+        return f"{self.output}[{', '.join(map(str, self.index))}] of {self.case}"
+
+
+def scope_of(case: str, output: str) -> str:
+    """A scope is the part of a cell that baseline entries are kept for: "" for plain vectors, a
+    family of conditions, or one output of a case."""
+    return f"{case}/{output}"
+
+
+def case_in(scope: str) -> tuple[str, str] | None:
+    case, slash, output = scope.partition("/")
+    return (case, output) if slash else None
+
+
+@dataclass(frozen=True)
 class Point:
     """One graded output."""
 
@@ -43,6 +70,7 @@ class Point:
     absolute: float
     grade: str
     remark: str
+    place: Place | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +111,11 @@ class Finding:
     @property
     def grade(self) -> str:
         return self.worst.grade
+
+    @property
+    def scope(self) -> str:
+        place = self.worst.place
+        return scope_of(place.case, place.output) if place else self.when
 
     @property
     def urgency(self) -> tuple[bool, float, float]:
@@ -166,16 +199,16 @@ class Result:
     exhaustive: bool = False
     """Every value of the type was graded, or every one within a sweep's limits."""
     calls: int = 0
-    """How many calls were graded under other conditions than a plain vector."""
+    """How many calls were graded beside plain vectors: under conditions, or on cases."""
     untried: tuple[str, ...] = ()
-    """The conditions that the kernel refused, each with its words."""
+    """The conditions or cases that the kernel refused, each with its words."""
     origin: str = ""
     """What a merge has added to `backend`, to tell it from another run's."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
-    conditional: Mapping[str, tuple[Summary, frozenset[str]]] = field(
+    scoped: Mapping[str, tuple[Summary, frozenset[str]]] = field(
         default_factory=dict, repr=False, compare=False
     )
-    """For each family of conditions that ran, what fails under it alone, and in which calls."""
+    """For each further scope that ran, what fails in it alone, and in which calls."""
 
     @property
     def graded(self) -> bool:
@@ -329,3 +362,5 @@ class Reproducer:
     """The least and the greatest output that would be accurate."""
     trial: Trial | None
     script: Script | None
+    attributes: Mapping[str, object] | None = None
+    """Of the call on whole tensors, which are saved in place of a script."""

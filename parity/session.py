@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import timeit
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,18 @@ from . import oracle
 from .backend import Array, Call, Failed
 from .errors import UsageError
 from .floats import Floats
+from .grading import problems
 from .grading.findings import point_at
 from .grading.rule import Rule
-from .results import Value
-from .running.execute import VECTOR, Outcome, keep_heap
+from .oracle.solution import Solution
+from .posing import golden_problems
+from .problem import Problem, packed
+from .results import ERROR, NOT_RUN, UNSUPPORTED, Value
+from .running.execute import VECTOR, Outcome, keep_heap, padded
 from .running.runner import Calls, Runner
 from .running.spec import Spec
 from .running.stream import Ramp
+from .running.tasks import Task
 
 CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _TIMING_LENGTHS, _TIMING_SECONDS = (1 << 14, 1 << 17, 1 << 19), 0.004
@@ -65,9 +71,27 @@ class Session(ExitStack):
             values.append(Value(runner.text, rule.cell, x, truth, status, point, reason, ran))
         return values
 
+    def evaluate_row(self, rule: Rule, solution: Solution) -> list[Value]:
+        """Each backend's output at each place of one problem."""
+        runners, values = self.runners(rule), []
+        for runner, outcome in zip(runners, posed(runners, rule, solution.problem), strict=True):
+            graded = None
+            if outcome.output is not None:
+                graded = problems.grade(rule, solution, rule.ftype.unpack(outcome.output))
+            for at, x in enumerate(solution.x.tolist()):
+                point = problems.point_at(rule, solution, graded, at) if graded else None
+                status, truth = point.grade if point else outcome.status, solution.digits(at)
+                reason, ran = outcome.reason, outcome.provenance
+                values.append(Value(runner.text, rule.cell, x, truth, status, point, reason, ran))
+        return values
+
     def probe(self, rule: Rule) -> list[Outcome]:
         """Whether each backend has this kernel, found by running it once."""
-        ran = called(self.runners(rule), rule, {"x": rule.ftype.pack(np.zeros(VECTOR))}, VECTOR)
+        runners = self.runners(rule)
+        if rule.is_elementwise:
+            ran = called(runners, rule, {"x": rule.ftype.pack(np.zeros(VECTOR))}, VECTOR)
+        else:
+            ran = posed(runners, rule, next(golden_problems(rule)))
         stores = (spec.store for spec, _ in self.serving(rule))
         return [
             store.outcome(rule.cell) if store else o for store, o in zip(stores, ran, strict=True)
@@ -78,6 +102,8 @@ class Session(ExitStack):
 
         The array, and then the repeats, grow until the costs of a call no longer matter.
         """
+        if not rule.is_elementwise:
+            return "only element-wise kernels are timed"
         (runner,) = self.runners(rule)
         for length in _TIMING_LENGTHS:
             x = rule.ftype.round(np.random.default_rng(0).normal(0, 3, length))
@@ -108,9 +134,11 @@ class Session(ExitStack):
 
 def call_of(rule: Rule) -> Call:
     params = {name: float(value) for name, value in rule.case.values}
-    return Call(
-        rule.case.activation.name, params, rule.ftype.name, rule.direction, name=rule.case.name
-    )
+    activation, dtype = rule.case.activation.name, rule.ftype.name
+    call = Call(activation, params, dtype, rule.direction, name=rule.case.name)
+    if rule.is_elementwise:
+        return call
+    return replace(call, inputs=rule.on_tensors.inputs, attributes=rule.on_tensors.attributes)
 
 
 def begun(
@@ -131,8 +159,22 @@ def called(
     return begun(runners, rule, tensors, calls)()
 
 
-def padded(inputs: NDArray[Any]) -> NDArray[Any]:
-    return np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
+def posed(runners: Sequence[Runner], rule: Rule, problem: Problem) -> list[Outcome]:
+    """Each one's outputs for a problem, end to end."""
+    activation = rule.on_tensors
+    shapes = activation.outputs(problem, rule.direction)
+    task = Task(problem.name, problem.attributes, shapes, problem.split, activation.carried)
+    return called(runners, rule, packed(problem, rule.ftype), task)
+
+
+def overall(outcomes: Collection[Outcome], runner: Runner) -> Outcome:
+    """What ran on a cell's problems; or, with a status, why the cell as a whole is not graded."""
+    ran = [outcome.provenance for outcome in outcomes if outcome.output is not None]
+    if not ran or runner.has_given_up:
+        return min(outcomes, key=lambda o: (NOT_RUN, ERROR, UNSUPPORTED, "").index(o.status))
+    kernels = " and ".join(dict.fromkeys(one.kernel for one in ran))
+    details = tuple(dict.fromkeys(detail for one in ran for detail in one.details))
+    return Outcome(provenance=replace(ran[0], kernel=kernels, details=details))
 
 
 def in_vectors(runners: Sequence[Runner], rule: Rule, inputs: NDArray[Any]) -> list[Outcome]:

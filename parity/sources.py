@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import registry
+from . import posing, registry
 from .errors import UsageError
 from .floats import FLOAT32, TYPES, FloatType
 from .grading.rule import Rule
 from .inputs import Inputs, read_inputs, rebatched
+from .oracle.solution import Solution
 from .results import Cell
 from .running.spec import Spec
 from .stored.outputs import OutputsFile
+from .stored.recording import Recording
 from .stored.store import Store
 
 _MOST_MATCHED = 1 << 25
@@ -64,6 +66,15 @@ class Sources:
             missing = witnesses[~np.isin(witnesses, golden.view(witnesses.dtype))]
             golden = np.concatenate([golden, missing.view(golden.dtype)])
         return iter([golden])
+
+    def solutions(self, rule: Rule, specs: Sequence[Spec]) -> Sequence[Solution]:
+        """The problems on which these backends are graded together."""
+        for spec in specs:
+            if isinstance(spec.store, Recording) and spec.store.has(rule.cell):
+                return posing.solutions(rule, spec.store.problems(rule))
+        if self.inputs:
+            return posing.solutions(rule, [posing.own_problem(rule, self.inputs)])
+        return posing.golden_solutions(rule)
 
     def roundings(self, cells: Iterable[Cell]) -> list[str]:
         types = dict.fromkeys(TYPES[cell.dtype] for cell in cells)

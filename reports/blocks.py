@@ -64,16 +64,23 @@ class Block:
             states[index] = (not grades, f"{side.backend} is {grades[0] if grades else blameless}")
         statement = ", ".join(words for _, words in sorted(states.values(), key=lambda s: s[0]))
         if not comparison.mismatches:
+            worst = comparison.sides[0].worst
+            noun = "output" if worst and worst.place else "input"
             statement = "both are accurate"
             if any(side.status != "accurate" for side in comparison.sides):
                 statement = "they agree, both off under some conditions"
             if comparison.both_off:
-                statement = f"they agree, both off at {plural(comparison.both_off, 'input')}"
+                statement = f"they agree, both off at {plural(comparison.both_off, noun)}"
         return cls(comparison.verdict.upper(), statement, comparison.sides, rows)
 
     @property
     def cell(self) -> Cell:
         return self.sides[0].cell
+
+    @property
+    def _variable(self) -> str:
+        place = self.rows[0].finding.worst.place
+        return place.variable if place else "x"
 
     @property
     def heading(self) -> list[str]:
@@ -84,7 +91,7 @@ class Block:
         lines = self.heading
         if rows:
             header, *numbers = text.table(
-                [["x", "true", *self._names()], *map(self._numbers, rows)]
+                [[self._variable, "true", *self._names()], *map(self._numbers, rows)]
             )
             lines += ["", *header]
             for index, (row, first_lines) in enumerate(zip(rows, numbers, strict=True)):
@@ -132,7 +139,11 @@ class Block:
     def _numbers(self, row: Row) -> list[str]:
         worst, digits = row.finding.worst, text.digits_for(*row.points)
         outputs = [f"{point.got:.{digits}g}" for point in row.points]
-        return [text.x_text(worst.x, self.cell), text.truth_text(worst.truth, digits), *outputs]
+        return [
+            text.position_text(worst, self.cell),
+            text.truth_text(worst.truth, digits),
+            *outputs,
+        ]
 
     def _explanation(self, row: Row, said: bool) -> list[str]:
         finding = row.finding
@@ -140,9 +151,10 @@ class Block:
         who = f"{self._names()[row.side]} " if len(self.sides) > 1 else ""
         size = "" if ulp == "-" else f" by {ulp} ULP ({absolute})"
         standing = f"{finding.standing}: " if finding.standing else ""
+        at = f" at {finding.worst.place}" if finding.worst.place else ""
         lines = [
-            f"{standing}{who}{finding.grade}{size}: {finding.worst.remark}",
-            f"{plural(finding.count, 'input')} {text.region_text(finding.region, self.cell)}",
+            f"{standing}{who}{finding.grade}{size}{at}: {finding.worst.remark}",
+            text.extent_text(finding, self.cell),
             "only " * bool(finding.when) + finding.condition,
         ]
         cause = finding.cause
@@ -161,4 +173,5 @@ class Block:
 def _in_brief(finding: Finding) -> str:
     silent = ("unknown", finding.symptom)  # the remark says as much
     tags = [finding.cause] * (finding.cause not in silent) + [finding.when] * bool(finding.when)
+    tags += [finding.worst.place.case] if finding.worst.place else []
     return finding.worst.remark + f" ({', '.join(tags)})" * bool(tags)

@@ -19,22 +19,29 @@ def render(one: Reproducer) -> str:
     cell, ftype = result.cell, TYPES[result.cell.dtype]
     ulp, absolute = text.error_texts(worst)
     facts = {
-        "Input": f"x = {text.x_text(worst.x, cell)} (bits {ftype.to_bits(worst.x):#x})",
+        "Input": text.where_text(worst, cell)
+        + f" (bits {ftype.to_bits(worst.x):#x})" * (not worst.place),
         "Result": repr(worst.got),
         "Truth": f"{worst.truth}, certified in ball arithmetic",
         "Error": f"{worst.remark}" + f"; {ulp} ULP, {absolute} absolute" * (ulp != "-"),
-        "Extent": f"{text.plural(finding.count, 'input')} {text.region_text(finding.region, cell)}",
+        "Extent": text.extent_text(finding, cell),
         "Condition": "only " * bool(finding.when) + finding.condition,
         "Cause": ": ".join(filter(None, (finding.cause, finding.explanation))),
         "Usual cure": finding.cure,
         "Versions": str(result.provenance),
         "System": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
     }
-    title = f"{result.label}: {cell} is {finding.grade} at x = {text.x_text(worst.x, cell)}"
+    title = f"{result.label}: {cell} is {finding.grade} at {text.where_text(worst, cell)}"
     parts = [
         f"# {escaped(title)}",
         "\n".join(f"- **{name}:** {escaped(words)}" for name, words in facts.items() if words),
     ]
+    if one.attributes is not None:
+        named = ", ".join(f"{key}={value}" for key, value in one.attributes.items())
+        words = f"`{one.name}.npz` has the input tensors" + f", for a call with {named}" * bool(
+            named
+        )
+        return "\n\n".join([*parts, words + ".\n"])
     if one.script is None:
         why = "no smaller call showed it again"
         if not result.provenance.repeatable:

@@ -150,9 +150,9 @@ def describe(finding: Finding, cell: Cell) -> str:
     digits, (ulp, absolute) = text.digits_for(worst), text.error_texts(worst)
     size = "" if ulp == "-" else f" by {ulp} ULP ({absolute})"
     return (
-        f"{worst.grade}{size} at x = {text.x_text(worst.x, cell)}: got {worst.got:.{digits}g}, "
+        f"{worst.grade}{size} at {text.where_text(worst, cell)}: got {worst.got:.{digits}g}, "
         f"true {text.truth_text(worst.truth, digits)}; {worst.remark}; "
-        f"{text.plural(finding.count, 'input')} {text.region_text(finding.region, cell)}"
+        f"{text.extent_text(finding, cell)}"
         f"{f'; {finding.condition}' * bool(finding.condition)}"
         f"{f'; cause: {finding.cause}' * (finding.cause != 'unknown')}"
     )
@@ -164,6 +164,8 @@ def why(finding: Finding) -> str:
 
 
 def inputs(result: Result) -> str:
+    if result.worst and result.worst.place:
+        return f"{text.plural(result.inputs, 'output')} of {text.plural(result.calls, 'case')}"
     return "all " * (result.exhaustive and result.inputs > 1) + text.plural(result.inputs, "input")
 
 
@@ -179,11 +181,13 @@ def notes(result: Result) -> str:
 
 def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -> list[str]:
     """The command that shows the same again: at one input if that will do, else on the cell."""
-    x = None if not finding or finding.when or finding.cause == "position" else finding.worst.x
+    x = None if not finding or finding.scope or finding.cause == "position" else finding.worst.x
     if any(side.provenance.in_process for side in sides):
         return []  # a function passed from Python has no name on the command line
     if any(side.provenance.stored for side in sides) and not results.golden:
         return []  # It may be a file of outputs, which means nothing without its inputs.
+    if finding and finding.worst.place and not results.golden:
+        return []  # It needs the user's file.
     cell = sides[0].cell
     if x is None:
         command = "sweep" if results.command == "sweep" else "check"
@@ -215,10 +219,8 @@ def _of_result(results: Results, result: Result, findings: Sequence[Finding]) ->
         yield Item(tag, backend, cell, shortened(describe(worst, cell) + _more(rest)))
 
     if fixed := [entry for entry in result.stale if entry.standing == FIXED]:
-        where = text.region_text(fixed[0].region, cell)
-        yield Item(
-            FIXED, backend, cell, shortened(f"no more {fixed[0].symptom} {where}{_more(fixed[1:])}")
-        )
+        what = text.scope_text(fixed[0].symptom, fixed[0].region, cell)
+        yield Item(FIXED, backend, cell, shortened(f"no more {what}{_more(fixed[1:])}"))
 
 
 def _more(rest: Sequence[object]) -> str:

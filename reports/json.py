@@ -132,6 +132,7 @@ def _point(point: Point, cell: Cell) -> dict[str, Any]:
         "ulp": point.ulp if math.isfinite(point.ulp) else None,
         "abs_error": point.absolute if math.isfinite(point.absolute) else None,
         "remark": point.remark or None,
+        **(asdict(point.place) if point.place else {}),
     }
 
 

@@ -25,6 +25,7 @@ from parity.results import (
     Comparison,
     Finding,
     Mismatch,
+    Place,
     Point,
     Region,
     Result,
@@ -163,7 +164,7 @@ def _finding(given: Any, cell: Cell) -> Finding:
         int(given["count"]),
         _point(given, cell),
         standing=standing,
-        index=int(given["index"]) if "index" in given else None,
+        index=int(given["index"]) if "index" in given and "case" not in given else None,
         **words,
     )
 
@@ -176,7 +177,13 @@ def _point(given: Any, cell: Cell) -> Point:
     grade, remark = _among(given["grade"], GRADES), str(given["remark"] or "")
     if math.isnan(x := float(given["x"])):
         x = TYPES[cell.dtype].read(f"nan:{given['x_bits']}")
-    return Point(x, float(given["got"]), str(given["truth"]), ulp, absolute, grade, remark)
+    place = None
+    if "case" in given:
+        case, output, about, variable = (
+            str(given[k]) for k in ("case", "output", "about", "variable")
+        )
+        place = Place(case, output, tuple(map(int, given["index"])), about, variable)
+    return Point(x, float(given["got"]), str(given["truth"]), ulp, absolute, grade, remark, place)
 
 
 def _region(grade: str, symptom: str, *numbers: str) -> Region:

@@ -104,8 +104,8 @@ def _stale(results: Results) -> list[str]:
     return flat(
         paragraph(
             "FIXED  ",
-            f"{result.cell}: {result.backend} no longer shows {entry.symptom} "
-            f"{text.region_text(entry.region, result.cell)}",
+            f"{result.cell}: {result.backend} no longer shows "
+            + text.scope_text(entry.symptom, entry.region, result.cell),
         )
         for result in results.results
         for entry in result.stale

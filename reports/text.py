@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from parity.floats import TYPES
-from parity.results import Cell, Point
+from parity.results import Cell, Finding, Point, case_in
 
 WIDTH = 100
 _LONGEST_EXPONENT = 5
@@ -27,6 +27,32 @@ def plural(count: int, noun: str) -> str:
 def x_text(x: float, cell: Cell) -> str:
     """Enough digits to name this input exactly."""
     return TYPES[cell.dtype].text(x)
+
+
+def where_text(point: Point, cell: Cell) -> str:
+    if point.place is None:
+        return f"x = {x_text(point.x, cell)}"
+    return f"{point.place} ({point.place.variable} = {position_text(point, cell)})"
+
+
+def position_text(point: Point, cell: Cell) -> str:
+    is_input = point.place is None or point.place.variable == "x"
+    return x_text(point.x, cell) if is_input else f"{point.x:g}"
+
+
+def extent_text(finding: Finding, cell: Cell) -> str:
+    """How many fail, and where."""
+    if (place := finding.worst.place) is None:
+        return f"{plural(finding.count, 'input')} {region_text(finding.region, cell)}"
+    return f"{plural(finding.count, 'output')} of {place.case}: {place.about}"
+
+
+def scope_text(symptom: str, region: tuple[float, float], cell: Cell) -> str:
+    """A baseline entry in words. `symptom` may end in @scope."""
+    word, _, scope = symptom.partition("@")
+    if place := case_in(scope):
+        return f"{word} in {place[1]} of {place[0]}"
+    return f"{symptom} {region_text(region, cell)}"
 
 
 def region_text(region: tuple[float, float], cell: Cell) -> str:

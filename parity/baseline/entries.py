@@ -31,7 +31,7 @@ class Entry:
     swept: bool = False
     """A sweep found it, so a run on fewer inputs cannot narrow it."""
     when: str = ""
-    """The family of conditions that it needs."""
+    """Its scope. In one output of a case, the region and the witness are 0."""
     at: frozenset[str] = frozenset()
     """The keys of the family's calls that show it; empty for any."""
 

@@ -16,7 +16,7 @@ from ..errors import UsageError, unknown
 from ..floats import FLOAT64, TYPES, float_type
 from ..grading.grades import Symptom
 from ..grading.summary import bin_of
-from ..results import Cell
+from ..results import Cell, case_in, scope_of
 from .entries import Baseline, Coverage, Entry, Key, Targets
 
 FORMAT = 1
@@ -89,12 +89,16 @@ def _line(label: str, cell: Cell, entry: Entry) -> str:
     low, high, ulps, absolute = (f"{n:g}" if float(f"{n:g}") == n else repr(n) for n in numbers)
     calls = f" at={','.join(sorted(entry.at, key=lambda key: (len(key), key)))}" * bool(entry.at)
     reason = f"  # {' '.join(entry.reason.split())}" if entry.reason else ""
-    return (
-        f"{_quoted(label)} {cell} {entry.symptom.grade} {entry.symptom.word} x={low}..{high} "
-        f"ulp={ulps} abs={absolute} witness={TYPES[cell.dtype].text(entry.witness)}"
-        f"{f' when={entry.when}' * bool(entry.when)}{calls}{' by=sweep' * entry.swept}"
-        f"{_listing('only', entry.only)}{reason}"
-    )
+    errors = f"ulp={ulps} abs={absolute}"
+    if place := case_in(entry.when):
+        fields = f"case={place[0]} output={place[1]} {errors}"
+    else:
+        fields = (
+            f"x={low}..{high} {errors} witness={TYPES[cell.dtype].text(entry.witness)}"
+            f"{f' when={entry.when}' * bool(entry.when)}{calls}{' by=sweep' * entry.swept}"
+        )
+    kind = f"{entry.symptom.grade} {entry.symptom.word}"
+    return f"{_quoted(label)} {cell} {kind} {fields}{_listing('only', entry.only)}{reason}"
 
 
 def _quoted(label: str) -> str:
@@ -153,10 +157,14 @@ def _entry(
     when, at = options.pop("when", ""), _targets(options.pop("at", ""))
     if when and when not in FAMILIES:
         raise unknown("condition", when, FAMILIES)
+    if not when and options.keys() == {"case", "output", "ulp", "abs"}:
+        when = scope_of(options.pop("case"), options.pop("output"))
+        options |= {"x": "0..0", "witness": "0"}
     if len(words) != 5 or set(options) != set(_FIELDS) or ".." not in options["x"]:
         raise UsageError(
             "an entry is: backend activation type direction grade symptom x=LOW..HIGH "
-            "ulp=N abs=N witness=X [when=FAMILY at=CALLS] [by=sweep] [only=TARGETS] [# reason]"
+            "ulp=N abs=N witness=X [when=FAMILY at=CALLS] [by=sweep] [only=TARGETS] [# reason]; "
+            "for several numbers, case=NAME output=NAME stand in place of x= and witness="
         )
     cell, (grade, word) = _cell(*words[:3]), words[3:]
     if word not in _SYMPTOMS:

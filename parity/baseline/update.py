@@ -33,11 +33,11 @@ def updated(
         if ran := [result for result in group if result.graded]:
             seen = before.seen if before else frozenset()
             old = entries.get(key, ())
-            families = {""}.union(*(result.conditional for result in ran))
+            families = {"" for r in ran if r.summary}.union(*(result.scoped for result in ran))
             entries[key] = tuple(entry for entry in old if entry.when not in families)
             for when in sorted(families):
                 own = [entry for entry in old if entry.when == when]
-                tried = [result for result in ran if not when or when in result.conditional]
+                tried = [result for result in ran if not when or when in result.scoped]
                 entries[key] += _entries(own, when, seen, tried, complete, swept)
         if coverage := _coverage(before, group):
             graded[key] = coverage
@@ -66,7 +66,7 @@ def _entries(
     entries = list(before)
     holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
-        summary, places = result.conditional[when] if when else (result.summary, frozenset[str]())
+        summary, places = result.scoped[when] if when else (result.summary, frozenset[str]())
         assert summary is not None
         failing, target = summary.failing, result.provenance.target
         unexplained = np.ones(failing.size, bool)
@@ -132,7 +132,7 @@ def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
 def _remark(fresh: Entry, result: Result) -> str:
     """What its finding looks like, for want of a reason."""
     for finding in result.findings:
-        alike = (finding.symptom, finding.when) == (fresh.symptom.word, fresh.when)
-        if alike and fresh.region.overlaps(*finding.region):
+        alike = (finding.symptom, finding.scope) == (fresh.symptom.word, fresh.when)
+        if alike and (finding.worst.place or fresh.region.overlaps(*finding.region)):
             return finding.worst.remark + f" ({finding.cause})" * (finding.cause != "unknown")
     return ""

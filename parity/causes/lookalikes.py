@@ -97,7 +97,7 @@ def _variants(e: Evidence, *, faint: bool) -> Iterator[Claim]:
     if e.failing[e.core].sum() < LEAST_POINTS:
         return
     own = e.rule.case.activation
-    others = [own, *(other for other in registry.activations().values() if other is not own)]
+    others = [own, *(other for other in registry.elementwise().values() if other is not own)]
     found = []
     for activation, way in itertools.product(others, ("usual", "borrowed", "fitted")):
         params, refit = {key: float(v) for key, v in activation.case().values}, way == "fitted"

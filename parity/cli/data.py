@@ -33,9 +33,13 @@ def inputs(
     if len(dtype or ()) > 1:
         raise UsageError("a file holds one type: give one -d")
     ftype, golden = float_type((dtype or ["float32"])[0]), registry.load("inputs", "golden")
-    sets = [
-        golden(registry.find_case(name), ftype) for name in activation or registry.activations()
-    ]
+    cases = list(map(registry.find_case, activation or registry.elementwise()))
+    for case in (case for case in cases if not case.activation.is_elementwise):
+        raise UsageError(
+            f"{case.name} is graded on cases of many shapes, which no one file holds: "
+            "make a tensor of your own, and pass it with --inputs"
+        )
+    sets = [golden(case, ftype) for case in cases]
     values = sets[0]
     if len(sets) > 1:
         values = np.unique(np.concatenate(sets).view(ftype.unsigned)).view(ftype.dtype)

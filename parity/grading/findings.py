@@ -82,16 +82,19 @@ def max_ulp(summary: Summary) -> float | None:
     return float(errors.max()) if errors.size else None
 
 
-def point_at(rule: Rule, graded: Graded, index: int) -> Point:
+def point_at(rule: Rule, graded: Graded, index: int, truth: str | None = None) -> Point:
+    """The digits of its `truth` must be given where x does not determine them."""
     output = {name: column[index] for name, column in vars(graded).items()}
-    return _point(rule, output, Symptom(output["symptom"]), Note(int(output["notes"])))
+    return _point(rule, output, Symptom(output["symptom"]), Note(int(output["notes"])), truth)
 
 
-def _point(rule: Rule, output: Any, symptom: Symptom, notes: Note | None = None) -> Point:
+def _point(
+    rule: Rule, output: Any, symptom: Symptom, notes: Note | None = None, truth: str | None = None
+) -> Point:
     x, got = float(output["x"]), float(output["got"])
     ulps, absolute = max(float(output["ulps"]), 0.0), max(float(output["absolute"]), 0.0)
     case = [rule.case, *rule.case.roundings(rule.ftype)][output["reading"]]
-    truth = oracle.digits(case, rule.direction, x)
+    truth = truth or oracle.digits(case, rule.direction, x)
     notes = (notes or Note(0)) | (Note.PARAMETER_ROUNDED if output["reading"] else Note(0))
     remarks = [_remark(rule, symptom, got, float(truth), absolute)] if symptom else []
     remarks += [f"note: {str(note.name).lower().replace('_', ' ')}" for note in notes]

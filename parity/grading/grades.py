@@ -90,6 +90,7 @@ class Note(enum.IntFlag):
     NAN_AT_CLOSED_GATE = enum.auto()
     GRADIENT_AT_NAN_OR_INF = enum.auto()
     OVERFLOW_WITHIN_ALLOWANCE = enum.auto()
+    NAN_WHERE_UNDEFINED = enum.auto()
 
 
 # With any other note, the distance from the truth is not the kernel's error.
@@ -104,7 +105,7 @@ class Graded:
     got: Floats
     truth: Floats
     symptom: NDArray[np.uint8]
-    notes: NDArray[np.uint8]
+    notes: NDArray[np.uint16]
     ulps: Floats
     absolute: Floats
     allowance: Floats

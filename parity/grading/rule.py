@@ -11,6 +11,7 @@ from .. import oracle
 from ..activation import Case
 from ..floats import FLOAT64, Floats, FloatType, Mask
 from ..oracle import Truth
+from ..problem import TensorActivation
 from ..results import Cell
 from .grades import Graded, Note, Symptom, Tolerance
 
@@ -39,6 +40,15 @@ class Rule:
         return Cell(self.case.name, self.ftype.name, self.direction)
 
     @property
+    def is_elementwise(self) -> bool:
+        return self.case.activation.is_elementwise
+
+    @property
+    def on_tensors(self) -> TensorActivation:
+        assert isinstance(self.case.activation, TensorActivation)
+        return self.case.activation
+
+    @property
     def readings(self) -> list[Rule]:
         """This rule, then one for each other way to take the parameters."""
         return [self, *(replace(self, case=case) for case in self.case.roundings(self.ftype))]
@@ -62,7 +72,7 @@ class Rule:
 
     def _with_notes(self, x: Floats, got: Floats, truth: Truth) -> Graded:
         """Grades for one reading of the parameters, with honest choices excused."""
-        graded = self._measure(x, got, truth)
+        graded = self.measure(x, got, truth)
         self._refuse_lost_signs(graded, truth)
         self._excuse_flushed_results(graded, truth)
         if self.direction == "gradient":
@@ -79,7 +89,7 @@ class Rule:
             graded.excuse(at[~as_zero.failing], Note.INPUT_FLUSHED)
         return graded
 
-    def _measure(self, x: Floats, got: Floats, truth: Truth) -> Graded:
+    def measure(self, x: Floats, got: Floats, truth: Truth) -> Graded:
         """The table of grades, without its exceptions."""
         ftype, t = self.ftype, truth.value
         rounded = ftype.round(t)
@@ -110,10 +120,10 @@ class Rule:
         symptom[(got < low) | (got > high)] = Symptom.OUT_OF_RANGE
         symptom[np.isinf(got)] = Symptom.INFINITE
         symptom[np.isnan(got)] = Symptom.NAN
-        symptom[np.isnan(x)] = Symptom.NAN_LOST
+        symptom[np.isnan(t)] = Symptom.NAN_LOST
         symptom[exact] = Symptom.NONE
 
-        notes, reading = np.zeros(x.shape, np.uint8), np.zeros(x.shape, np.uint8)
+        notes, reading = np.zeros(x.shape, np.uint16), np.zeros(x.shape, np.uint8)
         graded = Graded(
             x, got, t.copy(), symptom, notes, ulps, absolute, allowance, allowed, reading
         )
@@ -184,7 +194,7 @@ class Rule:
             got, truth = graded.got[at], self.truth(sides)
             fits: Mask = (got >= truth.value.min()) & (got <= truth.value.max())
             for side in (np.zeros(at.size, int), np.ones(at.size, int)):
-                fits |= ~self._measure(sides[side], got, truth[side]).failing
+                fits |= ~self.measure(sides[side], got, truth[side]).failing
             graded.excuse(at[fits], Note.KINK)
 
     @property

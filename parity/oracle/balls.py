@@ -18,11 +18,11 @@ _NOTHING = arb((1, -20000))  # far below any product of float64 numbers in a for
 _PRECISION_LOCK = threading.RLock()
 
 
-class _Undecided(Exception):
+class Undecided(Exception):
     """The ball of a branch's test straddles zero."""
 
 
-class _Balls:
+class Balls:
     """`Math` on Arb balls, at one precision."""
 
     exp = staticmethod(arb.exp)
@@ -52,7 +52,7 @@ class _Balls:
         # -3 * (1/6) + 1/2 is zero, but no precision makes its ball a point.
         if test <= 0 or abs(test) < _NOTHING:
             return arb(otherwise)
-        raise _Undecided
+        raise Undecided
 
     def shortcut(self, test: Real, series: Real, exact: Real) -> Real:
         return exact
@@ -63,7 +63,7 @@ class Evaluator:
 
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._rungs: dict[int, tuple[_Balls, Params]] = {}
+        self._rungs: dict[int, tuple[Balls, Params]] = {}
 
     def __enter__(self) -> Evaluator:
         _PRECISION_LOCK.acquire()
@@ -80,11 +80,11 @@ class Evaluator:
             ctx.prec = precision
             if precision not in self._rungs:
                 exact = {k: arb(fmpq(v.numerator, v.denominator)) for k, v in self._case.values}
-                self._rungs[precision] = _Balls(), Params(**exact)
+                self._rungs[precision] = Balls(), Params(**exact)
             math, params = self._rungs[precision]
             try:
                 yield arb(formula(math, x, params))
-            except _Undecided:
+            except Undecided:
                 continue
             if precision >= enough:
                 return

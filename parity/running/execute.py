@@ -98,6 +98,10 @@ def repeat(loaded: Loaded, tensors: Mapping[str, Array], times: int) -> Outcome:
     return Outcome()
 
 
+def padded(inputs: Array) -> Array:
+    return np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
+
+
 def keep_heap() -> None:
     """Keep glibc from returning each large temporary array's pages, only to fault them in again.
 
@@ -110,14 +114,18 @@ def like(x: Array, got: object) -> Array:
     """`got`, if it is an array of x's shape and type."""
     if not x.ndim and isinstance(got, (np.ndarray, np.generic)) and got.size == 1:
         got = np.asarray(got).reshape(())
+    if not x.size and isinstance(got, np.ndarray) and got.shape == x.shape:
+        return x
+    return require_like(got, x.shape, x.dtype, "an input")
+
+
+def require_like(got: object, shape: tuple[int, ...], dtype: object, name: str) -> Array:
     if not isinstance(got, np.ndarray):
         raise Failed(f"wrong type: it returned {type(got).__name__}, not a numpy array")
-    if got.shape != x.shape:
-        raise Failed(f"wrong shape: it returned shape {got.shape} for an input of shape {x.shape}")
-    if not got.size:
-        return x
-    if got.dtype != x.dtype:
-        raise Failed(f"wrong type: it returned dtype {got.dtype} for an input of dtype {x.dtype}")
+    if got.shape != shape:
+        raise Failed(f"wrong shape: it returned shape {got.shape} for {name} of shape {shape}")
+    if got.dtype != dtype:
+        raise Failed(f"wrong type: it returned dtype {got.dtype} for {name} of dtype {dtype}")
     return got
 
 

@@ -16,11 +16,12 @@ from .calls import FAILED, execute_each
 from .execute import Incident, Loaded, Outcome, Ungraded, execute, failure
 from .process import Worker
 from .stream import Ramp
+from .tasks import Task, execute_task
 
 _LEAST_START_TIME = 120.0  # importing a framework from a cold disk is slow, not a hang
 
-Calls = int | Sequence[Layout]
-"""How tensors are cut into calls: into vectors of this length, or into these layouts."""
+Calls = int | Sequence[Layout] | Task
+"""How tensors are cut into calls: into vectors of this length, into these layouts, or not."""
 
 
 class Runner:
@@ -32,6 +33,11 @@ class Runner:
     def __init__(self, text: str, label: str) -> None:
         self.text, self.label = text, label
         self._ready: Outcome | None = None
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether it is absent or has hung, and so tries no more calls."""
+        return False
 
     def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
         raise NotImplementedError
@@ -65,16 +71,22 @@ class LocalRunner(Runner):
     def __init__(self, text: str, backend: Backend) -> None:
         super().__init__(text, text)
         self._backend, self._slots = backend, stream.ring(-1)
+        self._loaded: Loaded | None = None
 
     def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
-        self._loaded = loaded = Loaded(self._backend, call)
+        if self._loaded is None or self._loaded.call != call:
+            self._loaded = Loaded(self._backend, call)
+        loaded = self._loaded
         if isinstance(calls, int):
             self._ready = self._marked(execute(loaded, tensors, calls))
+        elif isinstance(calls, Task):
+            self._ready = self._marked(execute_task(loaded, tensors, calls))
         else:
             self._ready = self._marked(execute_each(loaded, tensors, calls))
 
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         loaded = self._loaded
+        assert loaded is not None, "stream follows a run that succeeded"
         for first, outputs in stream.chunks(self._slots, span.start, span.stop):
             try:
                 ramp = stream.fill(loaded.kernel, loaded.call, first, outputs)
@@ -105,13 +117,19 @@ class WorkerRunner(Runner):
         self._given_up: Outcome | None = None  # the answer to every further call
         self._start()
 
+    @property
+    def has_given_up(self) -> bool:
+        return self._given_up is not None
+
     def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
         worker = self._live_worker()
         if worker is None:
             self._ready = self._given_up
             return
         header: dict[str, Any] = {"length": calls}
-        if not isinstance(calls, int):
+        if isinstance(calls, Task):
+            header = {"task": vars(calls)}
+        elif not isinstance(calls, int):
             header = {"layouts": [list(vars(layout).values()) for layout in calls]}
         try:
             if call != worker.call:

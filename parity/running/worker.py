@@ -37,6 +37,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.running import stream, wire
     from parity.running.calls import execute_each
     from parity.running.execute import Loaded, Outcome, execute, failure, keep_heap, repeat
+    from parity.running.tasks import Task, execute_task
 
     def reply(outcome: Outcome) -> None:
         header = {"status": outcome.status, "reason": outcome.reason, "seen": outcome.incidents}
@@ -87,6 +88,8 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
         elif "layouts" in header:
             layouts = [Layout(tuple(a), tuple(b), *rest) for a, b, *rest in header["layouts"]]
             reply(execute_each(loaded, given, layouts, lambda at: wire.send(channel, {"at": at})))
+        elif "task" in header:
+            reply(execute_task(loaded, given, Task(**header["task"])))
         elif "again" in header:
             reply(repeat(loaded, tensors, header["again"]))
         elif "span" in header:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..backend import Provenance
+from ..backend import Array, Provenance
 from ..errors import UsageError, unknown
 from ..floats import FLOAT32, FloatType
 from ..grading.rule import Rule
 from ..inputs import Inputs, read_inputs
 from ..results import Cell
 from ..running.execute import Outcome
+from ..running.tasks import Task
 from ..tensors import Address, Tensor
 from .store import Pairs, Store
 
@@ -41,15 +43,10 @@ class OutputsFile(Store):
                 f"{self._address.path} is no recording, so it is taken as a program's outputs: "
                 "name their inputs with --inputs FILE"
             )
-        x = _only(inputs)
+        x = next((tensor for tensor in inputs.tensors if tensor.name == "x"), inputs.tensors[0])
         self._outputs = read_inputs(self._address, given or x.ftype or FLOAT32)
         y = _only(self._outputs)
-        shapes = [tuple(length for length in t.shape if length != 1) for t in (x, y)]
-        if x.size != y.size or (shapes[0] != shapes[1] and min(map(len, shapes)) > 1):
-            raise UsageError(
-                f"{y.file} has {y.size:,} values of shape {y.shape}, "
-                f"but its inputs are {x.size:,} of shape {x.shape}"
-            )
+        self._inputs = inputs
         if x.fortran != y.fortran:
             x, y = x.in_row_order(), y.in_row_order()
         self._pair = x, y
@@ -62,12 +59,28 @@ class OutputsFile(Store):
                 f"{self._address.path} holds the outputs of one function in one type: "
                 "give one -a, and at most one -d"
             )
+        if rules[0].is_elementwise:
+            self._require_shape(_only(self._inputs).shape, "its inputs are")
         self.cells = {rules[0].cell: Outcome(provenance=self._ran)}
         rounded = self._outputs.rounding_remark(self.ftype, "outputs")
         self.remarks = list(filter(None, (*self._outputs.remarks, rounded, self._too_few_digits())))
 
     def pairs(self, cell: Cell) -> Pairs:
         return zip(*(tensor.in_type(self.ftype) for tensor in self._pair), strict=True)
+
+    def answer(self, cell: Cell, task: Task, tensors: Mapping[str, Array]) -> Outcome:
+        (shape,) = task.outputs.values()
+        self._require_shape(tuple(shape), f"{cell.activation} of its inputs gives")
+        return Outcome(np.concatenate(list(self._pair[1].in_row_order().in_type(self.ftype))))
+
+    def _require_shape(self, shape: tuple[int, ...], words: str) -> None:
+        y, size = self._pair[1], math.prod(shape)
+        shapes = [tuple(length for length in own if length != 1) for own in (shape, y.shape)]
+        if size != y.size or (shapes[0] != shapes[1] and min(map(len, shapes)) > 1):
+            raise UsageError(
+                f"{y.file} has {y.size:,} values of shape {y.shape}, "
+                f"but {words} {size:,} of shape {shape}"
+            )
 
     def _too_few_digits(self) -> str | None:
         """printf's %g keeps six, which would be graded as the kernel's own error."""

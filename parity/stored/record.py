@@ -15,7 +15,7 @@ from ..plan import Plan
 from ..results import NOT_RUN, Cell
 from ..running.execute import Outcome
 from ..running.runner import Runner
-from ..session import in_vectors
+from ..session import in_vectors, overall, posed
 from .recording import Recorder
 
 
@@ -39,6 +39,14 @@ def record(plan: Plan, path: Path) -> dict[Cell, Outcome]:
         closing(Recorder(file)) as recorder,
     ):
         for rule in plan.rules:
+            if not rule.is_elementwise:
+                problems = [one.problem for one in plan.sources.solutions(rule, plan.specs)]
+                answers = {p: posed(session.runners(rule), rule, p)[0] for p in problems}
+                outcomes[rule.cell] = outcome = overall(answers.values(), *session.runners(rule))
+                if outcome.status == NOT_RUN:
+                    break
+                recorder.add_problems(rule.cell, outcome, answers)
+                continue
             written = recorder.outputs(outputs(rule, *session.runners(rule)))
             if (outcome := outcomes[rule.cell]).status == NOT_RUN:
                 break

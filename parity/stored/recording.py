@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -16,11 +17,15 @@ from ..activation import DIRECTIONS
 from ..backend import Array, Provenance
 from ..errors import UsageError
 from ..floats import TYPES
+from ..grading.rule import Rule
+from ..problem import Problem, packed
 from ..results import ERROR, UNSUPPORTED, Cell
 from ..running.execute import Outcome
+from ..running.tasks import Task
 from ..tensors import MOST_VALUES, Tensor
 from ..tensors.source import Source
 from ..tensors.tensor import ZIP_ERRORS
+from .cases import NO_SUCH_CASE, Case, case_entry
 from .store import Pairs, Store
 
 FORMAT = 1
@@ -44,7 +49,8 @@ class Recording(Store):
     def __init__(self, source: Source) -> None:
         self._path = path = source.path
         self._members: dict[Cell, tuple[Tensor, Tensor]] = {}
-        try:
+        self._cases: dict[Cell, dict[str, Case]] = {}
+        with self._damage():
             self._archive = zipfile.ZipFile(source.reader())
             if self._archive.getinfo(INDEX).file_size > _MOST_INDEX_BYTES:
                 raise ValueError(f"{INDEX} is over the limit of 64 MiB")
@@ -57,16 +63,35 @@ class Recording(Store):
             self.label, self.golden = str(index["label"]), bool(index["golden"])
             self.cells = dict(map(partial(self._cell, str(index["created"])), index["cells"]))
             self.remarks = [f"{path}: {remark}" for remark in index["remarks"]]
+
+    def pairs(self, cell: Cell) -> Pairs:
+        if cell not in self._members:
+            raise UsageError(f"the recording {self._path} is damaged: {cell} has no inputs")
+        x, y = (tensor.in_type(TYPES[cell.dtype]) for tensor in self._members[cell])
+        return zip(x, y, strict=True)
+
+    def problems(self, rule: Rule) -> list[Problem]:
+        if rule.cell not in self._cases:
+            raise UsageError(f"the recording {self._path} is damaged: {rule.cell} has no cases")
+        with self._damage():
+            return [case.problem(rule) for case in self._cases[rule.cell].values()]
+
+    def answer(self, cell: Cell, task: Task, tensors: Mapping[str, Array]) -> Outcome:
+        case = self._cases.get(cell, {}).get(task.name)
+        with self._damage():
+            return case.answer(task, tensors) if case else NO_SUCH_CASE
+
+    @contextmanager
+    def _damage(self) -> Iterator[None]:
+        path = self._path
+        try:
+            yield
         except UsageError:
             raise
         except KeyError as error:
             raise UsageError(f"the recording {path} is damaged: {error} is missing") from None
-        except (*ZIP_ERRORS, ValueError, TypeError, AttributeError) as error:
+        except (*ZIP_ERRORS, ValueError, TypeError, AttributeError, IndexError) as error:
             raise UsageError(f"the recording {path} is damaged, or cut short: {error}") from None
-
-    def pairs(self, cell: Cell) -> Pairs:
-        x, y = (tensor.in_type(TYPES[cell.dtype]) for tensor in self._members[cell])
-        return zip(x, y, strict=True)
 
     def _cell(self, created: str, entry: dict[str, Any]) -> tuple[Cell, Outcome]:
         cell = Cell(str(entry["activation"]), entry["dtype"], entry["direction"])
@@ -78,7 +103,10 @@ class Recording(Store):
         texts = (ran.library, ran.version, ran.kernel, ran.target, ran.stack, *ran.details)
         if not all(isinstance(text, str) for text in texts):
             raise ValueError(f"the provenance of {cell} is not text")
-        if not entry["status"]:
+        if "cases" in entry:
+            cases = (Case(self._archive, TYPES[cell.dtype], case) for case in entry["cases"])
+            self._cases[cell] = {case.name: case for case in cases}
+        elif not entry["status"]:
             x, y = (self._tensor(entry[key], entry["count"], cell) for key in ("inputs", "outputs"))
             self._members[cell] = x, y
         ran = replace(ran, details=(*ran.details, f"recorded {created[:10]}"))
@@ -114,21 +142,45 @@ class Recorder:
         inputs: Callable[[], Iterable[Array]],
     ) -> None:
         """`inputs()` yields the batches that gave these outputs. Most cells share theirs."""
-        ran = asdict(outcome.provenance)
-        entry = {
-            **asdict(cell),
-            "status": outcome.status or None,
-            "reason": outcome.reason or None,
-            "ran": {name: ran[name] for name in _RAN},
-        }
+        entry = self._new_entry(cell, outcome)
         if outputs and not outcome.status:
-            digest = hashlib.sha256()
-            for batch in inputs():
-                digest.update(batch.tobytes())
-            if (key := digest.hexdigest()) not in self._inputs:
-                self._inputs[key], _ = self._write(f"inputs/{len(self._inputs)}.bin", inputs())
-            entry |= {"count": outputs[1], "inputs": self._inputs[key], "outputs": outputs[0]}
-        self._entries.append(entry)
+            entry |= {"count": outputs[1], "inputs": self._input(inputs), "outputs": outputs[0]}
+
+    def add_problems(
+        self, cell: Cell, outcome: Outcome, answers: Mapping[Problem, Outcome]
+    ) -> None:
+        entry, cases = self._new_entry(cell, outcome), []
+        for problem, answer in () if outcome.status else answers.items():
+            members = {
+                name: self._input(partial(list, [array]))
+                for name, array in packed(problem, TYPES[cell.dtype]).items()
+            }
+            outputs = None
+            if answer.output is not None:
+                name = f"outputs/{len(self._entries)}-{problem.name}.bin"
+                outputs, _ = self._write(name, [answer.output])
+            cases.append(case_entry(problem, members, answer, outputs))
+        entry |= {"cases": cases} if cases else {}
+
+    def _new_entry(self, cell: Cell, outcome: Outcome) -> dict[str, Any]:
+        ran = asdict(outcome.provenance)
+        self._entries.append(
+            {
+                **asdict(cell),
+                "status": outcome.status or None,
+                "reason": outcome.reason or None,
+                "ran": {name: ran[name] for name in _RAN},
+            }
+        )
+        return self._entries[-1]
+
+    def _input(self, batches: Callable[[], Iterable[Array]]) -> str:
+        digest = hashlib.sha256()
+        for batch in batches():
+            digest.update(batch.tobytes())
+        if (key := digest.hexdigest()) not in self._inputs:
+            self._inputs[key], _ = self._write(f"inputs/{len(self._inputs)}.bin", batches())
+        return self._inputs[key]
 
     def finish(self, label: str, golden: bool, remarks: Iterable[str]) -> None:
         index = {

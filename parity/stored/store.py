@@ -12,6 +12,7 @@ from ..floats import TYPES
 from ..results import ERROR, UNSUPPORTED, Cell
 from ..running.execute import Outcome
 from ..running.runner import Calls, Runner
+from ..running.tasks import Task
 
 Pairs = Iterator[tuple[Array, Array]]
 """Batches of inputs, each with its outputs."""
@@ -25,6 +26,10 @@ class Store:
     remarks: Sequence[str] = ()
 
     def pairs(self, cell: Cell) -> Pairs:
+        raise NotImplementedError
+
+    def answer(self, cell: Cell, task: Task, tensors: Mapping[str, Array]) -> Outcome:
+        """For an activation of several numbers: the outputs on these tensors, end to end."""
         raise NotImplementedError
 
     def outcome(self, cell: Cell) -> Outcome:
@@ -51,6 +56,11 @@ class Replay(Runner):
         cell, unsigned = Cell(call.name, call.dtype, call.direction), TYPES[call.dtype].unsigned
         self._ready = outcome = self._store.outcome(cell)
         if outcome.status:
+            return
+        if isinstance(calls, Task):
+            self._ready = replace(
+                self._store.answer(cell, calls, tensors), provenance=outcome.provenance
+            )
             return
         if cell != self._cell:
             self._cell, self._pairs = cell, self._store.pairs(cell)

@@ -1,0 +1,151 @@
+"""`TensorMath` with a running bound on each value's error, from which its allowance comes.
+
+The bound is how far the value moves, to first order, when each input moves by one float and each
+step is rounded. Bounds add, except among the many terms of one sum, where they add in quadrature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..activation import Activation
+from ..floats import Floats, FloatType, Mask
+from ..problem import working_type
+from .terms import Plain
+
+_PLAIN = Plain()
+
+
+@dataclass(frozen=True)
+class Bounded:
+    value: Floats
+    error: Floats
+    """Zero only where the value is exact by definition."""
+    working: FloatType
+
+    __array_ufunc__ = None  # so that an array on the left defers to the reflected operator
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    def __getitem__(self, where: Any) -> Bounded:
+        return Bounded(self.value[where], self.error[where], self.working)
+
+    def swapaxes(self, first: int, second: int) -> Bounded:
+        swapped = (part.swapaxes(first, second) for part in (self.value, self.error))
+        return Bounded(next(swapped), next(swapped), self.working)
+
+    def __neg__(self) -> Bounded:
+        return Bounded(-self.value, self.error, self.working)
+
+    def __add__(self, other: Any) -> Bounded:
+        value, error = _parts(other)
+        return self.rounded(self.value + value, self.error + error)
+
+    def __sub__(self, other: Any) -> Bounded:
+        return self.__add__(-other)
+
+    def __rsub__(self, other: Any) -> Bounded:
+        return (-self).__add__(other)
+
+    def __mul__(self, other: Any) -> Bounded:
+        value, error = _parts(other)
+        return self.rounded(self.value * value, abs(value) * self.error + abs(self.value) * error)
+
+    def __truediv__(self, other: Any) -> Bounded:
+        value, error = _parts(other)
+        ratio = self.value / value
+        return self.rounded(ratio, (self.error + abs(ratio) * error) / abs(value))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def rounded(self, value: Floats, error: Floats) -> Bounded:
+        """The result of one step. A kernel may flush it if it is subnormal."""
+        size = np.abs(value)
+        flushed = np.where(size < self.working.smallest_normal, size + self.working.smallest, 0)
+        return Bounded(value, error + self.working.ulp(value) / 2 + flushed, self.working)
+
+
+class Bounds:
+    def __init__(self, ftype: FloatType) -> None:
+        self._ftype, self._working = ftype, working_type(ftype)
+
+    def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Bounded:
+        return Bounded(values, self._ftype.ulp(values) * moved, self._working)
+
+    def apply(self, activation: Activation, x: Bounded, direction: str = "forward") -> Bounded:
+        value = _PLAIN.apply(activation, x.value, direction)
+        if direction == "forward":
+            slope = _PLAIN.apply(activation, x.value, "gradient")
+        else:
+            step = 2.0**-20 * np.maximum(1, np.abs(x.value))
+            above, below = (_PLAIN.apply(activation, x.value + s, direction) for s in (step, -step))
+            slope = (above - below) / (2 * step)
+        return x.rounded(value, np.abs(slope) * x.error + self._working.ulp(value) / 2)
+
+    def stored(self, x: Bounded, scale: float = 0) -> Bounded:
+        more = self._working.ulp(scale) / 2 if scale else 0.0
+        if self._ftype is not self._working:
+            more = more + self._ftype.ulp(x.value) / 2
+        return Bounded(x.value, x.error + more, self._working)
+
+    def where(self, mask: Mask, x: Bounded, otherwise: float) -> Bounded:
+        value, error = np.where(mask, x.value, otherwise), np.where(mask, x.error, 0.0)
+        return Bounded(value, error, self._working)
+
+    def total(self, x: Bounded) -> Bounded:
+        return x.rounded(_PLAIN.total(x.value), _norm(x.error) + self._summing(x.value))
+
+    def dot(self, x: Bounded, weights: Bounded) -> Bounded:
+        moved = np.dot(x.error**2, weights.value.T**2) + np.dot(x.value**2, weights.error.T**2)
+        size = _PLAIN.dot(np.abs(x.value), np.abs(weights.value))
+        summing = np.sqrt(x.shape[-1]) * self._working.ulp(size) / 4
+        return x.rounded(_PLAIN.dot(x.value, weights.value), np.sqrt(moved) + summing)
+
+    def log_shares(self, x: Bounded, kept: Mask) -> Bounded:
+        value = _PLAIN.log_shares(x.value, kept)
+        shares = np.where(kept, np.exp(value), 0)
+        top = np.maximum(shares.max(-1, keepdims=True), self._working.smallest)
+        # Its own input counts by 1 - share, and each other input by that one's share.
+        pulls = shares * x.error
+        whole = _norm(pulls)
+        others = whole * np.sqrt(1 - np.minimum(np.where(whole > 0, pulls / whole, 0), 1) ** 2)
+        moved = (1 - shares) * x.error + others
+        steps = np.hypot(self._summing(shares / top) * top, self._working.ulp(value))
+        return self.where(kept, Bounded(value, moved + steps, self._working), 0)
+
+    def join(self, parts: Sequence[Bounded], axis: int) -> Bounded:
+        value, error = (np.concatenate(own, axis) for own in zip(*map(_parts, parts), strict=True))
+        return Bounded(value, error, self._working)
+
+    def _summing(self, terms: Floats) -> Floats:
+        """What the worst order loses: one term at a time, into a sum already at its full size.
+
+        Each term is then rounded to that sum's grid. Mostly the errors cancel, but those of equal
+        terms, and of terms too small to count, all have one sign.
+        """
+        grid = self._working.ulp(np.abs(terms).sum(-1, keepdims=True))
+        lost: Floats = np.sqrt(np.count_nonzero(terms, axis=-1, keepdims=True)) * grid / 4
+        for step in (grid, grid / 2, grid / 4):
+            step = np.maximum(step, self._working.smallest)
+            drift = (terms - step * np.rint(terms / step)).sum(-1, keepdims=True)
+            lost = np.maximum(lost, np.abs(drift) / 2)
+        return lost
+
+
+def _parts(term: Any) -> tuple[Any, Any]:
+    """A plain number is exact."""
+    return (term.value, term.error) if isinstance(term, Bounded) else (term, 0.0)
+
+
+def _norm(values: Floats) -> Floats:
+    """Along the last axis. Scaled, since squares of errors leave float64's range."""
+    scale = np.maximum(values.max(-1, keepdims=True), np.finfo(np.float64).tiny)
+    norm: Floats = scale * np.sqrt(((values / scale) ** 2).sum(-1, keepdims=True))
+    return norm

@@ -1,0 +1,102 @@
+"""The problems of a cell: the golden ones, or one made of a user's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import UsageError
+from .floats import Floats, FloatType
+from .grading.rule import Rule
+from .inputs import Inputs
+from .oracle.solution import Solution
+from .problem import Problem, TensorActivation, Tensors
+
+MOST_VALUES = 1 << 21
+"""In a user's problem. It is held whole, and Arb goes through all of it for one truth."""
+
+
+def solutions(rule: Rule, problems: Sequence[Problem]) -> list[Solution]:
+    return [Solution(rule.on_tensors, rule.direction, problem, rule.ftype) for problem in problems]
+
+
+def golden_problems(rule: Rule) -> Iterator[Problem]:
+    return (_for(rule, problem) for problem in rule.on_tensors.golden(rule.ftype))
+
+
+@lru_cache(maxsize=1)
+def golden_solutions(rule: Rule) -> list[Solution]:
+    """Tests ask for one cell many times over, a backend at a time."""
+    return solutions(rule, list(golden_problems(rule)))
+
+
+def own_problem(rule: Rule, inputs: Inputs) -> Problem:
+    """A file of one tensor gives x. One of several must name them as the activation does."""
+    activation, named = rule.on_tensors, {tensor.name: tensor for tensor in inputs.every}
+    if len(named) == 1:
+        named = {"x": inputs.every[0]}
+    if activation.objection and not named.keys() >= set(activation.inputs):
+        raise UsageError(
+            f"{activation.name} takes the tensors {' and '.join(activation.inputs)}, by those "
+            f"names in an .npz or .safetensors file; the inputs have {', '.join(list(named)[:8])}"
+        )
+    wanted = {name: named[name] for name in (*activation.inputs, "dy") if name in named}
+    if (size := sum(tensor.size for tensor in wanted.values())) > MOST_VALUES:
+        raise UsageError(
+            f"the inputs have {size:,} values; for {activation.name} the limit is {MOST_VALUES:,}"
+        )
+    tensors = {}
+    for name, tensor in wanted.items():
+        values = np.concatenate(list(tensor.in_row_order().values()))
+        tensors[name] = values.reshape(tensor.shape)
+    return _checked(rule, tensors)
+
+
+def row_solution(rule: Rule, row: Sequence[float]) -> Solution:
+    if rule.on_tensors.inputs != ("x",):
+        raise UsageError(f"{rule.case.name} takes several tensors, and eval one row: use check")
+    return solutions(rule, [_checked(rule, {"x": np.array([row])})])[0]
+
+
+def _checked(rule: Rule, tensors: Tensors) -> Problem:
+    activation = rule.on_tensors
+    if activation.objection is None:
+        raise UsageError(
+            f"{activation.name} is graded on its golden cases only: on others, sound kernels may "
+            "drift apart without bound"
+        )
+    if objection := activation.objection(tensors):
+        raise UsageError(f"{activation.name} cannot be graded on these inputs: {objection}")
+    whole = {name: tensors[name].astype(np.int64) for name in activation.whole}
+    problem = Problem("inputs", "your own inputs", {**tensors, **whole})
+    if "dy" in tensors and tensors["dy"].shape != (shape := _shape_of_dy(activation, problem)):
+        raise UsageError(f"dy must have the output's shape {shape}, not {tensors['dy'].shape}")
+    return _for(rule, problem)
+
+
+def _for(rule: Rule, problem: Problem) -> Problem:
+    """In the rule's type, and with dy only if it is for the gradient."""
+    tensors = {name: values for name, values in problem.tensors.items() if name != "dy"}
+    if rule.direction == "gradient":
+        shape = _shape_of_dy(rule.on_tensors, problem)
+        tensors["dy"] = problem.tensors.get("dy", _upstream(shape))
+    return replace(problem, tensors={k: _rounded(v, rule.ftype) for k, v in tensors.items()})
+
+
+def _shape_of_dy(activation: TensorActivation, problem: Problem) -> tuple[int, ...]:
+    return next(iter(activation.outputs(problem, "forward").values()))
+
+
+def _upstream(shape: tuple[int, ...]) -> Floats:
+    """Of both signs and never zero. With dy = 1, softmax's gradient would be 0 everywhere."""
+    steps = np.arange(int(np.prod(shape))).reshape(shape)
+    return ((steps * 7919 + 1234) % 2003 - 1001.5) / 499
+
+
+def _rounded(values: NDArray[Any], ftype: FloatType) -> NDArray[Any]:
+    return ftype.round(values) if values.dtype.kind == "f" else values
