@@ -89,13 +89,9 @@ class Attempt:
     """`formula(activation, **changes)`: its outputs in float64, on changed inputs or attributes."""
 
     @property
-    def working(self) -> FloatType:
-        return working_type(self.ftype)
-
-    @property
     def types(self) -> list[FloatType]:
         """Those that its steps may have been rounded to."""
-        return list(dict.fromkeys((self.ftype, self.working)))
+        return list(dict.fromkeys((self.ftype, working_type(self.ftype))))
 
 
 @dataclass(frozen=True)

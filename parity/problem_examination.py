@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from .causes.guessing import guessed
-from .floats import Mask
+from .causes.guessing import Guesser
+from .floats import FloatType, Mask
 from .grading import problems
 from .grading.curve import curve
 from .grading.findings import max_ulp
@@ -37,8 +38,13 @@ from .session import overall, posed
 @dataclass
 class _Side:
     runner: Runner
+    ftype: FloatType
     outcomes: dict[Solution, Outcome] = field(default_factory=dict)
     graded: dict[Solution, Graded] = field(default_factory=dict)
+
+    @cached_property
+    def guesser(self) -> Guesser:
+        return Guesser(self.ftype, self.graded)
 
     @property
     def outcome(self) -> Outcome:
@@ -50,7 +56,7 @@ class ProblemExamination:
         self, rule: Rule, solutions: Sequence[Solution], runners: Sequence[Runner], judge: Judge
     ) -> None:
         self._rule, self._judge = rule, judge
-        self._sides = [_Side(runner) for runner in runners]
+        self._sides = [_Side(runner, rule.ftype) for runner in runners]
         for solution in solutions:
             outcomes = posed(runners, rule, solution.problem)
             for side, outcome in zip(self._sides, outcomes, strict=True):
@@ -125,7 +131,7 @@ class ProblemExamination:
                 result, scope, problems.summary_of(graded[part][among[part]])
             )
             found += problems.findings(self._rule, solution, graded, output, among, standings)
-        named = guessed(solution, self._rule.ftype, graded, found)
+        named = side.guesser.named(solution, found)
         if graded.symptom[0] == Symptom.CALL_FAILED:
             named = [replace(f, explanation=side.outcomes[solution].reason) for f in named]
         return [(finding, at) for finding, (_, at) in zip(named, found, strict=True)]

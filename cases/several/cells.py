@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import permutations
+from itertools import islice, permutations, product
 from typing import Any
 
 import numpy as np
@@ -139,13 +139,17 @@ def _mistakes(own: TensorActivation, attempt: Attempt) -> Iterator[Guess]:
     if not error > 1e-3:  # Every mistake here is gross.
         return
     true = ORDERS["torch"][own is GRU]
-    for order in map("".join, permutations(true)):
+    orders = list(map("".join, permutations(true)))
+    count = len(list(_conventions(own, tensors)))
+    for order, number in sorted(
+        product(orders, range(count)), key=lambda o: o[0] != true and o[1] > 0
+    ):
         read = {**tensors, **{name: reordered(tensors[name], order, true) for name in _WEIGHTS}}
-        for guess, cell, changes in _conventions(own, read):
-            changes = {**read, **changes}
-            if np.abs(attempt.formula(cell, **{**changes, "x": x})["y"] - got).max() < error / 8:
-                guess = guess if order == true else _with_order(guess, order, true)
-                yield replace(guess, outputs=attempt.formula(cell, **changes))
+        guess, cell, changes = next(islice(_conventions(own, read), number, None))
+        changes = {**read, **changes}
+        if np.abs(attempt.formula(cell, **{**changes, "x": x})["y"] - got).max() < error / 8:
+            guess = guess if order == true else _with_order(guess, order, true)
+            yield replace(guess, outputs=attempt.formula(cell, **changes))
 
 
 def _with_order(guess: Guess, order: str, true: str) -> Guess:

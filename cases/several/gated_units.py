@@ -82,12 +82,13 @@ def _mistakes(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
         if other is not gate:
             words = f"its gate is {other.name}, not {gate.name}"
             yield Guess("variant", words, f"use {gate.name}", attempt.formula(unit))
-    yield from _lost_digits(gate, attempt)
+    for ftype in attempt.types:
+        yield from _lost_digits(gate, attempt, ftype)
 
 
-def _lost_digits(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
+def _lost_digits(gate: Activation, attempt: Attempt, ftype: FloatType) -> Iterator[Guess]:
     """The usual ways to get the factor that lies between 0 and 1."""
-    axis, r = attempt.attributes["axis"], attempt.working.round
+    axis, r = attempt.attributes["axis"], ftype.round
     a, b = np.split(attempt.tensors["x"], 2, axis)
     if gate is GELU:
         from scipy.special import erf
@@ -95,7 +96,7 @@ def _lost_digits(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
         forms = {"1 + erf": ("cancellation", r(1 + r(erf(b / np.sqrt(2)))) / 2)}
     else:
         forms = {
-            "1 / (1 + exp(-x))": ("overflow", r(1 / r(1 + r(np.exp(-b))))),
+            "1 / (1 + exp(-x))": ("overflow", r(1 / (1 + r(np.exp(-b))))),
             "1 + tanh": ("cancellation", r(1 + r(np.tanh(b / 2))) / 2),
         }
     cure = f"see what `parity check -a {gate.name}` says of the gate alone"
@@ -107,8 +108,11 @@ def _lost_digits(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
         dy, slope = attempt.tensors["dy"], s * (1 - s)
         if gate is not SIGMOID:
             slope = s + b * (slope if gate is SILU else np.exp(-b * b / 2) / np.sqrt(2 * np.pi))
-        elif b.min() > 0:
-            cause, form = "gradient_from_output", "y * (1 - y), which cancels near y = 1"
+        if gate is not GELU and b.min() > 0:
+            cause, form = (
+                "gradient_from_output",
+                "y * (1 - y) in its slope, which cancels near y = 1",
+            )
         dx = np.concatenate([dy * value, dy * a * slope], axis)
         yield Guess(cause, f"its gate behaves like {form}", cure, {"dx": dx})
 

@@ -59,7 +59,7 @@ def _mistakes(attempt: Attempt) -> Iterator[Guess]:
     yield Guess("variant", "it takes 1 - target for the target", _STABLE, flipped)
     for ftype in attempt.types:
         r = ftype.round
-        sigmoid = r(1 / r(1 + r(np.exp(-x))))
+        sigmoid = r(1 / (1 + r(np.exp(-x))))
         if name == "dx":
             words = "it behaves like sigmoid(x) - target, which cancels for a confident prediction"
             cure = "use (1 - target) * sigmoid(x) - target * sigmoid(-x)"
@@ -82,6 +82,12 @@ def _mistakes(attempt: Attempt) -> Iterator[Guess]:
             yield Guess("cancellation", words, _STABLE, {name: loss})
         words = "it takes exp of the logit as it is"
         yield Guess("overflow", words, _STABLE, {name: np.log1p(r(np.exp(x))) - t * x})
+    if name == "y":
+        got, true, grid = attempt.got[name], attempt.formula(BCE)[name], attempt.ftype.ulp(x) / 2
+        on_grid = (got % grid == 0) & (np.abs(got - true) <= 4 * grid)
+        words = "its small losses are multiples of the spacing near x, as a softplus that cancels leaves them"
+        cure = "see what `parity check -a softrelu` says of the softplus alone"
+        yield Guess("cancellation", words, cure, {name: np.where(on_grid, got, true)})
 
 
 BCE = TensorActivation(

@@ -8,8 +8,8 @@ from parity_cases.golden import golden_inputs
 
 
 def test_the_catalogue_has_the_28_activations():
-    assert sorted(registry.activations()) == sorted(mp_reference.FORMULAS)
-    assert len(registry.activations()) == 28
+    assert sorted(registry.elementwise()) == sorted(mp_reference.FORMULAS)
+    assert len(registry.elementwise()) == 28
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_a_large_run_fits_100_columns(everything):
     found = parity.compare(
         "numpy",
         a_kernel_with_a_name_that_goes_on_and_on,
-        list(registry.activations()),
+        list(registry.elementwise()),
         dtype=["float64", "bfloat16"],
         inputs=x,
         conditions=False,

@@ -17,7 +17,7 @@ from parity.grading.summary import Summary
 from parity.running.stream import Ramp
 from parity.sweeping import fast, pieces
 
-NAMES = list(registry.activations())
+NAMES = list(registry.elementwise())
 WITH_PARAMETERS = [
     "elu:alpha=0.3",
     "celu:alpha=-0.7",
