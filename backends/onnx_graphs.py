@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,8 @@ GRAPHS: dict[str, list[Callable[..., str]]] = {
 
 def candidates(call: Call) -> list[dict[str, Any]]:
     """The models that could serve `call`, best first and each for ranks 0 to 4, as JSON."""
+    if call.graph:
+        return [_as_written(call.graph)]
     if call.activation not in GRAPHS:
         raise Unsupported("there is no ONNX graph for it")
     found = []
@@ -133,8 +135,24 @@ def candidates(call: Call) -> list[dict[str, Any]]:
         build(graph, **call.params)
         if any(node.attribute for node in graph.nodes):
             require_float32_params(call)
-        operators = [".".join(filter(None, (node.domain, node.op_type))) for node in graph.nodes]
+        operators = _operators(graph.nodes)
         for opset in OPSETS:
             models = [base64.b64encode(graph.model(opset, rank)).decode() for rank in range(5)]
             found.append({"models": models, "opset": opset, "operators": operators})
     return found
+
+
+def _as_written(graph: str) -> dict[str, Any]:
+    """A model's own nodes, for vectors. Another spelling would hide the faults of this one."""
+    model = onnx.ModelProto.FromString(base64.b64decode(graph))
+    model.graph.input[0].type.tensor_type.shape.dim.add().dim_param = "a"
+    return {
+        "models": [None, base64.b64encode(model.SerializeToString()).decode()],
+        "opset": next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")),
+        "operators": _operators(model.graph.node),
+        "own": True,
+    }
+
+
+def _operators(nodes: Iterable[onnx.NodeProto]) -> list[str]:
+    return [".".join(filter(None, (node.domain, node.op_type))) for node in nodes]

@@ -67,6 +67,7 @@ _FATAL = 4
 class Ort(Backend):
     summary = "onnxruntime's CPU provider"
     options = {**PYTHON_OPTION, **OPTIONS}  # noqa: RUF012
+    runs_models = True
     provider = "CPUExecutionProvider"
     domain = "ai.onnx"
 
@@ -242,7 +243,9 @@ class Ort(Backend):
         written = " ".join(candidate["operators"])
         kernel = " ".join(name for name in ran if name != "Cast")
         details = [f"opset {candidate['opset']}"]
-        if len(candidate["operators"]) > 1:
+        if "own" in candidate:
+            details.append(f"the model's own {written}")
+        elif len(candidate["operators"]) > 1:
             details.append(f"no single operator, so the graph that exporters write: {written}")
         elif kernel != written or self.provider != Ort.provider:
             details.append(f"for {written}")

@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_accurate, check, compare, record, sweep
+    from .api import assert_accurate, audit, check, compare, record, sweep
     from .errors import UsageError
     from .gates import convert_weights
     from .results import Results
@@ -18,6 +18,7 @@ __all__ = [
     "Results",
     "UsageError",
     "assert_accurate",
+    "audit",
     "check",
     "compare",
     "convert_weights",

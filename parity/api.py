@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from . import posing, registry
 from .errors import UsageError
 from .floats import read_number
+from .heartbeat import Heartbeat
 from .plan import Options, PathLike, Plan
 from .results import Cell, Results
 from .running.execute import VECTOR
@@ -110,6 +111,33 @@ def record(
     if len(plan.specs) != 1:
         raise UsageError("a recording holds one backend")
     return {cell: o.status or "recorded" for cell, o in record(plan, Path(path)).items()}
+
+
+def audit(
+    model: PathLike,
+    backend: BackendLike | Sequence[BackendLike] = (),
+    activation: Activations = None,
+    *,
+    batch_size: int | None = None,
+    progress: bool = False,
+    **options: Unpack[Options],
+) -> Results:
+    """Grade backends on the values that reach an ONNX model's activations, and show the effect.
+
+    `inputs` is a file, a folder of them, or arrays by name. Without it, inputs are made up.
+    """
+    from .model.audit import audit
+
+    given: Any = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & {"dtype", "direction", "conditions", "repro"}:
+        raise UsageError(f"a model is run forward in its own types, so its audit takes no {name}")
+    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+        raise UsageError(f"the batch size is a number of rows, 1 or more, not {batch_size!r}")
+    named = _with_gradient(backend, None) or [n for n, b in backends().items() if b.runs_models]
+    names = [activation] if isinstance(activation, str) else list(activation or ())
+    inputs, given["direction"] = given.pop("inputs", None), "forward"
+    with Heartbeat("batches run", shown=progress) as heartbeat:
+        return audit(Path(model), named, names, inputs, batch_size, given, heartbeat.count)
 
 
 def assert_accurate(

@@ -45,6 +45,8 @@ class Call:
     """For an activation of several numbers, the names of its input tensors."""
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """And the default of each attribute. A call names only those that it sets."""
+    graph: str = field(default="", repr=False)
+    """In a model's audit, its own nodes for this activation: an ONNX model from x, in base64."""
 
     def zeros(self) -> Array:
         """A full vector to try the kernel on."""
@@ -151,6 +153,8 @@ class Backend:
     """The environment variables that change its numerics, for `parity doctor`."""
     reference: ClassVar[bool] = False
     """Whether `parity eval` uses it when no backend is named."""
+    runs_models: ClassVar[bool] = False
+    """Whether `parity model` uses it when no backend is named."""
     catalogued: ClassVar[bool] = True
     """False for a user's own kernel, which must be told its activation and is not listed."""
 

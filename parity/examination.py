@@ -59,12 +59,13 @@ class _Side:
     tried: tuple[catalogue.Schedule, outputs.Outputs] | None = None
     effects: Effects | None = None
 
-    def add(self, graded: Graded) -> None:
+    def add(self, graded: Graded) -> Summary:
         summary = Summary.of(graded)
         self.summary = self.summary.merge(summary) if self.summary else summary
         if self.summary.failing.size:
             kept = Graded.join([*self.sample, graded[thinned(graded.x, graded.symptom)]])
             self.sample = [kept[thinned(kept.x, kept.symptom)] if self.sample else kept]
+        return summary
 
 
 class Examination:
@@ -96,11 +97,61 @@ class Examination:
         mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
         return Comparison((results[0], results[1]), tuple(mismatches), disputes.both_off)
 
+    def take(self, batch: NDArray[Any], disputes: Disputes | None = None) -> dict[int, Summary]:
+        """Grade more inputs. Returns their summary for each side that answered.
+
+        The workers run while truths are computed, and try the conditions during grading.
+        """
+        rule, ftype, bits = self._rule, self._rule.ftype, batch.view(self._rule.ftype.unsigned)
+        if not (got := self._outputs(batch)):
+            return {}
+        finish = None if any(side.probed for side in self._sides) else self._probe(batch, got)
+        parts: dict[int, list[Summary]] = {index: [] for index in got}
+        for start in range(0, bits.size, _GRADING_LENGTH):
+            part = slice(start, start + _GRADING_LENGTH)
+            own = _Inputs.of(rule, bits[part].tobytes())
+            grades = [rule.grade(own.x, ftype.unpack(y[part]), own.truth) for y in got.values()]
+            for index, graded in zip(got, grades, strict=True):
+                parts[index].append(self._sides[index].add(graded))
+            if disputes and len(grades) == 2:
+                disputes.add(*grades)
+        if finish:
+            finish()
+        return {
+            index: first.merge(*rest) if rest else first for index, (first, *rest) in parts.items()
+        }
+
+    def _outputs(self, batch: NDArray[Any]) -> dict[int, Array]:
+        rule, bits = self._rule, batch.view(self._rule.ftype.unsigned)
+        live = {index: side for index, side in enumerate(self._sides) if not side.outcome.status}
+        outcomes = begun([s.runner for s in live.values()], rule, {"x": padded(batch)}, CALL_LENGTH)
+        if live and rule.ftype.bits <= 32:  # Arb is too slow to spend on what may be unsupported.
+            _Inputs.of(rule, bits[:_GRADING_LENGTH].tobytes()).truth  # noqa: B018
+        for side, outcome in zip(live.values(), outcomes(), strict=True):
+            side.outcome = outcome
+        if self._witnessed.size:
+            self._witnessed |= np.isin(self._paper.witnesses, bits)
+        if rule.ftype.bits == 16:
+            self._seen[bits] = True
+        made = ((index, side.outcome.output) for index, side in live.items())
+        return {index: output[: bits.size] for index, output in made if output is not None}
+
+    def _probe(self, batch: NDArray[Any], got: dict[int, Array]) -> Callable[[], None] | None:
+        """Picks the inputs for the conditions, and sets those going."""
+        rule, ftype = self._rule, self._rule.ftype
+        probes = catalogue.probes(ftype.unpack(batch))
+        x, sides = ftype.unpack(batch[probes]), [self._sides[index] for index in got]
+        finish = self._begin_conditions(x, [side for side in sides if side.runner.is_live])
+        truth = rule.truth(x)
+        for side, output in zip(sides, got.values(), strict=True):
+            side.probed = rule.grade(x, ftype.unpack(output[probes]), truth)
+        return finish
+
     def _results(self, disputes: Disputes | None) -> list[Result]:
-        for number, batch in enumerate(self._paper.batches):
-            if not (live := [side for side in self._sides if not side.outcome.status]):
+        for batch in self._paper.batches:
+            if all(side.outcome.status for side in self._sides):
                 break
-            self._take(batch, live, disputes, first=not number)
+            self.take(batch, disputes)
         results = []
         for side in self._sides:
             result = self._result(side)
@@ -109,44 +160,6 @@ class Examination:
                 result = self._judge.with_effects(result, side.effects)
             results.append(result)
         return results
-
-    def _take(
-        self, batch: NDArray[Any], live: list[_Side], disputes: Disputes | None, *, first: bool
-    ) -> None:
-        """The workers run while truths are computed, and try the conditions during grading."""
-        rule, ftype, bits = self._rule, self._rule.ftype, batch.view(self._rule.ftype.unsigned)
-        outcomes = begun([side.runner for side in live], rule, {"x": padded(batch)}, CALL_LENGTH)
-        prepared = _Inputs.of(rule, bits[:_GRADING_LENGTH].tobytes())
-        if ftype.bits <= 32:  # Arb is too slow to spend on a cell that may be unsupported.
-            prepared.truth  # noqa: B018
-        for side, outcome in zip(live, outcomes(), strict=True):
-            side.outcome = outcome
-        if self._witnessed.size:
-            self._witnessed |= np.isin(self._paper.witnesses, bits)
-        if ftype.bits == 16:
-            self._seen[bits] = True
-        got = [(s, s.outcome.output[: bits.size]) for s in live if s.outcome.output is not None]
-        if not got:
-            return
-
-        finish = None
-        if first:
-            probes = catalogue.probes(ftype.unpack(batch))
-            x = ftype.unpack(batch[probes])
-            finish = self._begin_conditions(x, [s for s, _ in got if s.runner.is_live])
-            truth = rule.truth(x)
-            for side, output in got:
-                side.probed = rule.grade(x, ftype.unpack(output[probes]), truth)
-        for start in range(0, bits.size, _GRADING_LENGTH):
-            part = slice(start, start + _GRADING_LENGTH)
-            own = _Inputs.of(rule, bits[part].tobytes()) if start else prepared
-            grades = [rule.grade(own.x, ftype.unpack(output[part]), own.truth) for _, output in got]
-            for (side, _), graded in zip(got, grades, strict=True):
-                side.add(graded)
-            if disputes and len(grades) == 2:
-                disputes.add(*grades)
-        if finish:
-            finish()
 
     def _begin_conditions(self, x: Floats, sides: list[_Side]) -> Callable[[], None] | None:
         if not (sides and self._paper.conditions):

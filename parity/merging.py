@@ -19,8 +19,8 @@ def merged(runs: Mapping[str, Results]) -> Results:
     """
     (first_name, first), *_ = runs.items()
     for name, run in runs.items():
-        if run.command == "compare":
-            raise UsageError(f"{name} is a comparison; merge takes check, sweep and report")
+        if kind := {"compare": "a comparison", "model": "a model's audit"}.get(run.command):
+            raise UsageError(f"{name} is {kind}; merge takes check, sweep and report")
         if not any(result.graded or run.outcome(result) == "error" for result in run.results):
             raise UsageError(f"{name} graded nothing, which a merge would turn into a pass")
         for term, words in _TERMS.items():

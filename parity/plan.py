@@ -151,16 +151,16 @@ class Plan:
         found: dict[Runner, Result] = {}
         for group in filter(None, [live, *([pair] for pair in serving if pair[0].store)]):
             runners = (runner for _, runner in group)
-            found |= dict(zip(runners, self._examination(group, rule).check(), strict=True))
+            found |= dict(zip(runners, self.examination(group, rule).check(), strict=True))
         return [found[runner] for _, runner in serving]
 
     def comparison(self, session: Session, rule: Rule) -> Comparison:
-        return self._examination(session.serving(rule), rule).compare()
+        return self.examination(session.serving(rule), rule).compare()
 
     def batches(self, rule: Rule, specs: Sequence[Spec]) -> Iterator[NDArray[Any]]:
         return self.sources.batches(rule, specs, self.witnesses(rule))
 
-    def _examination(
+    def examination(
         self, group: Sequence[tuple[Spec, Runner]], rule: Rule
     ) -> Examination | ProblemExamination:
         specs, runners = [spec for spec, _ in group], [runner for _, runner in group]
@@ -170,6 +170,11 @@ class Plan:
             )
         batches = self.batches(rule, specs)
         paper = Paper(rule, batches, self.sources.is_golden, self.witnesses(rule), self._conditions)
+        return Examination(paper, runners, self.judge)
+
+    def empty_examination(self, runners: Sequence[Runner], rule: Rule) -> Examination:
+        """For inputs that come as a model runs."""
+        paper = Paper(rule, (), False, self.witnesses(rule), conditions=False)
         return Examination(paper, runners, self.judge)
 
     def witnesses(self, rule: Rule) -> NDArray[Any]:
@@ -189,10 +194,11 @@ class Plan:
         items = [*found.get("results", ()), *found.get("values", ())]
         remarks = [*self.sources.remarks(item.cell for item in items), *found.pop("remarks", ())]
         live = [spec for spec in self.specs if not spec.store]
+        golden = self.sources.is_golden and command != "model"
         if self._save_path and any(result.graded for result in found["results"]):
             old = replace(self._to_update(), rule=self._tolerance.flags)
             # A recording lacks the witnesses that other runs have added.
-            complete = self.sources.is_golden and not limits and live == self.specs
+            complete = golden and not limits and live == self.specs
             swept = command == "sweep"
             new = baseline.updated(old, found["results"], complete=complete, swept=swept)
             baseline.write(self._save_path, new)
@@ -207,7 +213,7 @@ class Plan:
             baseline=_shown(self._baseline_path) if self._baseline_path else None,
             rule=self._tolerance.flags,
             remarks=tuple(filter(None, remarks)),
-            golden=self.sources.is_golden and command != "sweep",
+            golden=golden and command != "sweep",
             limits=limits,
             strict=self._strict,
             optional=self._optional,

@@ -50,11 +50,7 @@ def own_problem(rule: Rule, inputs: Inputs) -> Problem:
         raise UsageError(
             f"the inputs have {size:,} values; for {activation.name} the limit is {MOST_VALUES:,}"
         )
-    tensors = {}
-    for name, tensor in wanted.items():
-        values = np.concatenate(list(tensor.in_row_order().values()))
-        tensors[name] = values.reshape(tensor.shape)
-    return _checked(rule, tensors)
+    return _checked(rule, {name: t.whole().astype(np.float64) for name, t in wanted.items()})
 
 
 def row_solution(rule: Rule, row: Sequence[float]) -> Solution:

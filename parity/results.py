@@ -84,6 +84,15 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A place in a model where a finding is met: by `count` of its `values`."""
+
+    name: str
+    count: int
+    values: int
+
+
+@dataclass(frozen=True)
 class Finding:
     """A run of neighbouring bins that fail the same way."""
 
@@ -107,6 +116,7 @@ class Finding:
     index: int | None = None
     """The worst output's place in its call, if it needs a condition."""
     trial: Trial | None = field(default=None, repr=False, compare=False)
+    layers: tuple[Layer, ...] = ()
 
     @property
     def grade(self) -> str:
@@ -203,7 +213,9 @@ class Result:
     untried: tuple[str, ...] = ()
     """The conditions or cases that the kernel refused, each with its words."""
     origin: str = ""
-    """What a merge has added to `backend`, to tell it from another run's."""
+    """What was added to `backend`, to tell it from another run's or another spelling's."""
+    unreached: tuple[Finding, ...] = field(default=(), repr=False)
+    """For a model: the findings on the golden inputs that its values do not meet."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
     scoped: Mapping[str, tuple[Summary, frozenset[str]]] = field(
         default_factory=dict, repr=False, compare=False
@@ -269,6 +281,57 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Use:
+    """One place where a model applies an activation, and what reached it."""
+
+    activation: str
+    layer: str
+    nodes: tuple[str, ...]
+    operators: tuple[str, ...]
+    runs: tuple[str, ...]
+    """The operators that onnxruntime makes of these in the untouched model."""
+    dtype: str | None = None
+    values: int = 0
+    range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Unrecognised:
+    """Nodes that look like an activation, and are not graded."""
+
+    nodes: tuple[str, ...]
+    operators: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Effect:
+    """How one output of a model differs from that with correctly rounded activations."""
+
+    backend: str
+    output: str
+    values: int = 0
+    changed: int = 0
+    max_change: float = 0.0
+    scale: float = 0.0
+    """The output's largest magnitude."""
+    rows: int = 0
+    flips: int = 0
+    """The rows, along the last axis, whose largest entry is another."""
+    reshaped: bool = False
+
+
+@dataclass(frozen=True)
+class Audit:
+    file: str
+    made_up: bool
+    batches: int
+    uses: tuple[Use, ...]
+    unrecognised: tuple[Unrecognised, ...]
+    effects: tuple[Effect, ...]
+
+
+@dataclass(frozen=True)
 class Results:
     """A whole run. It is true only if it passed, so `assert parity.check(...)` is safe."""
 
@@ -296,6 +359,7 @@ class Results:
     changes: tuple[Change, ...] = ()
     conditions: bool = False
     """Whether kernels were also called in other ways than on a plain vector."""
+    audit: Audit | None = None
 
     def fails(self, finding: Finding) -> bool:
         """Whether a finding is grave and new enough to fail the run."""

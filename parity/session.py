@@ -135,7 +135,7 @@ class Session(ExitStack):
 def call_of(rule: Rule) -> Call:
     params = {name: float(value) for name, value in rule.case.values}
     activation, dtype = rule.case.activation.name, rule.ftype.name
-    call = Call(activation, params, dtype, rule.direction, name=rule.case.name)
+    call = Call(activation, params, dtype, rule.direction, name=rule.case.name, graph=rule.graph)
     if rule.is_elementwise:
         return call
     return replace(call, inputs=rule.on_tensors.inputs, attributes=rule.on_tensors.attributes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from parity.results import Cell, Comparison, Finding, Point, Result, Results
 
-from . import digest, text
+from . import audit, digest, text
 from .text import flat, paragraph, plural
 
 _ROWS_IN_FULL, _ROWS_IN_OVERVIEW, _WIDEST_HEADING = 6, 3, 24
@@ -105,6 +105,8 @@ class Block:
         for side in self.sides:
             if side.notes:
                 lines += paragraph("  notes   ", f"{side.backend}: {digest.notes(side)}")
+        for side in (side for side in self.sides if side.unreached):
+            lines += paragraph("  not reached  ", audit.unreached(side))
         words = digest.repeat(results, self.sides, rows[0].finding) if rows else []
         return lines + (text.command("  repeat  ", words) if words else [])
 
@@ -155,6 +157,7 @@ class Block:
         lines = [
             f"{standing}{who}{finding.grade}{size}{at}: {finding.worst.remark}",
             text.extent_text(finding, self.cell),
+            audit.reach(finding, self.sides[row.side]),
             "only " * bool(finding.when) + finding.condition,
         ]
         cause = finding.cause
@@ -173,5 +176,6 @@ class Block:
 def _in_brief(finding: Finding) -> str:
     silent = ("unknown", finding.symptom)  # the remark says as much
     tags = [finding.cause] * (finding.cause not in silent) + [finding.when] * bool(finding.when)
+    tags += [f"in {plural(len(finding.layers), 'layer')}"] * bool(finding.layers)
     tags += [finding.worst.place.case] if finding.worst.place else []
     return finding.worst.remark + f" ({', '.join(tags)})" * bool(tags)

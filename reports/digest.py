@@ -23,7 +23,7 @@ from parity.results import (
     Results,
 )
 
-from . import text
+from . import audit, text
 
 LOST = "LOST"
 _ORDER = ("ERROR", "ABSENT", LOST, WORSE, NEW, "WRONG", "IMPRECISE", "STATUS", FIXED, "BETTER")
@@ -44,9 +44,9 @@ class Item:
         return shortened(" ".join(filter(None, (self.backend, str(self.cell or "")))))
 
 
-def shortened(words: str) -> str:
-    words = text.printable(words)
-    return words if len(words) <= _LONGEST_TEXT else words[: _LONGEST_TEXT - 3] + "..."
+def shortened(words: str, times: int = 1) -> str:
+    words, most = text.printable(words), times * _LONGEST_TEXT
+    return words if len(words) <= most else words[: most - 3] + "..."
 
 
 def verdict(results: Results) -> str:
@@ -61,6 +61,8 @@ def verdict(results: Results) -> str:
 
 def tallies(results: Results) -> list[str]:
     """How each backend did, or for `compare` how the two did."""
+    if results.audit:
+        return [audit.headline(results, results.audit)]
     if results.command == "compare":
         verdicts = Counter(comparison.verdict for comparison in results.comparisons)
         blamed = Counter(name for comparison in results.comparisons for name in comparison.blame)
@@ -86,7 +88,10 @@ def terms(results: Results) -> list[str]:
     found = [
         (results.baseline, f"against {results.baseline}: {standings}"),
         (results.limits, f"x from {' to '.join(results.limits or ())} only"),
-        (results.command not in ("sweep", "eval") and not results.conditions, "plain vectors only"),
+        (
+            results.command not in ("sweep", "eval", "model") and not results.conditions,
+            "plain vectors only",
+        ),
         (results.strict, "FIXED entries fail too"),
         (results.fail_on != GRADES[1], f"only {results.fail_on} fails"),
         (results.rule, f"graded with {' '.join(results.rule)}"),
@@ -100,10 +105,10 @@ def headline(results: Results) -> str:
     backends = text.plural(len({result.backend for result in graded}), "backend")
     done = "swept" if results.command == "sweep" else "graded"
     scope = f"{text.plural(len(graded), 'cell')} {done} on {backends}"
-    parts = tallies(results) if results.command == "compare" else [scope]
-    if not results.baseline and results.findings:
+    parts = tallies(results) if results.command in ("compare", "model") else [scope]
+    if not results.baseline and results.findings and not results.audit:
         parts.append(f"{text.plural(len(results.findings), 'finding')}, and no baseline")
-    return shortened("; ".join([*parts, *terms(results)]))
+    return shortened("; ".join([*parts, *terms(results)]), 4 if results.audit else 1)
 
 
 def attention(results: Results) -> list[Item]:
@@ -182,6 +187,8 @@ def notes(result: Result) -> str:
 def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -> list[str]:
     """The command that shows the same again: at one input if that will do, else on the cell."""
     x = None if not finding or finding.scope or finding.cause == "position" else finding.worst.x
+    if results.audit:
+        return []  # It needs the model and its inputs.
     if any(side.provenance.in_process for side in sides):
         return []  # a function passed from Python has no name on the command line
     if any(side.provenance.stored for side in sides) and not results.golden:
@@ -216,7 +223,8 @@ def _of_result(results: Results, result: Result, findings: Sequence[Finding]) ->
         if finding.standing in (NEW, WORSE) or results.fails(finding):
             by_tag[finding.standing or finding.grade.upper()].append(finding)
     for tag, (worst, *rest) in by_tag.items():
-        yield Item(tag, backend, cell, shortened(describe(worst, cell) + _more(rest)))
+        words = "; ".join(filter(None, (describe(worst, cell), audit.reach(worst, result))))
+        yield Item(tag, backend, cell, shortened(words + _more(rest), 1 + bool(worst.layers)))
 
     if fixed := [entry for entry in result.stale if entry.standing == FIXED]:
         what = text.scope_text(fixed[0].symptom, fixed[0].region, cell)
@@ -278,6 +286,9 @@ def sections(results: Results, most: int) -> list[Section]:
 def closing(results: Results) -> list[str]:
     """What is left to say under the lists."""
     quiet = results.earlier is not None and not results.changes
-    return [f"Nothing changed since {since(results)}."] * quiet + list(
-        map(shortened, results.remarks)
+    warnings = audit.warnings(results.audit) if results.audit else []
+    return (
+        warnings
+        + [f"Nothing changed since {since(results)}."] * quiet
+        + list(map(shortened, results.remarks))
     )

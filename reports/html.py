@@ -14,11 +14,11 @@ import jinja2
 
 from parity.results import FIXED, KNOWN, Finding, Result, Results
 
-from . import digest, text
+from . import audit, digest, text
 from .json import curve_text
 
 MOST_BYTES = 4_800_000
-_MOST_ITEMS = 25
+_MOST_ITEMS, _MOST_ROWS = 25, 1000
 
 # Ever less detail, until the page fits: findings shown in a cell, and which cells keep their plot.
 _DETAIL = ((12, "all"), (4, "all"), (4, "faulty"), (2, "failing"), (1, "none"), (0, "none"))
@@ -38,6 +38,7 @@ def render(results: Results) -> str:
             headline=digest.headline(results),
             created=digest.when(results.created),
             sections=digest.sections(results, _MOST_ITEMS),
+            tables=_tables(results),
             closing=digest.closing(results),
             versions=_versions(results),
             timed=any(result.ns for result in results.results),
@@ -51,6 +52,18 @@ def render(results: Results) -> str:
         if len(page.encode()) <= MOST_BYTES:
             break
     return page
+
+
+def _tables(results: Results) -> list[tuple[str, list[list[str]], int]]:
+    """Each with the number of rows left out."""
+    return [
+        (
+            title,
+            [list(map(digest.shortened, row)) for row in rows[:_MOST_ROWS]],
+            len(rows[_MOST_ROWS:]),
+        )
+        for title, rows in (audit.tables(results.audit) if results.audit else ())
+    ]
 
 
 def _versions(results: Results) -> dict[str, str]:
@@ -88,6 +101,7 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
     }
     if most:
         notes = [digest.notes(result), *(f"not graded {words}" for words in result.untried)]
+        notes += [f"not reached: {audit.unreached(result)}"] * bool(result.unreached)
         fields |= {
             "reason": text.printable(result.reason),
             "inputs": digest.inputs(result) if result.inputs else "",
@@ -100,7 +114,9 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
 
 def _finding(finding: Finding, result: Result) -> list[str]:
     words = filter(None, (digest.describe(finding, result.cell), digest.why(finding)))
-    described = text.printable(": ".join(words))
+    described = text.printable(
+        "; ".join(filter(None, (": ".join(words), audit.reach(finding, result))))
+    )
     return [finding.standing or "", described, text.printable(finding.reason)]
 
 

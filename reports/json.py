@@ -11,6 +11,8 @@ from parity.backend import Provenance
 from parity.floats import TYPES
 from parity.results import Cell, Comparison, Finding, Point, Result, Results, Value
 
+from . import audit
+
 if TYPE_CHECKING:
     from parity.inventory import Inventory
 
@@ -39,10 +41,12 @@ def render(results: Results) -> str:
     if results.command == "eval":
         body["values"] = [_value(value) for value in results.values]
     else:
-        body["results"] = [_result(result) for result in results.results]
+        body["results"] = [
+            _result(r) | _reach(r) if results.audit else _result(r) for r in results.results
+        ]
     if results.command == "compare":
         body["comparisons"] = [_comparison(comparison) for comparison in results.comparisons]
-    return _dump(body)
+    return _dump(body | audit.fields(results.audit) if results.audit else body)
 
 
 def render_inventory(inventory: Inventory) -> str:
@@ -95,6 +99,19 @@ def _result(result: Result) -> dict[str, Any]:
             }
             for entry in result.stale
         ],
+    }
+
+
+def _reach(result: Result) -> dict[str, Any]:
+    def reached(finding: Finding) -> dict[str, Any]:
+        share = finding.count / result.inputs if finding.layers else 0.0
+        layers = [{**asdict(one), "share": one.count / one.values} for one in finding.layers]
+        own = {"reached": bool(layers), "share": share, "layers": layers}
+        return _finding(finding, result.cell) | own
+
+    return {
+        "findings": list(map(reached, result.findings)),
+        "unreached": list(map(reached, result.unreached)),
     }
 
 

@@ -20,10 +20,13 @@ from parity.results import (
     NOT_RUN,
     UNSUPPORTED,
     WORSE,
+    Audit,
     Cell,
     Change,
     Comparison,
+    Effect,
     Finding,
+    Layer,
     Mismatch,
     Place,
     Point,
@@ -32,6 +35,8 @@ from parity.results import (
     Results,
     Sample,
     StaleEntry,
+    Unrecognised,
+    Use,
 )
 
 from .json import FORMAT
@@ -48,8 +53,8 @@ def read(data: bytes) -> Results:
         raise UsageError("not results of parity: it has no format")
     if body["format"] != FORMAT:
         raise UsageError(f"this release reads format {FORMAT}, not {body['format']!r}")
-    if not body.get("results"):
-        raise UsageError("it holds no results of check, compare, sweep or report")
+    if not body.get("results") and "model" not in body:
+        raise UsageError("it holds no results of check, compare, sweep, report or model")
     try:
         results = _results(body)
     except KeyError as error:
@@ -63,7 +68,7 @@ def read(data: bytes) -> Results:
 
 def _results(body: Any) -> Results:
     results = tuple(map(_result, body["results"]))
-    command = _among(body["command"], ("check", "compare", "sweep", "report"))
+    command = _among(body["command"], ("check", "compare", "sweep", "report", "model"))
     pairs = zip(results[::2], results[1::2], strict=True)
     return Results(
         command,
@@ -91,7 +96,41 @@ def _results(body: Any) -> Results:
             )
             for c in body["changes"]
         ),
+        audit=_audit(body) if command == "model" else None,
     )
+
+
+def _audit(body: Any) -> Audit:
+    uses = (
+        Use(
+            str(u["activation"]),
+            str(u["layer"]),
+            _strings(u["nodes"]),
+            _strings(u["operators"]),
+            _strings(u["runs"]),
+            _among(u["dtype"], (None, *TYPES)),
+            int(u["values"]),
+            u["range"] and _ends({"region": u["range"]}),
+        )
+        for u in body["activations"]
+    )
+    others = (
+        Unrecognised(_strings(u["nodes"]), _strings(u["operators"]), str(u["reason"]))
+        for u in body["unrecognised"]
+    )
+    effects = (
+        Effect(
+            str(e["backend"]),
+            str(e["output"]),
+            max_change=math.inf if e["max_change"] is None else float(e["max_change"]),
+            scale=float(e["scale"]),
+            reshaped=bool(e["reshaped"]),
+            **{key: int(e[key]) for key in ("values", "changed", "rows", "flips")},
+        )
+        for e in body["effects"]
+    )
+    counts = bool(body["made_up"]), int(body["batches"])
+    return Audit(str(body["model"]), *counts, tuple(uses), tuple(others), tuple(effects))
 
 
 def _result(given: Any) -> Result:
@@ -125,6 +164,7 @@ def _result(given: Any) -> Result:
         int(given["calls"]),
         _strings(given["untried"]),
         origin,
+        tuple(_finding(finding, cell) for finding in given.get("unreached", ())),
     )
 
 
@@ -165,6 +205,10 @@ def _finding(given: Any, cell: Cell) -> Finding:
         _point(given, cell),
         standing=standing,
         index=int(given["index"]) if "index" in given and "case" not in given else None,
+        layers=tuple(
+            Layer(str(one["name"]), int(one["count"]), max(1, int(one["values"])))
+            for one in given.get("layers", ())
+        ),
         **words,
     )
 

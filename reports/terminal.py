@@ -18,11 +18,11 @@ from parity.results import (
     Value,
 )
 
-from . import digest, text
+from . import audit, digest, text
 from .blocks import Block
 from .text import flat, paragraph
 
-_MOST_IN_FULL = 4
+_MOST_IN_FULL, _MOST_ROWS = 4, 12
 
 
 def render(results: Results, everything: bool = False) -> str:
@@ -32,11 +32,13 @@ def render(results: Results, everything: bool = False) -> str:
         blocks = _blocks(results, everything)
         # Where there is one cell and nothing to add, its heading is the verdict.
         alone = len(results.comparisons or results.results) == 1 and len(blocks) == 1
-        plain = not (results.baseline or results.limits)
+        plain = not (results.baseline or results.limits or results.audit)
         plain &= results.exit_status == bool(blocks and blocks[0].rows)
         sections = [
             [] if alone and plain else _headline(results),
+            *_of_model(results, slice(1), everything),
             *_evidence(blocks, results, everything),
+            *_of_model(results, slice(1, None), everything),
             _stale(results),
         ]
     sections += [_ungraded(results), flat(paragraph("note  ", line) for line in results.remarks)]
@@ -46,6 +48,18 @@ def render(results: Results, everything: bool = False) -> str:
 def _headline(results: Results) -> list[str]:
     parts = [*digest.tallies(results), *digest.terms(results)]
     return paragraph(f"{digest.verdict(results)}  ", "; ".join(parts))
+
+
+def _of_model(results: Results, which: slice, everything: bool) -> list[list[str]]:
+    """The warnings and the effect stand before the findings, and the long lists after them."""
+    if results.audit is None:
+        return []
+    sections = [] if which.start else [paragraph("", w) for w in audit.warnings(results.audit)]
+    for title, rows in audit.tables(results.audit)[which]:
+        shown = rows if everything else rows[: 1 + _MOST_ROWS]
+        more = [f"  and {len(rows) - len(shown):,} more (--all prints them)"] * (shown != rows)
+        sections.append([title, *flat(text.table(shown)), *more])
+    return sections
 
 
 def _blocks(results: Results, everything: bool) -> list[Block]:

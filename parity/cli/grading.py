@@ -179,6 +179,44 @@ def report(
     raise typer.Exit(results.exit_status)
 
 
+@app.command()
+def model(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
+    inputs: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The model's inputs by name, or a folder of such files."),
+    ] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option("-b", "--backend", metavar="BACKEND", help="Repeatable. [default: ort]"),
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Run N rows of the first axis at a time.")
+    ] = None,
+    activation: o.Activations = None,
+    fail_on: o.FailOn = None,
+    baseline: o.Baseline = None,
+    save_baseline: o.SaveBaseline = None,
+    strict: o.Strict = None,
+    ulps: o.Ulps = None,
+    rtol: o.Rtol = None,
+    atol: o.Atol = None,
+    timeout: o.Timeout = None,
+    json: o.Json = None,
+    html: o.Html = None,
+    everything: o.Everything = False,
+) -> None:
+    """Does it matter for my model? Grade the values that reach its activations."""
+    from .. import api
+
+    given, names = plan_options(context), backend or []
+    output = Output(json, {"html": html}, file, *paths_in_use(given, names))
+    results = api.audit(file, names, activation, batch_size=batch_size, progress=True, **given)
+    output.write(results, "terminal", everything)
+    raise typer.Exit(results.exit_status)
+
+
 @app.command("eval")
 def evaluate(
     context: typer.Context,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class Rule:
     ftype: FloatType
     direction: str
     tolerance: Tolerance
+    graph: str = field(default="", repr=False)
+    """How a model spells the activation, for `Call.graph`."""
 
     @property
     def cell(self) -> Cell:

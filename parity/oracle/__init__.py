@@ -1,6 +1,6 @@
 """The truth: an activation's mathematical value at the exact input."""
 
 from .certified import correctly_rounded, digits
-from .truth import Truth, truth
+from .truth import Truth, rounded, truth
 
-__all__ = ["Truth", "correctly_rounded", "digits", "truth"]
+__all__ = ["Truth", "correctly_rounded", "digits", "rounded", "truth"]

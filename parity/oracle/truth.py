@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from flint import arb
+from numpy.typing import NDArray
 
 from ..activation import Case
 from ..floats import FLOAT64, Floats, FloatType, Mask
@@ -68,6 +70,17 @@ def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool
         ulp = _true_ulp(evaluator, case, direction, x, value, ftype)
     rescale = ftype.ulp(value) / ulp
     return Truth(value, offset * rescale, ulp, sway * rescale, move)
+
+
+def rounded(case: Case, x: NDArray[Any], ftype: FloatType) -> NDArray[Any]:
+    """The activation of an array of `ftype`, rounded once from float64 or from Arb."""
+    wide = ftype.unpack(x).ravel()
+    value = np.full(wide.shape, np.nan)
+    if vectorised.serves(case, ftype):
+        value = vectorised.formula(case.activation, "forward", wide, dict(case.values)).copy()
+    if (rest := ~(np.isfinite(value) & np.isfinite(wide))).any():
+        value[rest] = truth(case, "forward", wide[rest], ftype).value
+    return ftype.pack(ftype.round(value)).reshape(x.shape)
 
 
 def _beside_kinks(case: Case, x: Floats, ftype: FloatType) -> Mask:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..results import ERROR, NOT_RUN, UNSUPPORTED
 VECTOR = 256
 """Arrays are padded to a multiple of this, so that no input lands in a kernel's scalar tail."""
 
-_LONGEST_REASON = 600
+_LONGEST_REASON, _MOST_KEPT = 600, 8
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
 
@@ -100,6 +100,13 @@ def repeat(loaded: Loaded, tensors: Mapping[str, Array], times: int) -> Outcome:
 
 def padded(inputs: Array) -> Array:
     return np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
+
+
+def keep(kept: dict[str, Any], key: str, value: Any) -> None:
+    """Keeps the last few. A model goes back and forth between its activations."""
+    kept[key] = value
+    if len(kept) > _MOST_KEPT:
+        del kept[next(iter(kept))]
 
 
 def keep_heap() -> None:

@@ -13,7 +13,7 @@ from ..layout import Layout
 from ..results import ERROR, NOT_RUN, UNSUPPORTED
 from . import stream, wire
 from .calls import FAILED, execute_each
-from .execute import Incident, Loaded, Outcome, Ungraded, execute, failure
+from .execute import Incident, Loaded, Outcome, Ungraded, execute, failure, keep
 from .process import Worker
 from .stream import Ramp
 from .tasks import Task, execute_task
@@ -114,6 +114,7 @@ class WorkerRunner(Runner):
         self._backend, self._options, self._timeout = backend, options, timeout
         self._worker: Worker | None = None
         self._provenance = Provenance()
+        self._prepared: dict[str, Any] = {}
         self._given_up: Outcome | None = None  # the answer to every further call
         self._start()
 
@@ -133,8 +134,10 @@ class WorkerRunner(Runner):
             header = {"layouts": [list(vars(layout).values()) for layout in calls]}
         try:
             if call != worker.call:
-                header["call"] = {**vars(call), "prepared": self._backend.prepare(call)}
-                worker.call = call
+                if (key := repr(vars(call))) not in self._prepared:
+                    keep(self._prepared, key, self._backend.prepare(call))
+                header["call"] = {**vars(call), "prepared": self._prepared[key]}
+                header["key"], worker.call = key, call
             worker.forget_output()
             wire.send(worker.channel, header, tensors)
         except Unsupported as error:

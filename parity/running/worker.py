@@ -36,7 +36,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.layout import Layout
     from parity.running import stream, wire
     from parity.running.calls import execute_each
-    from parity.running.execute import Loaded, Outcome, execute, failure, keep_heap, repeat
+    from parity.running.execute import Loaded, Outcome, execute, failure, keep, keep_heap, repeat
     from parity.running.tasks import Task, execute_task
 
     def reply(outcome: Outcome) -> None:
@@ -75,13 +75,16 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     keep_heap()
     slots = stream.ring(start["ring"])
     loaded: Any = None
+    kept: dict[str, Loaded] = {}
     while True:
         try:
             header, given = wire.receive(channel)
         except EOFError:
             return None
         if "call" in header:
-            loaded = Loaded(backend, Call(**header["call"]))
+            loaded = kept.get(header["key"]) or Loaded(backend, Call(**header["call"]))
+            if loaded.call.graph:
+                keep(kept, header["key"], loaded)
         if "length" in header:
             tensors = given
             reply(execute(loaded, tensors, header["length"], alive))

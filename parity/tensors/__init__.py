@@ -39,13 +39,15 @@ class Address:
         return cls(folder / Path(given).expanduser())
 
 
-def read_tensors(address: Address, raw_type: FloatType | None) -> tuple[list[Tensor], list[str]]:
+def read_tensors(
+    address: Address, raw_type: FloatType | None, *, booleans: bool = False
+) -> tuple[list[Tensor], list[str]]:
     """A file's tensors, and remarks on how it was read. Raw binary is taken as `raw_type`."""
     for key in address.options.keys() - {"decimal"}:
         raise unknown(f"option of {address.path}", key, ["decimal"])
     source = Source.open(address.path)
     remarks: list[str] = []
-    tensors = binary.read(source, raw_type, remarks)
+    tensors = binary.read(source, raw_type, remarks, booleans=booleans)
     if tensors is None:
         tensors = [text.read(source, address.name, address.options.get("decimal"), remarks)]
     elif address.name:

@@ -23,6 +23,7 @@ _SAFETENSORS = {
     **{f"F{bits}": (f"float{bits}", f"<f{bits // 8}") for bits in (16, 32, 64)},
     **{f"I{bits}": (f"int{bits}", f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": (f"uint{bits}", f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    "BOOL": ("bool", "?"),
     "BF16": ("bfloat16", "<u2"),
     "F8_E4M3": ("float8_e4m3fn", "u1"),
     "F8_E5M2": ("float8_e5m2", "u1"),
@@ -36,17 +37,26 @@ _OTHER_FORMATS = {
 _PICKLE = "is a pickle, which could run code: save the tensor as .npy or .safetensors"
 
 
-def read(source: Source, raw_type: FloatType | None, remarks: list[str]) -> list[Tensor] | None:
+def read(
+    source: Source, raw_type: FloatType | None, remarks: list[str], *, booleans: bool
+) -> list[Tensor] | None:
     """None if it can only be text."""
+
+    def real(found: Tensor | str) -> Tensor | str:
+        return found if booleans or isinstance(found, str) or found.type != "bool" else "bool"
+
+    def kept(found: dict[str, Tensor | str]) -> list[Tensor]:
+        return _kept({name: real(one) for name, one in found.items()}, source, remarks)
+
     head, path, suffix = source.head(16), source.path, source.path.suffix.lower()
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        if isinstance(found := _npy("", source.reader, source.size, str(path)), str):
+        if isinstance(found := real(_npy("", source.reader, source.size, str(path))), str):
             raise UsageError(f"{path} holds {found}, not real numbers")
         return [found]
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return _kept(_npz(source), source, remarks)
+        return kept(_npz(source))
     if suffix == ".safetensors" or (head[8:9] == b"{" and head[4:8] == bytes(4)):
-        return _kept(_safetensors(source), source, remarks)
+        return kept(_safetensors(source))
     if suffix in RAW_SUFFIXES:
         return [_raw(source, raw_type, remarks)]
     for magic, words in _OTHER_FORMATS.items():
@@ -83,7 +93,7 @@ def _npy(name: str, opened: Callable[[], IO[bytes]], size: int, where: str) -> T
     kind = dtype.name
     if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:  # how ml_dtypes saves it
         kind, dtype = BFLOAT16.name, np.dtype("<u2")
-    elif dtype.kind not in "fiu":
+    elif dtype.kind not in "fiub":
         return "pickled objects" if dtype.hasobject else str(dtype)
     _require_room(where, shape, dtype, size - start)
 

@@ -62,6 +62,16 @@ class Tensor:
             return (batch.view(ftype.dtype) for batch in self._batches())
         return (ftype.pack(np.where(np.isnan(x), x, ftype.round(x))) for x in self.values())
 
+    def rows(self, count: int) -> Iterator[NDArray[Any]]:
+        """So many along the first axis at a time: integers as they are, and floats as float64."""
+        rest = self.shape[1:]
+        for batch in self.in_row_order()._batches(count * math.prod(rest)):
+            yield (self._widened(batch) if self.is_float else batch).reshape(-1, *rest)
+
+    def whole(self) -> NDArray[Any]:
+        flat = replace(self.in_row_order(), shape=(self.size,))
+        return next(flat.rows(self.size or 1), np.zeros(0)).reshape(self.shape)
+
     def in_row_order(self) -> Tensor:
         if not self.fortran:
             return self
@@ -71,11 +81,11 @@ class Tensor:
         data = array.tobytes()
         return replace(self, stored=array.dtype, data=lambda: io.BytesIO(data), fortran=False)
 
-    def _batches(self) -> Iterator[NDArray[Any]]:
+    def _batches(self, length: int = BATCH) -> Iterator[NDArray[Any]]:
         try:
             with self.data() as file:
-                for start in range(0, self.size, BATCH):
-                    count = min(BATCH, self.size - start)
+                for start in range(0, self.size, length):
+                    count = min(length, self.size - start)
                     data = file.read(count * self.stored.itemsize)
                     if len(data) < count * self.stored.itemsize:
                         raise EOFError("it is cut short")

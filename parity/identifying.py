@@ -1,0 +1,84 @@
+"""Which activation of the catalogue a function is, judged by its values alone."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import registry
+from .activation import Activation, Case
+from .errors import UsageError
+from .floats import Floats, FloatType
+from .oracle import vectorised
+
+_MOST_NUMBERS = 8
+# What constants of each type can move a function by. gelu and gelu_tanh are 4.7e-4 apart.
+_TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 4e-6, "float64": 4e-6}
+
+
+@dataclass(frozen=True)
+class Likeness:
+    case: Case
+    distance: float
+    """The largest error, relative to the value or to min(1, abs(x))."""
+
+    def holds(self, ftype: FloatType) -> bool:
+        return self.distance <= _TOLERANCES[ftype.name]
+
+
+def probes(numbers: Sequence[float]) -> Floats:
+    """Inputs that tell the catalogue apart, and those either side of a function's constants."""
+    sizes = [*np.geomspace(0.011, 47, 60), 1e3]
+    sizes += [abs(n) * k for n in numbers if 1e-12 < abs(n) < 1e30 for k in (0.5, 0.99, 1.01, 2)]
+    return np.concatenate([sizes, np.negative(sizes)])
+
+
+def nearest(
+    x: Floats,
+    y: Floats,
+    ftype: FloatType,
+    numbers: Sequence[tuple[float, FloatType]] = (),
+    first: Sequence[Activation] = (),
+) -> Likeness:
+    """Default parameters are tried first, then the function's own `numbers` as parameters.
+
+    The activations listed `first` win over any other that is the same function.
+    """
+    kept = np.isfinite(y) | (np.abs(x) < 30)  # Far out, a formula as written may overflow.
+    x, y, best = x[kept], y[kept], None
+    for activations in (first, registry.elementwise().values()):
+        for cases in ((a.case() for a in activations), _with_numbers(list(activations), numbers)):
+            for case in cases:
+                likeness = Likeness(case, _distance(case, x, y))
+                if best is None or likeness.distance < best.distance - 1e-13:
+                    best = likeness
+            if best and best.holds(ftype):
+                return best
+    assert best is not None
+    return best
+
+
+def _with_numbers(
+    activations: Sequence[Activation], numbers: Sequence[tuple[float, FloatType]]
+) -> Iterator[Case]:
+    finite = list(dict.fromkeys(n for n in numbers if abs(n[0]) < 1e30))[:_MOST_NUMBERS]
+    texts = [ftype.text(sign * value + 0.0) for value, ftype in finite for sign in (1, -1)]
+    texts += [f"{1 / value:.7g}" for value, _ in finite if abs(value) > 1e-30]
+    for activation in (a for a in activations if a.params):
+        choices = (dict.fromkeys([default, *texts]) for default in activation.params.values())
+        for values in itertools.product(*choices):
+            with contextlib.suppress(UsageError):
+                yield activation.case(dict(zip(activation.params, values, strict=True)))
+
+
+def _distance(case: Case, x: Floats, y: Floats) -> float:
+    t = vectorised.formula(case.activation, "forward", x, dict(case.values))
+    with np.errstate(all="ignore"):
+        errors = np.abs(y - t) / np.maximum(np.abs(t), np.minimum(1, np.abs(x)))
+    worst = float(np.max(np.where(y == t, 0, errors)))
+    return math.inf if math.isnan(worst) else worst

@@ -1,0 +1,64 @@
+"""ONNX's If, Loop and Scan, for bodies that have to run in stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+Run = Callable[[str, Sequence[Any]], list[Any]]
+"""Runs the subgraph of this attribute on these inputs."""
+Settings = Mapping[str, Any]
+
+
+def _if(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
+    return run("then_branch" if inputs[0].item() else "else_branch", [])
+
+
+def _loop(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
+    most, condition, *state = inputs
+    going, steps = np.array(True) if condition is None else condition, []
+    for step in count() if most is None else range(int(most.item())):
+        if condition is not None and not going.item():
+            break
+        going, *made = run("body", [np.array(step, np.int64), going, *state])
+        state = made[: len(state)]
+        steps.append(made[len(state) :])
+    return [*state, *_stacked(steps, settings["body"].output[1 + len(state) :])]
+
+
+def _scan(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
+    def each(name: str, arrays: Sequence[Any]) -> Any:
+        axes, ways = (
+            settings.get(f"scan_{name}_{k}", [0] * len(arrays)) for k in ("axes", "directions")
+        )
+        return zip(arrays, axes, (-1 if way else 1 for way in ways), strict=True)
+
+    kept = len(inputs) - settings["num_scan_inputs"]
+    state, steps = inputs[:kept], []
+    sequences = [np.moveaxis(x, axis, 0)[::way] for x, axis, way in each("input", inputs[kept:])]
+    for now in zip(*sequences, strict=True):
+        made = run("body", [*state, *map(np.array, now)])
+        state = made[:kept]
+        steps.append(made[kept:])
+    stacks = _stacked(steps, settings["body"].output[kept:])
+    return [*state, *(np.moveaxis(y[::way], 0, axis) for y, axis, way in each("output", stacks))]
+
+
+def _stacked(steps: list[list[Any]], outputs: Sequence[Any]) -> list[Any]:
+    if steps:
+        return [np.stack(parts) for parts in zip(*steps, strict=True)]
+    types = (output.type.tensor_type for output in outputs)
+    return [
+        np.zeros(
+            [0, *(d.dim_value for d in t.shape.dim)],
+            helper.tensor_dtype_to_np_dtype(t.elem_type or 1),
+        )
+        for t in types
+    ]
+
+
+RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -1,0 +1,147 @@
+"""What the reports say of a model: its activations, what they reach, and the effect."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from parity.results import Audit, Effect, Finding, Result, Results, Use
+
+from .text import plural, region_text
+
+_MOST_NAMES = 3
+
+Table = tuple[str, list[list[str]]]
+"""A title, and rows under a row of headings."""
+
+
+def headline(results: Results, audit: Audit) -> str:
+    kinds = Counter(use.activation for use in audit.uses)
+    if not kinds:
+        return f"{audit.file} has no activation that is recognised"
+    inputs = "made-up inputs" if audit.made_up else "these inputs"
+    has = ", ".join(f"{count} {name}" for name, count in kinds.items())
+    parts = [f"{audit.file} ({has}), on {inputs}"]
+    for backend in dict.fromkeys(result.given for result in results.results):
+        own = [result for result in results.results if result.given == backend]
+        grades = Counter(finding.grade for result in own for finding in result.findings)
+        found = " and ".join(
+            f"{grades[grade]} {grade}" for grade in ("wrong", "imprecise") if grades[grade]
+        )
+        words = f"reaches {found or 'none'} of {backend}'s findings"
+        if effects := [effect for effect in audit.effects if effect.backend == backend]:
+            words += f", and {_in_brief(effects)}"
+        if ungraded := sorted({result.status for result in own if not result.graded}):
+            graded = any(result.graded for result in own)
+            words = (
+                f"{words}; " * graded + f"{backend} is {'partly ' * graded}{' and '.join(ungraded)}"
+            )
+        parts.append(words)
+    return "; ".join(parts)
+
+
+def reach(finding: Finding, result: Result) -> str:
+    """Which layers meet a finding, and how often."""
+    if not finding.layers:
+        return ""
+    most = sorted(finding.layers, key=lambda layer: layer.count / layer.values, reverse=True)
+    names = [f"{layer.name} ({_share(layer.count, layer.values)})" for layer in most]
+    where = f"{plural(len(most), 'layer')}: {_some(names)}"
+    return f"reached by {_share(finding.count, result.inputs)} of the values, in {where}"
+
+
+def unreached(result: Result) -> str:
+    words = [
+        f"{finding.grade} {region_text(finding.region, result.cell)} ({finding.worst.remark})"
+        for finding in result.unreached
+    ]
+    return _some(words, "; ")
+
+
+def tables(audit: Audit) -> list[Table]:
+    effects = [
+        [e.backend, e.output, _change(e), f"{e.scale:.3g}", f"{e.changed:,} of {e.values:,}"]
+        + [f"{e.flips:,} of {e.rows:,}" if e.rows else ""]
+        for e in audit.effects
+    ]
+    uses = [[u.layer, u.activation, _range(u), _spelling(u)] for u in audit.uses]
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for one in audit.unrecognised:
+        groups[" ".join(one.operators), one.reason].append(one.nodes[-1])
+    others = [[kinds, _some(names, most=1), reason] for (kinds, reason), names in groups.items()]
+    every = [
+        (
+            "Effect on the outputs, against correctly rounded activations",
+            [
+                ["backend", "output", "largest change", "largest value", "changed", "new top"],
+                *effects,
+            ],
+        ),
+        (
+            "Activations",
+            [["layer", "activation", "values", "written, and run untouched, as"], *uses],
+        ),
+        ("Not graded", [["operators", "nodes", "why"], *others]),
+    ]
+    return [table for table in every if len(table[1]) > 1]
+
+
+def warnings(audit: Audit) -> list[str]:
+    made_up = "The inputs are MADE UP from the model's signature. Real ones may reach other values: give them with --inputs."
+    idle = sum(not use.values for use in audit.uses)
+    return [made_up] * audit.made_up + [
+        f"{plural(idle, 'activation')} saw no values, and went ungraded."
+    ] * bool(idle)
+
+
+def fields(audit: Audit) -> dict[str, Any]:
+    """For JSON."""
+    return {
+        "model": audit.file,
+        "made_up": audit.made_up,
+        "batches": audit.batches,
+        "activations": [
+            {**asdict(use), "range": use.range and list(map(repr, use.range))} for use in audit.uses
+        ],
+        "unrecognised": list(map(asdict, audit.unrecognised)),
+        "effects": [
+            {**asdict(e), "max_change": None if e.max_change == float("inf") else e.max_change}
+            for e in audit.effects
+        ],
+    }
+
+
+def _in_brief(effects: Sequence[Effect]) -> str:
+    if not any(effect.changed or effect.reshaped for effect in effects):
+        return "no output changes"
+    worst = max(effects, key=lambda effect: (effect.reshaped, effect.max_change))
+    if worst.reshaped or worst.max_change == float("inf"):
+        return f"{worst.output} changes {_change(worst)}"
+    return f"the outputs move by up to {_change(worst)}"
+
+
+def _change(effect: Effect) -> str:
+    if effect.reshaped:
+        return "in shape"
+    return "to NaN or inf" if effect.max_change == float("inf") else f"{effect.max_change:.2g}"
+
+
+def _range(use: Use) -> str:
+    return "{:.4g} to {:.4g}".format(*use.range) if use.range else "none"
+
+
+def _spelling(use: Use) -> str:
+    written = " ".join(use.operators) if len(use.operators) <= 5 else f"{len(use.operators)} nodes"
+    if use.runs == use.operators:
+        return written
+    return f"{written}, {' '.join(use.runs) or 'fused or folded away'}"
+
+
+def _share(count: int, values: int) -> str:
+    return f"{100 * count / values:.3g}%"
+
+
+def _some(names: Sequence[str], between: str = ", ", most: int = _MOST_NAMES) -> str:
+    return between.join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
