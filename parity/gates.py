@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from .errors import UsageError, unknown
 
@@ -26,7 +26,7 @@ _FORMS = {
 _TORCH_FORM = "w_ih (GH, I), w_hh (GH, H), b_ih (GH,) and b_hh (GH,)"
 
 
-def convert_weights(weights: Sequence[ArrayLike], source: str, target: str) -> list[NDArray[Any]]:
+def convert_weights(weights: Iterable[Any], source: str, target: str) -> list[NDArray[Any]]:
     """One layer and direction of an LSTM or GRU, from one layout to another.
 
     `torch`, `cudnn` and `miopen` are [w_ih, w_hh, b_ih, b_hh]; `keras` is what `get_weights()`
@@ -34,7 +34,11 @@ def convert_weights(weights: Sequence[ArrayLike], source: str, target: str) -> l
     one with Keras's `reset_after=True`, which is ONNX's `linear_before_reset=1`.
     """
     source, target = _layout(source), _layout(target)
-    arrays = [np.asarray(array) for array in weights]
+    try:
+        given = weights.values() if isinstance(weights, Mapping) else weights
+        arrays = [np.asarray(a.detach().cpu() if hasattr(a, "detach") else a) for a in given]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the weights are not arrays that numpy can read: {error}") from None
     parts = _unpacked(arrays, source)
     gates = len(parts[0]) // parts[1].shape[1]
     orders = (ORDERS[layout][gates == 3] for layout in (source, target))

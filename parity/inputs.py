@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from . import registry
+from .activation import Case
 from .errors import UsageError
 from .floats import BFLOAT16, FloatType
 from .tensors import Address, Tensor, read_tensors
@@ -28,8 +31,31 @@ class Inputs:
     def every(self) -> list[Tensor]:
         return [*self.tensors, *self.others]
 
-    def in_type(self, ftype: FloatType) -> Iterator[NDArray[Any]]:
-        return rebatched(batch for tensor in self.tensors for batch in tensor.in_type(ftype))
+    @cached_property
+    def captured(self) -> dict[Case, list[Tensor]]:
+        """If `parity.capture` named every tensor, those that reached each activation."""
+        found: dict[Case, list[Tensor]] = {}
+        for tensor in self.tensors:
+            name, mark, _ = tensor.name.partition("@")
+            try:
+                found.setdefault(registry.find_case(name if mark else ""), []).append(tensor)
+            except UsageError:
+                return {}
+        return found
+
+    def in_type(self, ftype: FloatType, case: Case) -> Iterator[NDArray[Any]]:
+        tensors = self.captured.get(case, self.tensors)
+        return rebatched(batch for tensor in tensors for batch in tensor.in_type(ftype))
+
+    def choice_remark(self, taken: Collection[str] | None) -> str | None:
+        """Which tensors were used: those `taken` by name, or else the floats."""
+        used = self.tensors if taken is None else [t for t in self.every if t.name in taken]
+        if len(self.every) == 1 or self.captured or (taken and len(used) == len(self.every)):
+            return None
+        names = ", ".join(tensor.name for tensor in used[:8]) + ", ..." * (len(used) > 8)
+        if taken is not None:
+            return f"{used[0].file}: read only the tensors {names}"
+        return f"{used[0].file}: read the float tensors {names}; FILE:NAME reads one"
 
     def rounding_remark(self, ftype: FloatType, noun: str = "inputs") -> str | None:
         changed = overflowed = 0
@@ -51,13 +77,12 @@ def read_inputs(
         source = Address.of(os.fspath(source))
     if not isinstance(source, Address):
         return Inputs([_of_array(source)])
-    tensors, remarks = read_tensors(source, raw_type)
+    tensors, remarks = read_tensors(source, raw_type, booleans=True)
+    if all(tensor.type == "bool" for tensor in tensors):
+        raise UsageError(f"{source.path} holds bool, not real numbers")
     floats = [tensor for tensor in tensors if tensor.is_float and tensor.size]
-    if floats and len(tensors) > 1:
-        names = ", ".join(tensor.name for tensor in floats[:8]) + ", ..." * (len(floats) > 8)
-        remarks.append(f"{source.path}: read the float tensors {names}; FILE:NAME reads one")
-    others = [tensor for tensor in tensors if floats and not tensor.is_float]
-    return Inputs(floats or tensors, remarks, others)
+    kept = floats or [tensor for tensor in tensors if tensor.type != "bool"]
+    return Inputs(kept, remarks, [tensor for tensor in tensors if tensor not in kept])
 
 
 def rebatched(arrays: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:

@@ -66,8 +66,10 @@ class Judge:
                 failing = summaries[scope].failing if scope in summaries else None
                 stale += known.stale(failing, lambda x: True)
         own = (entries_for(summary.failing, scope) for scope, summary in summaries.items())
+        coverage = self.baseline.graded.get((result.label, result.cell)) if self.baseline else None
         return replace(
             result,
+            lost=result.lost or bool(coverage and result.refused - coverage.without),
             regions=tuple(entry.region for entries in own for entry in entries),
             stale=tuple(stale),
             scoped={scope: (summary, frozenset()) for scope, summary in summaries.items()},

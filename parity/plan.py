@@ -83,6 +83,8 @@ class Plan:
         names, direction = _listed(activations), options.get("direction")
         if not all(isinstance(name, str) for name in names):
             raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
+        if not names and self.sources.inputs and all(s.backend.catalogued for s in self.specs):
+            names = [case.name for case in self.sources.inputs.captured]
         direction = direction and _choice("direction", direction, DIRECTIONS)
         asked = Asked(names, types, direction, self._tolerance, self.sources.inputs is not None)
         self._own: dict[str, dict[Rule, None]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -69,7 +70,10 @@ def _checked(rule: Rule, tensors: Tensors) -> Problem:
     if objection := activation.objection(tensors):
         raise UsageError(f"{activation.name} cannot be graded on these inputs: {objection}")
     whole = {name: tensors[name].astype(np.int64) for name in activation.whole}
-    problem = Problem("inputs", "your own inputs", {**tensors, **whole})
+    # By its digest, so that a baseline of one file excuses nothing in another.
+    digest = hashlib.sha256(repr([(k, v.shape) for k, v in tensors.items()]).encode())
+    digest.update(b"".join(array.tobytes() for array in tensors.values()))
+    problem = Problem(f"inputs-{digest.hexdigest()[:8]}", "your own inputs", {**tensors, **whole})
     if "dy" in tensors and tensors["dy"].shape != (shape := _shape_of_dy(activation, problem)):
         raise UsageError(f"dy must have the output's shape {shape}, not {tensors['dy'].shape}")
     return _for(rule, problem)

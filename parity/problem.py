@@ -102,6 +102,8 @@ class Guess:
     explanation: str
     cure: str
     outputs: Mapping[str, Floats]
+    rounding: bool = False
+    """The mistake lies in rounding, so a kernel's errors need only be of about this size."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

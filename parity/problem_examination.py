@@ -105,6 +105,7 @@ class ProblemExamination:
             curve=curve(summary),
             calls=len(side.graded),
             untried=_untried(side),
+            refused=frozenset(s.problem.name for s in side.outcomes if s not in side.graded),
         )
         found = [
             finding

@@ -201,7 +201,7 @@ class Result:
     notes: Mapping[str, int] = field(default_factory=dict)
     stale: tuple[StaleEntry, ...] = ()
     lost: bool = False
-    """The baseline had this cell graded, and now it is `unsupported` or `error`."""
+    """The baseline had this cell, or a case of it, graded; now it is `unsupported` or `error`."""
     regions: tuple[Region, ...] = field(default=(), repr=False)
     curve: tuple[Sample, ...] = field(default=(), repr=False)
     ns: float | None = None
@@ -216,6 +216,8 @@ class Result:
     """What was added to `backend`, to tell it from another run's or another spelling's."""
     unreached: tuple[Finding, ...] = field(default=(), repr=False)
     """For a model: the findings on the golden inputs that its values do not meet."""
+    refused: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The names of the cases in `untried`."""
     summary: Summary | None = field(default=None, repr=False, compare=False)
     scoped: Mapping[str, tuple[Summary, frozenset[str]]] = field(
         default_factory=dict, repr=False, compare=False

@@ -40,6 +40,7 @@ class Sources:
         for file in self._files:
             file.read(self.inputs, only)
         self._narrowed: dict[Cell, int] = {}
+        self._taken: dict[tuple[str, ...] | None, None] = {}
 
     @property
     def recorded(self) -> list[Cell]:
@@ -60,7 +61,8 @@ class Sources:
         if stores:
             return (x for x, _ in stores[0].pairs(rule.cell))
         if self.inputs:
-            return self.inputs.in_type(rule.ftype)
+            self._taken[None] = None
+            return self.inputs.in_type(rule.ftype, rule.case)
         golden: NDArray[Any] = registry.load("inputs", "golden")(rule.case, rule.ftype)
         if witnesses.size:
             missing = witnesses[~np.isin(witnesses, golden.view(witnesses.dtype))]
@@ -73,6 +75,7 @@ class Sources:
             if isinstance(spec.store, Recording) and spec.store.has(rule.cell):
                 return posing.solutions(rule, spec.store.problems(rule))
         if self.inputs:
+            self._taken[(*rule.on_tensors.inputs, "dy")] = None
             return posing.solutions(rule, [posing.own_problem(rule, self.inputs)])
         return posing.golden_solutions(rule)
 
@@ -81,7 +84,10 @@ class Sources:
         return list(filter(None, (self.inputs.rounding_remark(t) for t in types if self.inputs)))
 
     def remarks(self, cells: Iterable[Cell]) -> list[str]:
-        remarks = [*(self.inputs.remarks if self.inputs else ()), *self.roundings(cells)]
+        remarks = self.roundings(cells)
+        if self.inputs:
+            choices = (self.inputs.choice_remark(taken) for taken in self._taken)
+            remarks[:0] = [*self.inputs.remarks, *filter(None, choices)]
         remarks += [words for store in (*self._files, *self._recordings) for words in store.remarks]
         if self._narrowed:
             cell, count = next(iter(self._narrowed.items()))

@@ -30,7 +30,8 @@ def headline(results: Results, audit: Audit) -> str:
         found = " and ".join(
             f"{grades[grade]} {grade}" for grade in ("wrong", "imprecise") if grades[grade]
         )
-        words = f"reaches {found or 'none'} of {backend}'s findings"
+        count = sum(grades.values())
+        words = f"reaches {found or 'no'} finding{'s' * (count > 1)} of {backend}"
         if effects := [effect for effect in audit.effects if effect.backend == backend]:
             words += f", and {_in_brief(effects)}"
         if ungraded := sorted({result.status for result in own if not result.graded}):
@@ -61,12 +62,8 @@ def unreached(result: Result) -> str:
 
 
 def tables(audit: Audit) -> list[Table]:
-    effects = [
-        [e.backend, e.output, _change(e), f"{e.scale:.3g}", f"{e.changed:,} of {e.values:,}"]
-        + [f"{e.flips:,} of {e.rows:,}" if e.rows else ""]
-        for e in audit.effects
-    ]
-    uses = [[u.layer, u.activation, _range(u), _spelling(u)] for u in audit.uses]
+    effects = list(map(_effect_row, audit.effects))
+    uses = [[u.activation, _range(u), _runs(u), u.layer] for u in audit.uses]
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for one in audit.unrecognised:
         groups[" ".join(one.operators), one.reason].append(one.nodes[-1])
@@ -80,8 +77,8 @@ def tables(audit: Audit) -> list[Table]:
             ],
         ),
         (
-            "Activations",
-            [["layer", "activation", "values", "written, and run untouched, as"], *uses],
+            "Activations, and what the untouched model runs for each",
+            [["", "values", "runs as", "layer"], *uses],
         ),
         ("Not graded", [["operators", "nodes", "why"], *others]),
     ]
@@ -89,7 +86,10 @@ def tables(audit: Audit) -> list[Table]:
 
 
 def warnings(audit: Audit) -> list[str]:
-    made_up = "The inputs are MADE UP from the model's signature. Real ones may reach other values: give them with --inputs."
+    made_up = (
+        "The inputs are MADE UP from the model's signature. Real ones may reach other values: "
+        "give them with --inputs."
+    )
     idle = sum(not use.values for use in audit.uses)
     return [made_up] * audit.made_up + [
         f"{plural(idle, 'activation')} saw no values, and went ungraded."
@@ -113,6 +113,11 @@ def fields(audit: Audit) -> dict[str, Any]:
     }
 
 
+def _effect_row(e: Effect) -> list[str]:
+    counts = f"{e.changed:,} of {e.values:,}", f"{e.flips:,} of {e.rows:,}" if e.rows else ""
+    return [e.backend, e.output, _change(e), f"{e.scale:.3g}", *counts]
+
+
 def _in_brief(effects: Sequence[Effect]) -> str:
     if not any(effect.changed or effect.reshaped for effect in effects):
         return "no output changes"
@@ -132,11 +137,9 @@ def _range(use: Use) -> str:
     return "{:.4g} to {:.4g}".format(*use.range) if use.range else "none"
 
 
-def _spelling(use: Use) -> str:
-    written = " ".join(use.operators) if len(use.operators) <= 5 else f"{len(use.operators)} nodes"
-    if use.runs == use.operators:
-        return written
-    return f"{written}, {' '.join(use.runs) or 'fused or folded away'}"
+def _runs(use: Use) -> str:
+    runs = " ".join(use.runs) if len(use.runs) <= 4 else f"{len(use.runs)} nodes"
+    return runs or "fused or folded away"
 
 
 def _share(count: int, values: int) -> str:

@@ -215,7 +215,10 @@ def _of_result(results: Results, result: Result, findings: Sequence[Finding]) ->
         yield Item(tag, backend, cell if tag == "ERROR" else None, shortened(result.reason))
     elif result.lost:
         yield Item(
-            LOST, backend, cell, shortened(f"graded before, now unsupported: {result.reason}")
+            LOST,
+            backend,
+            cell,
+            shortened(f"graded before, now unsupported: {result.reason or result.untried[0]}"),
         )
 
     by_tag: dict[str, list[Finding]] = defaultdict(list)

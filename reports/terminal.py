@@ -142,7 +142,9 @@ def _ungraded(results: Results) -> list[str]:
     refused: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for result in results.results:
         for words in result.untried:
-            refused[result.backend, words].append(result.cell)
+            refused[result.backend, words + "; the baseline had more graded" * result.lost].append(
+                result.cell
+            )
     for (backend, words), cells in refused.items():
         lines += paragraph("NOT GRADED  ", f"{backend} {words}") + paragraph(
             "      ", _cells(cells)

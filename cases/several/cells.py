@@ -93,6 +93,13 @@ def _golden(gates: int, names: str, ftype: FloatType) -> Iterator[Problem]:
         shut = tensors("shut", 8)
         shut["b_ih"] = size * np.sign(shut["b_ih"]) * (np.arange(gates * 5) % 3 > 0)
         yield Problem(f"saturated-{size}", f"8 steps, with biases of {size} and -{size}", shut)
+    if "c" in names:
+        full = tensors("full", 4)
+        yield Problem(
+            "large-state",
+            "4 steps from a cell state of up to 300",
+            {**full, "c0": 300 * full["c0"]},
+        )
     fresh = {k: v for k, v in tensors("fresh", 4).items() if not k.endswith("0")}
     yield Problem("default-state", "4 steps, with no initial state given", fresh)
     turned = tensors("turned", 6, 4)

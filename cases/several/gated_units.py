@@ -51,6 +51,11 @@ def _objection(tensors: Tensors) -> str | None:
 def _golden(ftype: FloatType) -> Iterator[Problem]:
     for name, words, b in stretches(8, 67):
         yield Problem(name, f"gates {words}", {"x": np.hstack([2 * bell(name, 8, 67), b])})
+    small, large = bell("small", 8, 67), 1000 * bell("large", 8, 67)
+    yield Problem("large-values", "values up to 3,000", {"x": np.hstack([large, np.abs(small)])})
+    yield Problem(
+        "large-gates", "gates up to 3,000", {"x": np.hstack([small, 200 + np.abs(large)])}
+    )
     block = bell("block", 6, 10, 4) / 2
     for axis, name in enumerate(("first", "middle", "last")):
         about = f"the {name} axis of shape (6, 10, 4)"
@@ -97,13 +102,14 @@ def _lost_digits(gate: Activation, attempt: Attempt, ftype: FloatType) -> Iterat
     else:
         forms = {
             "1 / (1 + exp(-x))": ("overflow", r(1 / (1 + r(np.exp(-b))))),
+            "1 / (1 + exp(-x)), step by step": ("overflow", r(1 / r(1 + r(np.exp(-b))))),
             "1 + tanh": ("cancellation", r(1 + r(np.tanh(b / 2))) / 2),
         }
     cure = f"see what `parity check -a {gate.name}` says of the gate alone"
     for form, (cause, s) in forms.items():
         value = s if gate is SIGMOID else b * s
         if "y" in attempt.got:
-            yield Guess(cause, f"its gate behaves like {form}", cure, {"y": a * value})
+            yield Guess(cause, f"its gate behaves like {form}", cure, {"y": a * value}, True)
             continue
         dy, slope = attempt.tensors["dy"], s * (1 - s)
         if gate is not SIGMOID:
@@ -114,7 +120,7 @@ def _lost_digits(gate: Activation, attempt: Attempt, ftype: FloatType) -> Iterat
                 "y * (1 - y) in its slope, which cancels near y = 1",
             )
         dx = np.concatenate([dy * value, dy * a * slope], axis)
-        yield Guess(cause, f"its gate behaves like {form}", cure, {"dx": dx})
+        yield Guess(cause, f"its gate behaves like {form}", cure, {"dx": dx}, True)
 
 
 _NAMES = {SIGMOID: "glu", SILU: "swiglu", GELU: "geglu", GELU_TANH: "geglu_tanh"}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parity.activation import Params
-from parity.floats import FloatType
+from parity.floats import Floats, FloatType
 from parity.problem import Attempt, Guess, Problem, TensorActivation, TensorMath, Tensors, Term
 
 from .parts import SIGMOID, SOFTPLUS, even, not_finite, stretches
@@ -59,35 +59,40 @@ def _mistakes(attempt: Attempt) -> Iterator[Guess]:
     yield Guess("variant", "it takes 1 - target for the target", _STABLE, flipped)
     for ftype in attempt.types:
         r = ftype.round
-        sigmoid = r(1 / (1 + r(np.exp(-x))))
-        if name == "dx":
-            words = "it behaves like sigmoid(x) - target, which cancels for a confident prediction"
-            cure = "use (1 - target) * sigmoid(x) - target * sigmoid(-x)"
-            yield Guess("cancellation", words, cure, {name: (sigmoid - t) * attempt.tensors["dy"]})
-            continue
-        logs = np.log([sigmoid, r(1 - sigmoid)])
-        for floor in (-inf, -100, np.log(1e-7), np.log(1e-12)):
-            yes, no = np.maximum(logs, floor)
-            words = "it takes the logs of sigmoid(x) and 1 - sigmoid(x), which round to 0 and 1"
-            words += f", and cuts them off at {floor:.3g}" * bool(floor > -inf)
-            yield Guess("log_of_sigmoid", words, _STABLE, {name: -t * yes - (1 - t) * no})
-        rest = np.maximum(x, 0) - x * t
-        forms = {
-            "(1 - target) * x + softplus(-x)": r((1 - t) * x) + r(np.logaddexp(0, -x)),
-            "softplus(x) - target * x": r(np.logaddexp(0, x)) - r(t * x),
-            "log(1 + exp(-abs(x))) in place of log1p": rest + np.log(r(1 + np.exp(-np.abs(x)))),
-        }
-        for form, loss in forms.items():
-            words = f"it behaves like {form}, which cancels for a confident prediction"
-            yield Guess("cancellation", words, _STABLE, {name: loss})
-        words = "it takes exp of the logit as it is"
-        yield Guess("overflow", words, _STABLE, {name: np.log1p(r(np.exp(x))) - t * x})
+        for sigmoid in (r(1 / (1 + r(np.exp(-x)))), r(1 / r(1 + r(np.exp(-x))))):
+            yield from _through_sigmoid(attempt, sigmoid, r(1 - sigmoid))
+        if name == "y":
+            rest = np.maximum(x, 0) - x * t
+            for form, loss in {
+                "(1 - target) * x + softplus(-x)": r(r(1 - t) * x) + r(np.logaddexp(0, -x)),
+                "softplus(x) - target * x": r(np.logaddexp(0, x)) - r(t * x),
+                "log(1 + exp(-abs(x))) in place of log1p": rest + np.log(r(1 + np.exp(-np.abs(x)))),
+            }.items():
+                words = f"it behaves like {form}, which cancels for a confident prediction"
+                yield Guess("cancellation", words, _STABLE, {name: loss}, rounding=True)
+            words = "it takes exp of the logit as it is"
+            yield Guess("overflow", words, _STABLE, {name: np.log1p(r(np.exp(x))) - t * x}, True)
     if name == "y":
         got, true, grid = attempt.got[name], attempt.formula(BCE)[name], attempt.ftype.ulp(x) / 2
         on_grid = (got % grid == 0) & (np.abs(got - true) <= 4 * grid)
-        words = "its small losses are multiples of the spacing near x, as a softplus that cancels leaves them"
+        words = "its small losses are multiples of the spacing near x, as a softplus that cancels"
         cure = "see what `parity check -a softrelu` says of the softplus alone"
-        yield Guess("cancellation", words, cure, {name: np.where(on_grid, got, true)})
+        outputs = {name: np.where(on_grid, got, true)}
+        yield Guess("cancellation", f"{words} leaves them", cure, outputs, rounding=True)
+
+
+def _through_sigmoid(attempt: Attempt, yes: Floats, no: Floats) -> Iterator[Guess]:
+    t = attempt.tensors["target"]
+    if "dx" in attempt.got:
+        words = "it behaves like sigmoid(x) - target, which cancels for a confident prediction"
+        cure = "use (1 - target) * sigmoid(x) - target * sigmoid(-x)"
+        yield Guess("cancellation", words, cure, {"dx": (yes - t) * attempt.tensors["dy"]}, True)
+        return
+    for floor in (-inf, -100, np.log(1e-7), np.log(1e-12)):
+        logs = np.maximum(np.log([yes, no]), floor)
+        words = "it takes the logs of sigmoid(x) and 1 - sigmoid(x), which round to 0 and 1"
+        words += f", and cuts them off at {floor:.3g}" * bool(floor > -inf)
+        yield Guess("log_of_sigmoid", words, _STABLE, {"y": -t * logs[0] - (1 - t) * logs[1]}, True)
 
 
 BCE = TensorActivation(

@@ -40,11 +40,17 @@ class _Softmax:
     def guesses(self) -> Iterator[Guess]:
         for find in (self._axes, self._masks, self._ranges, self._sums):
             for cause, explanation, cure, logs in find():
-                yield Guess(cause, explanation, cure, self._outputs(logs))
+                rounding = find in (self._ranges, self._sums)
+                yield Guess(cause, explanation, cure, self._outputs(logs), rounding)
+                if not self._valid.all():  # It may zero the padding afterwards.
+                    yield Guess(
+                        cause, explanation, cure, self._outputs(self._masked(logs)), rounding
+                    )
         ((name, got),) = self._attempt.got.items()
         rows, padding = self._turned(got), np.where(self._valid, 0, self._raw)
         filled = (~self._valid & (rows != 0)).any(-1, keepdims=True)
-        spoilt = np.isnan(rows) & ~(np.abs(padding) < 1e4).all(-1, keepdims=True)
+        odd = ~(np.abs(padding) < 1e4 + np.abs(self._x.max(-1, keepdims=True)))
+        spoilt = np.isnan(rows) & odd.any(-1, keepdims=True)
         for where, words in (
             (filled, "masked places are not 0"),
             (spoilt, "what lies in the padding turns the valid places to NaN"),
@@ -107,7 +113,7 @@ class _Softmax:
                 yield "log_of_softmax", words, "use x - max - log(sum(exp(x - max)))", logs
 
     def _sums(self) -> Iterator[_Mistake]:
-        for half in (FLOAT16, BFLOAT16):
+        for half in (FLOAT16, BFLOAT16) if self._ftype.bits > 16 else (self._ftype,):
             words = f"the sum of the exponentials is kept in {half.name}"
             for total in self._half_sums(half, np.exp(self._gaps)):
                 logs = self._masked(self._gaps - np.log(total))

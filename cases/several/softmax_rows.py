@@ -62,6 +62,7 @@ def _rows(ftype: FloatType) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]
     for name, offset in (("high", 100), ("higher", 1e3), ("highest", 3e4)):
         yield f"offset-{name}", f"logits near {offset:,g}", few + offset, {}
         yield f"negative-{name}", f"logits all near {-offset:,g}", few - offset, {}
+    yield "negative-lowest", "logits all near the type's lowest", few - 0.9 * ftype.largest, {}
     apart = few + np.array([[0], [800], [-800], [30]])
     yield "rows-apart", "rows whose levels lie 800 apart", apart, {}
     for gap in (10, 30, 100, 1000):
@@ -69,6 +70,18 @@ def _rows(ftype: FloatType) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]
         yield f"gap-{gap}", f"one logit {gap:,} above the rest", x, {}
     peaked = bell("peaked", 2, 4099) + 16 * (np.arange(4099) == np.array([[0], [4098]]))
     yield "peaked", "rows of 4,099, with one logit 16 above the rest", peaked, {}
+    long, places = bell("blocks", 5, 1003), np.arange(1003)
+    towering = long + 800 * (places == np.array([[0], [40], [500], [999], [1002]]))
+    yield "towering", "rows of 1,003, with one logit 800 above the rest", towering, {}
+    runs = (places >= np.array([[256], [1002], [0], [0], [0]])) & (
+        places < np.array([[1003], [1003], [400], [1], [1003]])
+    )
+    yield (
+        "minus-inf-runs",
+        "rows of 1,003 that begin or end with a run of -inf",
+        np.where(runs, long, -inf),
+        {},
+    )
     ties = np.rint(bell("ties", 4, 24)).clip(-1, 1) * np.array([[0], [0.7], [3], [20]])
     yield "ties", "rows of three values, or one", ties, {}
 
@@ -86,5 +99,9 @@ def _rows(ftype: FloatType) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]
     for axis, name in enumerate(("first", "middle", "last")):
         yield f"axis-{name}", f"the {name} axis of shape (5, 18, 7)", block, {"axis": axis}
     yield "axis-long", "the first axis of shape (4099, 2)", bell("long", 4099, 2), {"axis": 0}
-    for name, temperature in (("cold", 0.07), ("warm", 2.5)):
+    # Offsets at which an unscaled maximum takes exp out of range, and x / temperature has digits.
+    for name, temperature, offset in (("cold", 0.07, 9), ("warm", 2.5, 200)):
+        offset *= 8 if ftype.bits == 64 else 1
         yield name, f"a temperature of {temperature}", few, {"temperature": temperature}
+        about = f"a temperature of {temperature}, and logits near {offset:,}"
+        yield f"{name}-offset", about, few / 4 + offset, {"temperature": temperature}

@@ -48,6 +48,8 @@ class Coverage:
     seen: Targets
     portable: bool = True
     """Whether it is expected to be graded on other targets too."""
+    without: frozenset[str] = frozenset()
+    """The cases that the kernel is known to refuse."""
 
 
 @dataclass(frozen=True)

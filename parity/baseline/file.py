@@ -46,8 +46,9 @@ def read(path: Path) -> Baseline:
             elif line:
                 label, words, options, remark = _split(line)
                 only = _targets(options.pop("only", ""))
-                if words[1:2] == ["graded"] and options.keys() <= {"on"}:
-                    coverage = Coverage(only or _targets(options.get("on", "")), not only)
+                if words[1:2] == ["graded"] and options.keys() <= {"on", "without"}:
+                    on, without = (_targets(options.get(key, "")) for key in ("on", "without"))
+                    coverage = Coverage(only or on, not only, without)
                     for cell in words[2:]:
                         graded[label, _cell(words[0], *cell.partition("/")[::2])] = coverage
                     comments += [f"# {remark}"] if remark else []
@@ -63,6 +64,7 @@ def write(path: Path, baseline: Baseline) -> None:
     cells: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for (label, cell), coverage in sorted(baseline.graded.items(), key=lambda item: item[0]):
         where = _listing("on" if coverage.portable else "only", coverage.seen)
+        where += _listing("without", coverage.without)
         cells[label, cell.activation, where].append(f"{cell.dtype}/{cell.direction}")
     rows = [
         ((label, Cell(name, "", ""), 0), f"{_quoted(label)} {name} graded {' '.join(own)}{where}")

@@ -51,7 +51,12 @@ def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | No
         return before
     seen = ((before.seen if before else frozenset()) - gone) | {p.target for p in ran}
     portable = not gone and all(p.portable for p in ran) and (before is None or before.portable)
-    return Coverage(seen, portable) if seen else None
+    without = frozenset[str]().union(*(result.refused for result in group))
+    return (
+        Coverage(seen, portable, before.without if before and not ran else without)
+        if seen
+        else None
+    )
 
 
 def _entries(

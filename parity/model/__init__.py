@@ -1,1 +1,1 @@
-"""Audits an ONNX model: finds its activations, and grades backends on the values that reach them."""
+"""Audits an ONNX model: finds its activations, and grades backends on what reaches them."""

@@ -1,4 +1,4 @@
-"""`parity model`: runs the batches through the staged model, once exactly and once for each backend."""
+"""`parity model`: runs each batch through the model, once exactly and once for each backend."""
 
 from __future__ import annotations
 
@@ -162,7 +162,7 @@ class _Run:
     def remarks(self) -> Iterable[str]:
         for backend, own in self._stood_in.items():
             if any(own.values()) and (lacking := [name for name, did in own.items() if not did]):
-                yield f"the effect of {backend} leaves out {', '.join(lacking)}, which it did not run"
+                yield f"{backend} did not run {', '.join(lacking)}, so its effect leaves that out"
         nodes = (n for graph in graphs.every_graph(self._model.proto.graph) for n in graph.node)
         if any(node.op_type.startswith(RANDOM) for node in nodes):
             yield "the model draws random numbers, so each effect includes its own noise"

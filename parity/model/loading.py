@@ -72,7 +72,7 @@ def _parsed(path: Path) -> onnx.ModelProto:
         if data.startswith(start):
             raise UsageError(f"expected an ONNX model, and {path} is {words}")
     try:
-        proto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
         raise UsageError(f"expected an ONNX model: {path} is damaged, cut short, or none") from None
     if not (proto.graph.output and proto.opset_import):

@@ -37,8 +37,8 @@ def expected_inputs(graph: GraphProto) -> list[Expected]:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
         if dtype is None or dtype.kind not in "fiub":
             raise UsageError(
-                f"the model's input {value.name} is not a tensor of booleans, integers, or float16, "
-                "float32 or float64, which is all that can be fed"
+                f"the model's input {value.name} is not a tensor of booleans, integers, "
+                "float16, float32 or float64, which is all that can be fed"
             )
         axes = (
             axis.dim_value

@@ -157,7 +157,7 @@ def _named(
     if not call.inputs:
         return {}
     try:
-        params = inspect.signature(function).parameters
+        params = inspect.signature(getattr(function, "forward", function)).parameters
     except (TypeError, ValueError):  # It is compiled, and does not say.
         params = MappingProxyType({})
     places = [p for p in params.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -60,7 +60,7 @@ def test_the_cases_that_a_function_cannot_take_are_listed(cli, kernel_file):
     run = cli("check", "k.py:sound", "-a", "softmax", *FORWARD)
     assert (
         run.status,
-        "NOT GRADED  k.py:sound on cold, warm: sound takes no temperature" in run.out,
+        "NOT GRADED  k.py:sound on cold, cold-offset, warm, warm-offset: sound takes no" in run.out,
     ) == (0, True)
 
 
@@ -106,6 +106,33 @@ def test_a_baseline_knows_a_fault_by_its_case(tmp_path):
     assert standings() == (True, set(), ["FIXED"])
     parity.check(kernel, "softmax", direction="forward", save_baseline=path)
     assert "case=" not in path.read_text()
+
+
+def test_a_baseline_of_one_file_excuses_nothing_in_another(tmp_path):
+    def nan(x):
+        return x * np.nan
+
+    path = tmp_path / "known.txt"
+    parity.check(nan, "softmax", inputs=[[1.0, 2]], save_baseline=path)
+    assert parity.check(nan, "softmax", inputs=[[1.0, 2]], baseline=path)
+    assert not parity.check(nan, "softmax", inputs=[[1.0, 3]], baseline=path)
+
+
+def test_a_case_that_the_baseline_had_graded_is_lost_when_it_is_refused(tmp_path):
+    path, (whole, _) = tmp_path / "known.txt", softmax_of()
+
+    def softmax(x):
+        return whole(x)
+
+    parity.check(whole, "softmax", direction="forward", save_baseline=path)
+    found = parity.check(softmax, "softmax", direction="forward", baseline=path, save_baseline=path)
+    assert (found.exit_status, found.results[0].lost) == (1, True)
+    assert parity.check(softmax, "softmax", direction="forward", baseline=path)
+
+
+def test_a_module_is_not_given_attributes_that_it_lacks():
+    (result,) = parity.check(torch.nn.Softmax(-1), "softmax", direction="forward").results
+    assert (result.status, len(result.untried)) == ("accurate", 2)
 
 
 def test_a_recording_holds_its_cases(tmp_path):

@@ -73,6 +73,36 @@ def test_a_gradient_from_a_faulty_softmax_has_its_cause():
     }
 
 
+def shifted(shift):
+    def kernel(x, temperature=1):
+        e = np.exp(x / np.float32(temperature) - shift(x, np.float32(temperature)))
+        return e / e.sum(-1, keepdims=True)
+
+    return kernel
+
+
+def online_without_a_guard(x):
+    top, total = np.full_like(x[:, :1], -np.inf), 0
+    for block in np.array_split(x, 1 + x.shape[-1] // 128, -1):
+        top, old = np.maximum(top, block.max(-1, keepdims=True)), top
+        total = total * np.exp(old - top) + np.exp(block - top).sum(-1, keepdims=True)
+    return np.exp(x - top) / total
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        (shifted(lambda x, t: x[:, :32].max(-1, keepdims=True) / t), "towering"),
+        (shifted(lambda x, t: x.max(-1, keepdims=True)), "cold-offset"),
+        (shifted(lambda x, t: x.max(-1, keepdims=True, initial=-1e9) / t), "negative-lowest"),
+        (online_without_a_guard, "minus-inf-runs"),
+    ],
+)
+def test_a_slip_in_the_maximum_is_caught(kernel, case):
+    found = parity.check(kernel, "softmax", direction="forward").findings
+    assert (case, "wrong") in {(finding.worst.place.case, finding.grade) for finding in found}
+
+
 def masked(form):
     def kernel(x, lengths):
         return form(x, np.arange(x.shape[-1]) < lengths[:, None]).astype(x.dtype)
@@ -105,6 +135,12 @@ def test_a_mask_that_leaks_is_named(form):
     assert named(masked(form), "masked_softmax") == {"mask_leak"}
 
 
+def test_a_sound_mask_without_the_maximum_is_not_called_a_leak():
+    naive = softmax_of(subtract=False)[0]
+    kernel = masked(lambda x, ok: np.where(ok, naive(np.where(ok, x, -np.inf)), 0))
+    assert named(kernel, "masked_softmax") == {"no_max_subtraction"}
+
+
 GATES = {
     "glu": expit,
     "swiglu": lambda b: b * expit(b),
@@ -131,6 +167,18 @@ def test_swapped_halves_of_a_gradient_are_named():
         return np.hstack([dy * a * expit(b) * expit(-b), dy * expit(b)]).astype(x.dtype)
 
     assert named([(unit(expit), gradient)], "glu", direction="gradient") == {"swapped_halves"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "activation"),
+    [
+        (unit(lambda b: b * expit(1.702 * b)), "swiglu"),
+        (lambda x: unit(GATES["swiglu"])(x.clip(-150, 150)), "swiglu"),
+        (lambda x, t: 0 * x, "bce_with_logits"),
+    ],
+)
+def test_a_fault_that_no_mistake_gives_is_caught_and_not_named(kernel, activation):
+    assert named(kernel, activation) == set()
 
 
 def test_another_gate_is_a_variant():
