@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import assert_accurate, audit, check, compare, record, sweep
+    from .capturing import capture
     from .errors import UsageError
     from .gates import convert_weights
+    from .kernels import open_kernel
     from .results import Results
 
 __all__ = [
@@ -19,18 +21,24 @@ __all__ = [
     "UsageError",
     "assert_accurate",
     "audit",
+    "capture",
     "check",
     "compare",
     "convert_weights",
+    "open_kernel",
     "record",
     "sweep",
 ]
+_MODULES = {
+    "Results": "results",
+    "UsageError": "errors",
+    "capture": "capturing",
+    "convert_weights": "gates",
+    "open_kernel": "kernels",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Results": "results", "UsageError": "errors", "convert_weights": "gates"}.get(
-        name, "api"
-    )
-    return getattr(importlib.import_module(f".{module}", __name__), name)
+    return getattr(importlib.import_module(f".{_MODULES.get(name, 'api')}", __name__), name)

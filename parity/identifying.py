@@ -33,7 +33,7 @@ class Likeness:
 
 def probes(numbers: Sequence[float]) -> Floats:
     """Inputs that tell the catalogue apart, and those either side of a function's constants."""
-    sizes = [*np.geomspace(0.011, 47, 60), 1e3]
+    sizes = [*np.geomspace(0.011, 47, 60), 1e3, 1e25]
     sizes += [abs(n) * k for n in numbers if 1e-12 < abs(n) < 1e30 for k in (0.5, 0.99, 1.01, 2)]
     return np.concatenate([sizes, np.negative(sizes)])
 
@@ -47,18 +47,24 @@ def nearest(
 ) -> Likeness:
     """Default parameters are tried first, then the function's own `numbers` as parameters.
 
-    The activations listed `first` win over any other that is the same function.
+    The activations listed `first` win over others with parameters that make the same function.
     """
     kept = np.isfinite(y) | (np.abs(x) < 30)  # Far out, a formula as written may overflow.
     x, y, best = x[kept], y[kept], None
-    for activations in (first, registry.elementwise().values()):
-        for cases in ((a.case() for a in activations), _with_numbers(list(activations), numbers)):
-            for case in cases:
-                likeness = Likeness(case, _distance(case, x, y))
-                if best is None or likeness.distance < best.distance - 1e-13:
-                    best = likeness
-            if best and best.holds(ftype):
-                return best
+    every = list(registry.elementwise().values())
+    for cases in (
+        (activation.case() for activation in first),
+        (activation.case() for activation in every if not (first and activation.params)),
+        _with_numbers(first, numbers),
+        (activation.case() for activation in every if first and activation.params),
+        _with_numbers(every, numbers),
+    ):
+        for case in cases:
+            likeness = Likeness(case, _distance(case, x, y))
+            if best is None or likeness.distance < best.distance - 1e-13:
+                best = likeness
+        if best and best.holds(ftype):
+            break
     assert best is not None
     return best
 
@@ -80,5 +86,7 @@ def _distance(case: Case, x: Floats, y: Floats) -> float:
     t = vectorised.formula(case.activation, "forward", x, dict(case.values))
     with np.errstate(all="ignore"):
         errors = np.abs(y - t) / np.maximum(np.abs(t), np.minimum(1, np.abs(x)))
+    if (t == t[0]).all():  # Parameters can make a constant of some, which is no activation.
+        return math.inf
     worst = float(np.max(np.where(y == t, 0, errors)))
     return math.inf if math.isnan(worst) else worst

@@ -33,6 +33,10 @@ class Chain:
 
     @property
     def bends(self) -> bool:
+        """Whether it is more than arithmetic, and takes x as a number and not as a mask."""
+        tests = (n for n in self.nodes if n.op_type in ("Where", "Not", "And", "Or", "Cast"))
+        if any(self.start == node.input[0] for node in tests):
+            return False
         return any(name not in operators.ARITHMETIC for name in self.operators)
 
     @property
@@ -44,7 +48,7 @@ class Chain:
     def numbers(self) -> list[tuple[float, FloatType]]:
         """Its constants and attributes, each with the type that has rounded it."""
         own = [(c.value, c.ftype or FLOAT32) for c in self.constants.values()]
-        settings = (value for node in self.nodes for value in graphs.attributes(node).values())
+        settings = (value for node in self.nodes for value in operators.settings(node).values())
         return own + [(value, FLOAT32) for value in settings if isinstance(value, float)]
 
     @cached_property

@@ -47,6 +47,7 @@ def load(path: Path) -> Model:
     proto = _parsed(path)
     _require_weights(proto, path)
     if proto.functions:
+        _pass_defaults(proto)
         try:
             proto = inliner.inline_local_functions(proto)
         except Exception as error:  # onnx's C++ errors share no base of their own
@@ -78,6 +79,18 @@ def _parsed(path: Path) -> onnx.ModelProto:
     if not (proto.graph.output and proto.opset_import):
         raise UsageError(f"expected an ONNX model: {path} has no graph with outputs and an opset")
     return proto
+
+
+def _pass_defaults(proto: onnx.ModelProto) -> None:
+    """onnx's inliner drops an attribute that a call leaves to the function's default."""
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in proto.functions}
+    waiting = [node for part in (proto.graph, *proto.functions) for node in part.node]
+    while waiting:
+        node = waiting.pop()
+        waiting += [inner for graph in graphs.subgraphs(node) for inner in graph.node]
+        given = {attribute.name for attribute in node.attribute}
+        own = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in own if attribute.name not in given)
 
 
 def _require_weights(proto: onnx.ModelProto, path: Path) -> None:

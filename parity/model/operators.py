@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -112,6 +113,18 @@ def function_of(node: NodeProto) -> Function | None:
     if graphs.is_standard(node):
         return _STANDARD.get(node.op_type)
     return _CONTRIB.get(node.op_type) if node.domain == graphs.CONTRIB else None
+
+
+def settings(node: NodeProto) -> dict[str, Any]:
+    """Its attributes, with the defaults of those that are left out."""
+    function = function_of(node)
+    params = inspect.signature(function).parameters if function and is_activation(node) else {}
+    numbers = {
+        k: float(np.float32(p.default))
+        for k, p in params.items()
+        if isinstance(p.default, int | float)
+    }
+    return numbers | graphs.attributes(node)
 
 
 def is_activation(node: NodeProto) -> bool:

@@ -1,0 +1,133 @@
+"""Watches a live PyTorch module, for what reaches each of its element-wise activations."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from parity import identifying, registry
+from parity.backend import Array
+from parity.errors import UsageError
+from parity.floats import FLOAT32, TYPES
+
+Seen = Callable[[str, str, Array], None]
+"""Takes an activation, the path of the module that applies it, and its input."""
+
+# torch's name for each, if it is not the catalogue's, and the arguments after x.
+_FUNCTIONS: dict[str, tuple[str, ...]] = {
+    "leaky_relu": ("negative_slope",),
+    "prelu": ("weight",),
+    "threshold": ("threshold", "value"),
+    "hardtanh": ("min_val", "max_val"),
+    "elu": ("alpha",),
+    "celu": ("alpha",),
+    "softplus": ("beta",),
+    "softshrink": ("lambd",),
+    "hardshrink": ("lambd",),
+    "gelu": ("approximate",),
+}
+_OTHER_NAMES = {"threshold": "thresholded_relu", "special_expit": "sigmoid"}
+_SAMPLE = 4096
+
+
+def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: Seen) -> None:
+    """Runs it once, without gradients and in whatever mode it is in."""
+    try:
+        import torch
+    except ImportError as error:
+        raise UsageError(f"{error}: run `pip install torch==2.13.0`") from None
+    if not callable(module):
+        raise UsageError(f"capture takes a torch module or function, not {type(module).__name__}")
+    paths: list[str] = []
+    found: list[str] = []
+
+    def array(tensor: Any) -> Array:
+        tensor = tensor.detach().cpu()
+        tensor = (
+            torch.cat([part.ravel() for part in tensor.unbind()]) if tensor.is_nested else tensor
+        )
+        return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
+
+    def is_float(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+    def note(name: str, x: Array) -> None:
+        found.append(name)
+        seen(name, paths[-1] if paths else "", x)
+
+    class Calls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            x = args[0] if args else (kwargs or {}).get("input")
+            if is_float(x) and (name := _activation(func, args[1:], kwargs or {})):
+                note(name, array(x))  # before a call in place overwrites it
+            return func(*args, **(kwargs or {}))
+
+    def follow(stack: ExitStack, path: str, part: Any) -> None:
+        """A module that spells an activation out, as GPT-2's does, is known by its values."""
+        own = not type(part).__module__.startswith("torch.nn.")
+        simple = own and not any(True for _ in (*part.children(), *part.parameters()))
+        entered: list[tuple[Array | None, int]] = []
+
+        def enter(_: Any, inputs: tuple[Any, ...]) -> None:
+            paths.append(path)
+            single = simple and len(inputs) == 1 and is_float(inputs[0])
+            entered.append((array(inputs[0]) if single else None, len(found)))
+
+        def leave(_: Any, inputs: tuple[Any, ...], y: Any) -> None:
+            x, before = entered.pop()
+            if x is not None and is_float(y) and y.shape == x.shape:
+                name = _spelled_out(x, array(y), str(y.dtype).removeprefix("torch."))
+                if name and name not in found[before:]:
+                    note(name, x)
+            paths.pop()
+
+        stack.enter_context(part.register_forward_pre_hook(enter))
+        stack.enter_context(part.register_forward_hook(leave))
+
+    with ExitStack() as stack:
+        for path, part in module.named_modules() if isinstance(module, torch.nn.Module) else ():
+            if isinstance(part, torch.jit.ScriptModule):
+                raise UsageError(
+                    f"{path or 'the module'} is TorchScript, whose calls cannot be seen"
+                )
+            follow(stack, path, part)
+        with torch.no_grad(), Calls():
+            module(*args, **kwargs)
+
+
+def _activation(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+    """Its name and parameters as -a takes them, if the catalogue has it."""
+    own = getattr(function, "__name__", "").strip("_")
+    name = _OTHER_NAMES.get(own, own.replace("log_sigmoid", "logsigmoid"))
+    if name not in registry.elementwise() or inspect.isclass(function):
+        return None
+    keys = _FUNCTIONS.get(own, ())
+    given = dict(zip(keys, args, strict=False)) | {k: kwargs[k] for k in keys if k in kwargs}
+    if given.pop("approximate", "none") == "tanh":
+        return "gelu_tanh"
+    if given.pop("value", 0):
+        return None
+    if "weight" in given:  # With a slope for each channel, the default stands for them all.
+        slopes = given.pop("weight").unique()
+        given |= {"weight": FLOAT32.text(float(slopes.float()))} if len(slopes) == 1 else {}
+    if given == {"min_val": 0, "max_val": 6}:  # as nn.ReLU6 calls it
+        return "relu6"
+    try:
+        return registry.elementwise()[name].case({k: str(v) for k, v in given.items()}).name
+    except UsageError:  # such as a bound of inf
+        return None
+
+
+def _spelled_out(x: Array, y: Array, dtype: str) -> str | None:
+    order = np.argsort(x, None)[:: x.size // _SAMPLE + 1]
+    x, y = (array.ravel()[order].astype(np.float64) for array in (x, y))
+    if dtype not in TYPES or not x.size or not x[0] < -1 < 1 < x[-1] or np.array_equal(x, y):
+        return None
+    likeness = identifying.nearest(x[np.abs(x) > 0.1], y[np.abs(x) > 0.1], TYPES[dtype])
+    return likeness.case.name if likeness.holds(TYPES[dtype]) else None

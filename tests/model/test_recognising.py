@@ -1,0 +1,130 @@
+"""Activations are known by what they compute, however they are written."""
+
+import re
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from parity.model.loading import load
+from parity.model.recognising import Survey
+
+
+def with_constants(body):
+    """`#0.5` stands for a Constant node."""
+    numbers = list(dict.fromkeys(re.findall(r"#(-?[\d.e-]+)", body)))
+    made = "".join(f"k{n} = Constant<value = float {{{v}}}>() " for n, v in enumerate(numbers))
+    return made + re.sub(r"#(-?[\d.e-]+)", lambda m: f"k{numbers.index(m[1])}", body)
+
+
+TANH_GELU = """c = Pow(x, #3.0) d = Mul(c, #{}) s = Add(x, d) u = Mul(s, #0.7978846) t = Tanh(u)
+    o = Add(t, #1.0) h = Mul(x, #0.5) y = Mul(h, o)"""
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "a = Div(x, #1.4142135) e = Erf(a) o = Add(e, #1.0) m = Mul(x, o) y = Mul(m, #0.5)",
+            "gelu",
+        ),
+        (
+            "r=Sqrt(#0.5) a=Mul(r, x) e=Erf(a) h=Mul(e, #0.5) o=Add(#0.5, h) y=Mul(o, x)",
+            "gelu",
+        ),
+        (TANH_GELU.format(0.044715), "gelu_tanh"),
+        ("s = Sigmoid(x) y = Mul(s, x)", "silu"),
+        ("n = Neg(x) e = Exp(n) d = Add(e, #1.0) y = Div(x, d)", "silu"),
+        ("a = Mul(x, #1.702) s = Sigmoid(a) y = Mul(x, s)", "quick_gelu"),
+        ("a = Mul(x, #1.5) s = Sigmoid(a) y = Mul(x, s)", "quick_gelu:alpha=1.5"),
+        ("s = Softplus(x) t = Tanh(s) y = Mul(x, t)", "mish"),
+        ("s = Sigmoid(x) y = Log(s)", "logsigmoid"),
+        ("e = Exp(x) o = Add(e, #1.0) y = Log(o)", "softplus"),
+        ("g = Greater(x, #20.0) s = Softplus(x) y = Where(g, x, s)", "softrelu"),
+        ("a = Mul(x, #2.0) s = Softplus(a) y = Div(s, #2.0)", "softplus:beta=2"),
+        ("g = Greater(x, #0.0) c = Cast<to = 1>(g) y = Mul(x, c)", "relu"),
+        ("a = Mul(x, #0.2) y = Max(x, a)", "leaky_relu:negative_slope=0.2"),
+        ("y = LeakyRelu<alpha = 0.25>(x)", "leaky_relu:negative_slope=0.25"),
+        ("y = HardSigmoid(x)", "hardsigmoid:alpha=0.2"),
+        ("y = Clip(x, #0.0, #6.0)", "relu6"),
+        ("y = Clip(x, #-2.0, #500.0)", "hardtanh:min_val=-2,max_val=500"),
+        ("a = Add(x, #3.0) c = Clip(a, #0.0, #6.0) m = Mul(x, c) y = Div(m, #6.0)", "hardswish"),
+        ('y = Gelu<approximate = "tanh">(x)', "gelu_tanh"),
+        ("y = com.microsoft.QuickGelu<alpha = 1.0>(x)", "silu"),
+    ],
+)
+def test_a_chain_is_one_site_with_the_graphs_parameters(written, body, expected):
+    survey = Survey(load(written(with_constants(body))))
+    assert [(site.case.name, site.chain.start) for site in survey.sites] == [(expected, "x")]
+    assert not survey.unrecognised
+
+
+@pytest.mark.parametrize(
+    ("body", "sites", "words"),
+    [
+        (TANH_GELU.format(0.04715), ["tanh"], "nearly gelu_tanh, but"),
+        ("y = Erf(x)", [], "no activation of the catalogue"),
+        ("y = Clip(x, #1e-9)", [], "no activation of the catalogue"),
+        ("s = Sin(x) q = Mul(s, s) y = Add(x, q)", [], "no activation of the catalogue"),
+        ("w = Constant<value = float[2] {0.1, 0.2}>() y = PRelu(x, w)", [], "not one constant"),
+        ("y = Softmax(x)", [], "parity check -a softmax"),
+    ],
+)
+def test_what_only_looks_like_one_is_listed(written, body, sites, words):
+    survey = Survey(load(written(with_constants(body))))
+    assert [site.case.name for site in survey.sites] == sites
+    assert [words in one.reason for one in survey.unrecognised] == [True]
+
+
+def test_a_normalisation_is_no_activation_and_a_gate_used_twice_is_two(written):
+    body = """m = ReduceMean(x) d = Sub(x, m) q = Pow(d, #2.0) v = ReduceMean(q) e = Add(v, #1e-5)
+        r = Sqrt(e) n = Div(d, r) s = Sigmoid(n) a = Mul(n, s) dead = Tanh(n) y = MatMul(a, s)"""
+    survey = Survey(load(written(with_constants(body))))
+    assert ([site.case.name for site in survey.sites], survey.unrecognised) == (
+        ["sigmoid", "silu"],
+        [],
+    )
+
+
+def test_a_function_is_looked_into_with_each_calls_attributes(written):
+    function = """<domain: "own", opset_import: ["" : 20]>
+        leak <slope: float = 0.3> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    path = written("h = own.leak<slope = 0.1>(x) m = MatMul(h, h) y = own.leak(m)", more=function)
+    names = [site.case.name for site in Survey(load(path)).sites]
+    assert names == [f"leaky_relu:negative_slope={slope}" for slope in (0.1, 0.3)]
+
+
+MODULES = {
+    "relu6": nn.ReLU6(),
+    "prelu:weight=0.125": nn.PReLU(init=0.125),
+    "elu:alpha=0.5": nn.ELU(0.5),
+    "celu": nn.CELU(),
+    "selu": nn.SELU(),
+    "logsigmoid": nn.LogSigmoid(),
+    "hardsigmoid": nn.Hardsigmoid(),
+    "softsign": nn.Softsign(),
+    "silu": nn.SiLU(),
+    "hardswish": nn.Hardswish(),
+    "mish": nn.Mish(),
+    "gelu": nn.GELU(),
+    "gelu_tanh": nn.GELU("tanh"),
+    "tanhshrink": nn.Tanhshrink(),
+    "softshrink": nn.Softshrink(),
+    "hardshrink:lambd=2": nn.Hardshrink(2.0),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("opset", "dtype"), [(12, torch.float32), (20, torch.float32), (17, torch.float16)]
+)
+def test_what_torch_exports_is_recognised(tmp_path, opset, dtype):
+    net = nn.Sequential(
+        *(part for module in MODULES.values() for part in (nn.Linear(4, 4), module))
+    )
+    x = (torch.ones(2, 4, dtype=dtype),)
+    torch.onnx.export(net.to(dtype), x, tmp_path / "m.onnx", dynamo=False, opset_version=opset)
+    onnx.checker.check_model(tmp_path / "m.onnx")
+    survey = Survey(load(tmp_path / "m.onnx"))
+    assert [site.case.name for site in survey.sites] == list(MODULES)
