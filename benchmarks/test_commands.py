@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 BIN = Path(sys.executable).parent
 
@@ -21,6 +22,15 @@ COMMANDS = {
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(benchmark, capsys, command):
     measure(benchmark, capsys, command, *COMMANDS[command])
+
+
+@pytest.mark.parametrize("rows", [8, 32, 128])
+def test_minilm(benchmark, capsys, tmp_path, rows):
+    """It is downloaded. Memory should not grow with the rows."""
+    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    ids = np.random.default_rng(0).integers(1000, 30000, (rows, 128))
+    np.savez(tmp_path / "in.npz", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
+    measure(benchmark, capsys, f"parity model {model} --inputs {tmp_path / 'in.npz'}", 1, 1)
 
 
 @pytest.mark.parametrize("count", [10**7, 10**8])

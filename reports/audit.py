@@ -72,7 +72,7 @@ def tables(audit: Audit) -> list[Table]:
         (
             "Effect on the outputs, against correctly rounded activations",
             [
-                ["backend", "output", "largest change", "largest value", "changed", "new top"],
+                ["backend", "output", "moves by", "of up to", "changed", "new argmax"],
                 *effects,
             ],
         ),
@@ -114,7 +114,7 @@ def fields(audit: Audit) -> dict[str, Any]:
 
 
 def _effect_row(e: Effect) -> list[str]:
-    counts = f"{e.changed:,} of {e.values:,}", f"{e.flips:,} of {e.rows:,}" if e.rows else ""
+    counts = _share(e.changed, e.values or 1), f"{e.flips:,} of {e.rows:,}" if e.rows else ""
     return [e.backend, e.output, _change(e), f"{e.scale:.3g}", *counts]
 
 

@@ -46,7 +46,7 @@ class Reach:
         return done
 
     def _grade(self, site: Site) -> None:
-        values = np.concatenate(self._waiting.pop(site))
+        values = np.sort(np.concatenate(self._waiting.pop(site)))  # Binning is then far quicker.
         for start in range(0, values.size, 4 * _BATCH):
             for side, summary in self._examination.take(values[start : start + 4 * _BATCH]).items():
                 before = self._summaries.get((side, site))
