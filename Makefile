@@ -30,6 +30,7 @@ lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 lint-workflow: .tools/bin/actionlint
 	.tools/bin/actionlint .github/workflows/*.yml

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from parity import identifying, registry
+from parity import registry
 from parity.backend import Array
 from parity.errors import UsageError
 from parity.floats import FLOAT32, TYPES
+from parity.oracle import identifying
 
 Seen = Callable[[str, str, Array], None]
 """Takes an activation, the path of the module that applies it, and its input."""

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import assert_accurate, audit, check, compare, record, sweep
-    from .capturing import capture
     from .errors import UsageError
     from .gates import convert_weights
-    from .kernels import open_kernel
+    from .questions.capturing import capture
+    from .questions.kernels import open_kernel
     from .results import Results
 
 __all__ = [
@@ -32,9 +32,9 @@ __all__ = [
 _MODULES = {
     "Results": "results",
     "UsageError": "errors",
-    "capture": "capturing",
+    "capture": "questions.capturing",
     "convert_weights": "gates",
-    "open_kernel": "kernels",
+    "open_kernel": "questions.kernels",
 }
 
 

@@ -7,15 +7,16 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Unpack
 
-from . import posing, registry
+from . import registry
 from .errors import UsageError
+from .examining import posing
+from .examining.spec import BackendLike, backends, read_spec
 from .floats import read_number
 from .heartbeat import Heartbeat
-from .plan import Options, PathLike, Plan
+from .planning.plan import Options, PathLike, Plan
 from .results import Cell, Results
 from .running.execute import VECTOR
 from .running.function import Function
-from .running.spec import BackendLike, backends, read_spec
 
 Activations = str | Sequence[str] | None
 
@@ -103,7 +104,7 @@ def record(
 
     Returns each cell's status: `recorded`, `unsupported` or `error`.
     """
-    from .stored.record import record
+    from .questions.record import record
 
     for name in options.keys() - {"dtype", "direction", "inputs", "timeout", "arrays", "device"}:
         raise UsageError(f"a recording is not graded, so record takes no {name}")

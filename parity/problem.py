@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from .activation import Activation
 from .floats import FLOAT32, Floats, FloatType, Mask
 
+MOST_VALUES = 1 << 21
+"""In a user's problem. It is held whole, and Arb goes through all of it for one truth."""
+
 Tensors = Mapping[str, NDArray[Any]]
 """By name. Floats of every type are held as float64."""
 

@@ -7,13 +7,13 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from parity.inventory import BackendInfo
+from parity.questions.inventory import BackendInfo
 
 from .json import FORMAT
 from .text import flat, paragraph
 
 if TYPE_CHECKING:
-    from parity.doctor import Checkup
+    from parity.questions.doctor import Checkup
 
 
 def render(checkup: Checkup) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from parity.inventory import BackendInfo, Inventory
+from parity.questions.inventory import BackendInfo, Inventory
 from parity.results import Cell
 
 from .text import flat, paragraph, table

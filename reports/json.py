@@ -14,7 +14,7 @@ from parity.results import Cell, Comparison, Finding, Point, Result, Results, Va
 from . import audit
 
 if TYPE_CHECKING:
-    from parity.inventory import Inventory
+    from parity.questions.inventory import Inventory
 
 FORMAT = 1
 RUN_FIELDS = (

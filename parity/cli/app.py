@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from ..project import Project
+from ..planning.project import Project
 
 app = typer.Typer(
     help="Grade activation functions against certified true values.\n\n"
@@ -34,7 +34,7 @@ def paths_in_use(
 
 def plan_options(context: typer.Context) -> dict[str, Any]:
     """The options that the user gave, of those that a Plan takes."""
-    from ..plan import Options
+    from ..planning.plan import Options
 
     given = {name: context.params.get(name) for name in Options.__annotations__}
     return {name: value for name, value in given.items() if value not in (None, (), [])}

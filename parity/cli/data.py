@@ -65,9 +65,9 @@ def record(
     timeout: o.Timeout = None,
 ) -> None:
     """Save a backend's outputs. The file then stands wherever a backend does."""
-    from ..plan import Plan
+    from ..planning.plan import Plan
+    from ..questions.record import record
     from ..results import ERROR
-    from ..stored.record import record
 
     given = plan_options(context)
     Output(None, {"recording": out}, *paths_in_use(given, [backend]))
@@ -118,7 +118,7 @@ def merge(
     everything: o.Everything = False,
 ) -> None:
     """Join results from several machines: JSON files, or the folders of reports."""
-    from ..merging import merged
+    from ..history.merging import merged
     from .report import FILES, read_results, write_report
 
     paths = [path / FILES["json"] if path.is_dir() else path for path in results]

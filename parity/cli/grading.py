@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
-from ..project import Project, find_project
+from ..planning.project import Project, find_project
 from . import options as o
 from .app import app, paths_in_use, plan_options
 from .output import Output
@@ -40,7 +40,7 @@ def _grading_command(name: str, summary: str, metavar: str) -> None:
         everything: o.Everything = False,
     ) -> None:
         from .. import api
-        from ..matrix import project_plan
+        from ..planning.matrix import project_plan
 
         names, given = backends or [], plan_options(context)
         project = find_project(Path.cwd()) if name == "check" else None
@@ -157,7 +157,7 @@ def report(
     json: o.Json = None,
 ) -> None:
     """Run every backend that is present; write a page, JSON, JUnit and Markdown."""
-    from ..matrix import project_plan
+    from ..planning.matrix import project_plan
     from .report import read_results, write_report
 
     given = plan_options(context)

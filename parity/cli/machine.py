@@ -17,7 +17,7 @@ def list_kernels(
     json: o.Json = None,
 ) -> None:
     """List the activations, the backends, and which kernels each has on this machine."""
-    from ..inventory import take_inventory
+    from ..questions.inventory import take_inventory
 
     output = Output(json, {})
     inventory = take_inventory(backends or (), activation or ())
@@ -28,7 +28,7 @@ def list_kernels(
 def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     """Fetch what a backend needs beyond pip's packages, without root."""
     from ..backend import Absent
-    from ..running.spec import backends, catalogued
+    from ..examining.spec import backends, catalogued
 
     if backend not in catalogued():
         raise unknown("backend", backend, catalogued())
@@ -45,6 +45,6 @@ def doctor(
     json: o.Json = None,
 ) -> None:
     """Say which backends are ready and how to get the others, in a form fit for a bug report."""
-    from ..doctor import checkup
+    from ..questions.doctor import checkup
 
     Output(json, {}).write(checkup(backends or []), "doctor-terminal", json="doctor-json")

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import files, registry
-from ..changes import with_changes
 from ..errors import UsageError
+from ..history.changes import with_changes
+from ..history.timings import with_timings
 from ..results import Results
-from ..timings import with_timings
 from .output import Output
 
 # results.json is replaced last: the next night is compared with it.

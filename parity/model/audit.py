@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from .. import oracle, registry
 from ..errors import UsageError
+from ..examining.session import Session, in_vectors
+from ..examining.spec import BackendLike, read_spec
 from ..floats import TYPES
 from ..grading.rule import Rule
-from ..plan import Options, Plan
+from ..planning.plan import Options, Plan
 from ..results import Audit, Result, Results, Use
 from ..running.runner import Runner
-from ..running.spec import BackendLike, read_spec
-from ..session import Session, in_vectors
 from . import graphs
 from .effects import Effects
 from .feeds import Batch, Feeds

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..examination import Examination
+from ..examining.numbers import Examination
 from ..grading.grades import Symptom
 from ..grading.summary import Summary, bin_of
 from ..results import Finding, Layer, Result

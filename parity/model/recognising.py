@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto
 
-from .. import identifying, registry
+from .. import registry
 from ..activation import Activation, Case
 from ..errors import UsageError
 from ..floats import FLOAT32, FloatType
-from ..identifying import Likeness
+from ..oracle import identifying
+from ..oracle.identifying import Likeness
 from ..results import Unrecognised
 from . import graphs, operators
 from .chains import Chain, Chains

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ..errors import UsageError
-from ..project import Project, find_project
+from ..planning.project import Project, find_project
 
 PROJECT = pytest.StashKey[Project | None]()
 

@@ -12,11 +12,11 @@ import pytest
 from .. import registry
 from ..backend import Failed
 from ..errors import UsageError
+from ..examining.session import Session
+from ..examining.spec import Spec
 from ..grading.rule import Rule
-from ..matrix import project_plan
-from ..plan import Plan
-from ..running.spec import Spec
-from ..session import Session
+from ..planning.matrix import project_plan
+from ..planning.plan import Plan
 from . import PROJECT
 
 _PLAN = pytest.StashKey[Plan]()

@@ -14,8 +14,7 @@ from ..backend import Array
 from ..floats import FloatType
 from ..grading.rule import Rule
 from ..oracle.solution import evaluate
-from ..posing import MOST_VALUES
-from ..problem import Problem
+from ..problem import MOST_VALUES, Problem
 from ..results import ERROR, UNSUPPORTED
 from ..running.execute import Outcome
 from ..running.tasks import Task

@@ -12,11 +12,11 @@ from ..backend import Array, Provenance
 from ..errors import UsageError, unknown
 from ..floats import FLOAT32, FloatType
 from ..grading.rule import Rule
-from ..inputs import Inputs, read_inputs
 from ..results import Cell
 from ..running.execute import Outcome
 from ..running.tasks import Task
 from ..tensors import Address, Tensor
+from ..tensors.inputs import Inputs, read_inputs
 from .store import Pairs, Store
 
 _SAID = ("library", "version", "kernel", "target", "stack")

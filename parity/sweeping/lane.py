@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from .. import oracle
 from ..backend import Array
-from ..diagnosis import diagnosed
+from ..examining.diagnosis import diagnosed
+from ..examining.session import Session, in_vectors, require_subnormals
 from ..floats import FLOAT32, FLOAT64, Floats
 from ..grading.rule import REVISION, Rule
 from ..grading.summary import Summary
@@ -20,7 +21,6 @@ from ..results import ERROR, Finding, Result
 from ..running.execute import Outcome, Ungraded
 from ..running.runner import Runner
 from ..running.stream import Ramp
-from ..session import Session, in_vectors, require_subnormals
 from . import spans
 from .sample import sample
 from .shard import Answer, Identity, Job, Shard

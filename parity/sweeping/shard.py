@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from .. import registry
 from ..backend import Provenance
+from ..examining.spec import Spec
 from ..floats import TYPES
 from ..grading.grades import Tolerance
 from ..grading.rule import Rule
 from ..grading.summary import Summary
 from ..results import Cell, Finding, Result
-from ..running.spec import Spec
 from .spans import Limits, Span
 
 

@@ -13,7 +13,7 @@ from ..backend import Provenance
 from ..errors import UsageError
 from ..floats import FLOAT64, TYPES
 from ..grading.summary import Summary
-from ..plan import Plan
+from ..planning.plan import Plan
 from ..results import ERROR, Result, Results
 from . import local, spans
 from .checkpoint import Checkpoint

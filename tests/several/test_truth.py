@@ -4,7 +4,8 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from parity import posing, registry
+from parity import registry
+from parity.examining import posing
 from parity.floats import FLOAT32, FLOAT64
 from parity.grading.grades import Tolerance
 from parity.grading.rule import Rule

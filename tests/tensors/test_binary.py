@@ -14,7 +14,7 @@ from safetensors.numpy import save as safetensors
 
 from parity import UsageError
 from parity.floats import FLOAT16, FLOAT32
-from parity.inputs import read_inputs
+from parity.tensors.inputs import read_inputs
 
 
 def npy(array):

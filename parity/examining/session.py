@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import oracle
-from .backend import Array, Call, Failed
-from .errors import UsageError
-from .floats import Floats
-from .grading import problems
-from .grading.findings import point_at
-from .grading.rule import Rule
-from .oracle.solution import Solution
+from .. import oracle
+from ..backend import Array, Call, Failed
+from ..errors import UsageError
+from ..floats import Floats
+from ..grading import problems
+from ..grading.findings import point_at
+from ..grading.rule import Rule
+from ..oracle.solution import Solution
+from ..problem import Problem, packed
+from ..results import ERROR, NOT_RUN, UNSUPPORTED, Value
+from ..running.execute import VECTOR, Outcome, keep_heap, padded
+from ..running.runner import Calls, Runner
+from ..running.stream import Ramp
+from ..running.tasks import Task
 from .posing import golden_problems
-from .problem import Problem, packed
-from .results import ERROR, NOT_RUN, UNSUPPORTED, Value
-from .running.execute import VECTOR, Outcome, keep_heap, padded
-from .running.runner import Calls, Runner
-from .running.spec import Spec
-from .running.stream import Ramp
-from .running.tasks import Task
+from .spec import Spec
 
 CALL_LENGTH = 64 * VECTOR  # short enough that a slow kernel gives signs of life
 _TIMING_LENGTHS, _TIMING_SECONDS = (1 << 14, 1 << 17, 1 << 19), 0.004

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import posing, registry
-from .errors import UsageError
-from .floats import FLOAT32, TYPES, FloatType
-from .grading.rule import Rule
-from .inputs import Inputs, read_inputs, rebatched
-from .oracle.solution import Solution
-from .results import Cell
-from .running.spec import Spec
-from .stored.outputs import OutputsFile
-from .stored.recording import Recording
-from .stored.store import Store
+from .. import registry
+from ..errors import UsageError
+from ..examining import posing
+from ..examining.spec import Spec
+from ..floats import FLOAT32, TYPES, FloatType
+from ..grading.rule import Rule
+from ..oracle.solution import Solution
+from ..results import Cell
+from ..stored.outputs import OutputsFile
+from ..stored.recording import Recording
+from ..stored.store import Store
+from ..tensors.inputs import Inputs, read_inputs, rebatched
 
 _MOST_MATCHED = 1 << 25
 

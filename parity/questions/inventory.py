@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .backend import Provenance
-from .floats import TYPES
-from .plan import Plan
-from .results import ERROR, NOT_RUN, Cell
-from .running.spec import catalogued
+from ..backend import Provenance
+from ..examining.spec import catalogued
+from ..floats import TYPES
+from ..planning.plan import Plan
+from ..results import ERROR, NOT_RUN, Cell
 
 
 @dataclass(frozen=True)

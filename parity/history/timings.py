@@ -7,9 +7,9 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from . import files
-from .errors import UsageError
-from .results import Cell, Results
+from .. import files
+from ..errors import UsageError
+from ..results import Cell, Results
 
 _MOST_BYTES = 256 << 20
 

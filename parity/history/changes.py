@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .baseline.standing import WORSE_FACTOR
-from .grading.summary import bin_of
-from .results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results, case_in
+from ..baseline.standing import WORSE_FACTOR
+from ..grading.summary import bin_of
+from ..results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results, case_in
 
 
 def with_changes(results: Results, earlier: Results) -> Results:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .errors import UsageError
-from .floats import BFLOAT16, FLOAT32
-from .grading.rule import Rule
-from .plan import Plan
-from .running.execute import padded
-from .running.runner import Runner
-from .session import CALL_LENGTH, called
+from ..errors import UsageError
+from ..examining.session import CALL_LENGTH, called
+from ..floats import BFLOAT16, FLOAT32
+from ..grading.rule import Rule
+from ..planning.plan import Plan
+from ..running.execute import padded
+from ..running.runner import Runner
 
 
 class OpenKernel:

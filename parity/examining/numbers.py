@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import oracle
-from .backend import Array
-from .causes.evidence import thinned
-from .conditions import catalogue, outputs
-from .conditions.effects import Effects
-from .conditions.sparing import with_sparing
+from .. import oracle
+from ..backend import Array
+from ..causes.evidence import thinned
+from ..conditions import catalogue, outputs
+from ..conditions.effects import Effects
+from ..conditions.sparing import with_sparing
+from ..floats import Floats
+from ..grading.grades import Graded
+from ..grading.rule import Rule
+from ..grading.summary import Summary
+from ..layout import Layout
+from ..results import Comparison, Finding, Mismatch, Result
+from ..running.execute import Outcome, padded
+from ..running.runner import Runner
 from .diagnosis import diagnosed
 from .disputes import Disputes, under_conditions
-from .floats import Floats
-from .grading.grades import Graded
-from .grading.rule import Rule
-from .grading.summary import Summary
 from .judging import Judge
-from .layout import Layout
-from .results import Comparison, Finding, Mismatch, Result
-from .running.execute import Outcome, padded
-from .running.runner import Runner
 from .session import CALL_LENGTH, begun, called
 
 _GRADING_LENGTH = 1 << 17

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from . import files, registry
-from .backend import Array
-from .errors import UsageError
+from .. import files, registry
+from ..backend import Array
+from ..errors import UsageError
 
 
 def capture(module: Any, inputs: Any, path: str | os.PathLike[str]) -> dict[str, tuple[int, ...]]:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from ..examining.spec import backends
 from .inventory import BackendInfo, take_inventory
-from .running.spec import backends
 
 _FEATURES = re.compile(r"sse4_\d|avx\w*|fma|f16c|amx_\w+|asimd\w*|sve\w*|bf16|fphp")
 _VARIABLES = ("GLIBC_TUNABLES", "LD_PRELOAD", "LD_LIBRARY_PATH", "NPY_DISABLE_CPU_FEATURES")

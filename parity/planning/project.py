@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .errors import UsageError, unknown
+from ..errors import UsageError, unknown
 
 _LISTS = ("backends", "activations", "dtypes", "require")
 _PATHS = ("baseline", "timings")

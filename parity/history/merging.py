@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .errors import UsageError
-from .results import NOT_RUN, Cell, Result, Results
+from ..errors import UsageError
+from ..results import NOT_RUN, Cell, Result, Results
 
 _TERMS = {"rule": "tolerances", "fail_on": "--fail-on", "strict": "--strict", "limits": "ranges"}
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .baseline import Baseline, Known, entries_for
-from .conditions import wording
-from .conditions.catalogue import FAMILIES
-from .conditions.effects import Effects
-from .floats import Mask
-from .grading.curve import curve
-from .grading.findings import findings, max_ulp, worst_point
-from .grading.grades import Symptom
-from .grading.rule import Rule
-from .grading.summary import Summary
-from .results import ERROR, GRADES, UNSUPPORTED, Finding, Result, StaleEntry
+from ..baseline import Baseline, Known, entries_for
+from ..conditions import wording
+from ..conditions.catalogue import FAMILIES
+from ..conditions.effects import Effects
+from ..floats import Mask
+from ..grading.curve import curve
+from ..grading.findings import findings, max_ulp, worst_point
+from ..grading.grades import Symptom
+from ..grading.rule import Rule
+from ..grading.summary import Summary
+from ..results import ERROR, GRADES, UNSUPPORTED, Finding, Result, StaleEntry
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from .conditions import wording
-from .conditions.effects import Effects, Failures
-from .floats import Mask
-from .grading.findings import point_at
-from .grading.grades import Graded
-from .grading.matching import matches
-from .grading.rule import Rule
-from .grading.summary import Summary
+from ..conditions import wording
+from ..conditions.effects import Effects, Failures
+from ..floats import Mask
+from ..grading.findings import point_at
+from ..grading.grades import Graded
+from ..grading.matching import matches
+from ..grading.rule import Rule
+from ..grading.summary import Summary
+from ..results import Mismatch, Result
 from .judging import Judge
-from .results import Mismatch, Result
 
 
 class Disputes:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import registry
-from .activation import DIRECTIONS
-from .errors import UsageError
-from .floats import FLOAT32, TYPES, FloatType
-from .grading.grades import Tolerance
-from .grading.rule import Rule
-from .results import Cell
-from .running.spec import Spec
-from .stored.outputs import OutputsFile
+from .. import registry
+from ..activation import DIRECTIONS
+from ..errors import UsageError
+from ..examining.spec import Spec
+from ..floats import FLOAT32, TYPES, FloatType
+from ..grading.grades import Tolerance
+from ..grading.rule import Rule
+from ..results import Cell
+from ..stored.outputs import OutputsFile
 
 
 @dataclass(frozen=True)

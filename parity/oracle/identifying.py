@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import registry
-from .activation import Activation, Case
-from .errors import UsageError
-from .floats import Floats, FloatType
-from .oracle import vectorised
+from .. import registry
+from ..activation import Activation, Case
+from ..errors import UsageError
+from ..floats import Floats, FloatType
+from . import vectorised
 
 _MOST_NUMBERS = 8
 # What constants of each type can move a function by. gelu and gelu_tanh are 4.7e-4 apart.

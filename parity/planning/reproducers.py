@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import files, registry
-from .backend import Call, Script
-from .floats import BFLOAT16, FLOAT32
-from .grading.grades import Symptom
-from .grading.rule import Rule
-from .layout import Layout
-from .problem import Problem, packed
-from .results import Finding, Reproducer, Result, Results, Trial
-from .running.execute import padded
-from .running.runner import Runner
-from .running.spec import Spec
-from .session import CALL_LENGTH, call_of, called
+from .. import files, registry
+from ..backend import Call, Script
+from ..examining.session import CALL_LENGTH, call_of, called
+from ..examining.spec import Spec
+from ..floats import BFLOAT16, FLOAT32
+from ..grading.grades import Symptom
+from ..grading.rule import Rule
+from ..layout import Layout
+from ..problem import Problem, packed
+from ..results import Finding, Reproducer, Result, Results, Trial
+from ..running.execute import padded
+from ..running.runner import Runner
 
 if TYPE_CHECKING:
     from .plan import Plan

@@ -13,22 +13,22 @@ from typing import Any, TypedDict, Unpack, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import baseline, files
-from .activation import DIRECTIONS
+from .. import baseline, files
+from ..activation import DIRECTIONS
+from ..errors import UsageError, unknown
+from ..examining.judging import Judge
+from ..examining.numbers import Examination, Paper
+from ..examining.problems import ProblemExamination
+from ..examining.session import Session
+from ..examining.spec import BackendLike, Spec, read_spec, require_own_labels
+from ..floats import float_type
+from ..grading.grades import Tolerance
+from ..grading.rule import Rule
+from ..results import GRADES, Comparison, Result, Results
+from ..running.runner import Runner
+from ..stored.outputs import OutputsFile
 from .asking import Asked
-from .errors import UsageError, unknown
-from .examination import Examination, Paper
-from .floats import float_type
-from .grading.grades import Tolerance
-from .grading.rule import Rule
-from .judging import Judge
-from .problem_examination import ProblemExamination
-from .results import GRADES, Comparison, Result, Results
-from .running.runner import Runner
-from .running.spec import BackendLike, Spec, read_spec, require_own_labels
-from .session import Session
 from .sources import Sources
-from .stored.outputs import OutputsFile
 
 DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6

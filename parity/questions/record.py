@@ -10,13 +10,13 @@ from pathlib import Path
 from .. import files
 from ..backend import Array
 from ..errors import UsageError
+from ..examining.session import in_vectors, overall, posed
 from ..grading.rule import Rule
-from ..plan import Plan
+from ..planning.plan import Plan
 from ..results import NOT_RUN, Cell
 from ..running.execute import Outcome
 from ..running.runner import Runner
-from ..session import in_vectors, overall, posed
-from .recording import Recorder
+from ..stored.recording import Recorder
 
 
 def record(plan: Plan, path: Path) -> dict[Cell, Outcome]:

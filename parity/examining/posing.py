@@ -11,15 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import UsageError
-from .floats import Floats, FloatType
-from .grading.rule import Rule
-from .inputs import Inputs
-from .oracle.solution import Solution
-from .problem import Problem, TensorActivation, Tensors
-
-MOST_VALUES = 1 << 21
-"""In a user's problem. It is held whole, and Arb goes through all of it for one truth."""
+from ..errors import UsageError
+from ..floats import Floats, FloatType
+from ..grading.rule import Rule
+from ..oracle.solution import Solution
+from ..problem import MOST_VALUES, Problem, TensorActivation, Tensors
+from ..tensors.inputs import Inputs
 
 
 def solutions(rule: Rule, problems: Sequence[Problem]) -> list[Solution]:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import registry
-from .activation import Case
-from .errors import UsageError
-from .floats import BFLOAT16, FloatType
-from .tensors import Address, Tensor, read_tensors
-from .tensors.tensor import BATCH
+from .. import registry
+from ..activation import Case
+from ..errors import UsageError
+from ..floats import BFLOAT16, FloatType
+from . import Address, Tensor, read_tensors
+from .tensor import BATCH
 
 
 @dataclass(frozen=True)

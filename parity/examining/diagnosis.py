@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import causes, registry
-from .causes.evidence import Evidence, thinned
-from .floats import Floats
-from .grading.grades import Graded
-from .grading.rule import Rule
-from .results import Finding
-from .running.runner import Runner
+from .. import causes, registry
+from ..causes.evidence import Evidence, thinned
+from ..floats import Floats
+from ..grading.grades import Graded
+from ..grading.rule import Rule
+from ..results import Finding
+from ..running.runner import Runner
 from .session import outputs_of
 
 

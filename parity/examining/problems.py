@@ -9,29 +9,20 @@ from functools import cached_property
 
 import numpy as np
 
-from .causes.guessing import Guesser
-from .floats import FloatType, Mask
-from .grading import problems
-from .grading.curve import curve
-from .grading.findings import max_ulp
-from .grading.grades import Graded, Symptom
-from .grading.matching import matches
-from .grading.rule import Rule
-from .grading.summary import Summary
+from ..causes.guessing import Guesser
+from ..floats import FloatType, Mask
+from ..grading import problems
+from ..grading.curve import curve
+from ..grading.findings import max_ulp
+from ..grading.grades import Graded, Symptom
+from ..grading.matching import matches
+from ..grading.rule import Rule
+from ..grading.summary import Summary
+from ..oracle.solution import Solution
+from ..results import ERROR, UNSUPPORTED, Comparison, Finding, Mismatch, Point, Result, scope_of
+from ..running.execute import Outcome
+from ..running.runner import Runner
 from .judging import Judge
-from .oracle.solution import Solution
-from .results import (
-    ERROR,
-    UNSUPPORTED,
-    Comparison,
-    Finding,
-    Mismatch,
-    Point,
-    Result,
-    scope_of,
-)
-from .running.execute import Outcome
-from .running.runner import Runner
 from .session import overall, posed
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from . import registry
-from .activation import Case
-from .errors import UsageError
+from .. import registry
+from ..activation import Case
+from ..errors import UsageError
+from ..examining.spec import Spec, catalogued, read_spec, require_own_labels
 from .plan import Options, Plan
 from .project import Project
-from .running.spec import Spec, catalogued, read_spec, require_own_labels
 
 _TOLERANCE = {"ulps", "rtol", "atol"}
 

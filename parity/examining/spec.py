@@ -11,13 +11,13 @@ from .. import registry
 from ..activation import Case
 from ..backend import Absent, Backend
 from ..errors import UsageError, unknown
+from ..running.function import Function, FunctionBackend, name_of
+from ..running.runner import LocalRunner, Runner, WorkerRunner
 from ..stored.outputs import OutputsFile
 from ..stored.recording import Recording, is_recording
 from ..stored.store import Replay, Store
 from ..tensors import Address
 from ..tensors.source import Source
-from .function import Function, FunctionBackend, name_of
-from .runner import LocalRunner, Runner, WorkerRunner
 
 BackendLike = str | Function | tuple[Function, Function | None]
 """A backend as on the command line, a function, or a function and its gradient."""

@@ -1,0 +1,1 @@
+"""Takes running backends through one cell, from its inputs to a Result."""

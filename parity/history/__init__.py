@@ -1,0 +1,1 @@
+"""Sets Results beside those of other runs: an earlier night, another machine, a timing run."""

@@ -1,0 +1,1 @@
+"""The smaller things that are done with a Plan, beside checking and comparing."""
