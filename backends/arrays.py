@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from parity.backend import Absent, Array, Call, Failed, Provenance, Unsupported
+from parity.errors import UsageError
 from parity.layout import Layout
 from parity.running.function import Arrays, Function
 
@@ -73,16 +75,34 @@ class TorchArrays(Arrays):
             return self._torch.autograd.grad(y, x, dy)[0]
 
 
+def jax_platform(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(cpu|gpu|cuda|tpu)(?::([0-9]{1,3}))?", text.lower())
+    if match is None:
+        raise UsageError(f"device={text} is not one of jax's devices, such as cpu or gpu:1")
+    return match[1], int(match[2] or 0)
+
+
+def jax_device(jax: Any, text: str) -> Any:
+    platform, index = jax_platform(text)
+    try:
+        devices = jax.devices(platform)
+    except (RuntimeError, AssertionError) as error:  # It asserts that some platform started.
+        if platform == "cpu":
+            raise
+        extra = "tpu" if platform == "tpu" else "cuda13"
+        advice = f"jax sees no {platform}; if there is one, run `pip install 'jax[{extra}]'`."
+        raise Absent(f"{advice} {error}") from None
+    if index >= len(devices):
+        raise Absent(f"there is no {platform}:{index}: jax sees {len(devices)}")
+    return devices[index]
+
+
 class JaxArrays(Arrays):
     module = "jax"
 
     def __init__(self, device: str | None) -> None:
         self._jax = jax = _imported("jax", "jax")
-        platform, _, index = (device or "cpu").partition(":")
-        try:
-            self._device = jax.devices(platform)[int(index or 0)]
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise Absent(f"JAX cannot use device={device}: {error}") from None
+        self._device = jax_device(jax, device or "cpu")
         target = (
             "" if self._device.platform == "cpu" else self._device.device_kind.replace(" ", "_")
         )

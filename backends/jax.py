@@ -22,10 +22,10 @@ from parity.backend import (
     Script,
     Unsupported,
 )
-from parity.errors import UsageError
 from parity.layout import Layout
 
 from . import composed
+from .arrays import jax_device, jax_platform
 from .host import PYTHON_OPTION, cpu_target, is_set, launch_python, target_of
 
 # nn is jax.nn. They are text, so that a reproducer runs the same.
@@ -110,18 +110,8 @@ class Jax(Backend):
         self._jax, self._options = jax, options
         if _is_jitted(options) and jax.config.jax_disable_jit:
             raise Failed("jit=true did not take effect: JAX_DISABLE_JIT is set")
-        platform, index = _device(options)
-        try:
-            devices = jax.devices(platform)
-        except (RuntimeError, AssertionError) as error:  # It asserts that some platform started.
-            if platform == "cpu":
-                raise
-            extra = "tpu" if platform == "tpu" else "cuda13"
-            advice = f"jax sees no {platform}; if there is one, run `pip install 'jax[{extra}]'`."
-            raise Absent(f"{advice} {error}") from None
-        if index >= len(devices):
-            raise Absent(f"there is no {platform}:{index}: jax sees {len(devices)}")
-        device = devices[index]
+        platform, _ = _device(options)
+        device = jax_device(jax, options.get("device", "cpu"))
         self.provenance = Provenance(
             "jax",
             jax.__version__,
@@ -182,11 +172,7 @@ def _is_jitted(options: Mapping[str, str]) -> bool:
 
 
 def _device(options: Mapping[str, str]) -> tuple[str, int]:
-    text = options.get("device", "cpu")
-    match = re.fullmatch(r"(cpu|gpu|cuda|tpu)(?::([0-9]{1,3}))?", text.lower())
-    if match is None:
-        raise UsageError(f"device={text} is not one of jax's devices, such as cpu or gpu:1")
-    return match[1], int(match[2] or 0)
+    return jax_platform(options.get("device", "cpu"))
 
 
 def _environment(options: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,8 @@ from .examining import posing
 from .examining.spec import BackendLike, backends, read_spec
 from .floats import read_number
 from .heartbeat import Heartbeat
-from .planning.plan import Options, PathLike, Plan
+from .planning.options import Options, PathLike
+from .planning.plan import Plan
 from .results import Cell, Results
 from .running.execute import VECTOR
 from .running.function import Function
@@ -46,11 +47,7 @@ def compare(
     **options: Unpack[Options],
 ) -> Results:
     """Find where two backends differ, and which is to blame. A pair (f, g) gives f a gradient."""
-    plan = Plan([first, second], activation, **options)
-    with plan.session() as session:
-        comparisons = [plan.comparison(session, rule) for rule in plan.shared_rules]
-    results = [side for comparison in comparisons for side in comparison.sides]
-    return plan.conclude("compare", results=results, comparisons=comparisons)
+    return Plan([first, second], activation, **options).compare()
 
 
 def sweep(
@@ -62,7 +59,6 @@ def sweep(
     resume: PathLike | None = None,
     scheduler: str | None = None,
     jobs: int | None = None,
-    progress: bool = False,
     **options: Unpack[Options],
 ) -> Results:
     """As `check`, but on every value of the type, or every one in `range`. float64 is sampled.
@@ -89,7 +85,9 @@ def sweep(
             f"a sweep does not apply to {rule.case.name}: each output depends on several numbers, "
             "so its inputs cannot be exhausted; use check"
         )
-    return sweep.sweep(plan, limits, Path(resume) if resume else None, scheduler, jobs, progress)
+    return sweep.sweep(
+        plan, limits, Path(resume) if resume else None, scheduler, jobs, plan.progress
+    )
 
 
 def record(
@@ -106,7 +104,15 @@ def record(
     """
     from .questions.record import record
 
-    for name in options.keys() - {"dtype", "direction", "inputs", "timeout", "arrays", "device"}:
+    for name in options.keys() - {
+        "dtype",
+        "direction",
+        "inputs",
+        "timeout",
+        "arrays",
+        "device",
+        "progress",
+    }:
         raise UsageError(f"a recording is not graded, so record takes no {name}")
     plan = Plan(_with_gradient(backend, grad), activation, **options)
     if len(plan.specs) != 1:
@@ -120,7 +126,6 @@ def audit(
     activation: Activations = None,
     *,
     batch_size: int | None = None,
-    progress: bool = False,
     **options: Unpack[Options],
 ) -> Results:
     """Grade backends on the values that reach an ONNX model's activations, and show the effect.
@@ -137,8 +142,8 @@ def audit(
     named = _with_gradient(backend, None) or [n for n, b in backends().items() if b.runs_models]
     names = [activation] if isinstance(activation, str) else list(activation or ())
     inputs, given["direction"] = given.pop("inputs", None), "forward"
-    with Heartbeat("batches run", shown=progress) as heartbeat:
-        return audit(Path(model), named, names, inputs, batch_size, given, heartbeat.count)
+    with Heartbeat("reading the model", shown=given.pop("progress", False)) as heartbeat:
+        return audit(Path(model), named, names, inputs, batch_size, given, heartbeat)
 
 
 def assert_accurate(

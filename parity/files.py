@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import fcntl
 import os
 import secrets
 import shutil
@@ -42,6 +43,8 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if (path.is_file() or not path.exists()) and not os.access(path.resolve().parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: its folder is read-only")
 
 
 def require_folder(path: Path) -> None:
@@ -49,6 +52,17 @@ def require_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def turn_at(path: Path) -> Iterator[None]:
+    """Waits for other runs that are updating a file. Its folder is locked, since it is replaced."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Some network file systems have no such lock.
+            folder = os.open(path.resolve().parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:

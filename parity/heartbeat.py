@@ -6,7 +6,11 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _FIRST, _ON_A_TERMINAL, _IN_A_LOG = 2.0, 0.5, 30.0
 
@@ -14,13 +18,15 @@ _FIRST, _ON_A_TERMINAL, _IN_A_LOG = 2.0, 0.5, 30.0
 class Heartbeat:
     """On a terminal it is one line, which goes when the work is done."""
 
-    def __init__(self, what: str, total: int | None = None, *, shown: bool) -> None:
-        self._what, self._total, self._done = what, total, 0
+    def __init__(self, doing: str, *, shown: bool) -> None:
+        self.doing = doing
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True) if shown else None
 
-    def count(self, done: int) -> None:
-        self._done = done
+    def through(self, items: Sequence[T], word: Callable[[T], object]) -> Iterator[T]:
+        for number, item in enumerate(items, start=1):
+            self.doing = f"{word(item)} ({number} of {len(items)})"
+            yield item
 
     def __enter__(self) -> Heartbeat:
         if self._thread:
@@ -38,8 +44,9 @@ class Heartbeat:
             terminal = sys.stderr.isatty()
             waits = (_FIRST, _ON_A_TERMINAL) if terminal else (_IN_A_LOG, _IN_A_LOG)
             while not self._stop.wait(waits[bool(line)]):
-                share = f"{self._done:,}" + (f" of {self._total:,}" if self._total else "")
-                line = f"parity: {share} {self._what}, {time.monotonic() - began:.0f} s"
+                line = f"parity: {self.doing[:60]}, {time.monotonic() - began:.0f} s".ljust(
+                    79 * terminal
+                )
                 print(
                     "\r" * terminal + line, end="\n" * (not terminal), file=sys.stderr, flush=True
                 )

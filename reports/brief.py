@@ -6,7 +6,7 @@ from pathlib import Path
 
 from parity.results import Results
 
-from . import digest
+from . import digest, lists
 from .text import flat, paragraph
 
 _MOST_ITEMS = 12
@@ -14,9 +14,9 @@ _MOST_ITEMS = 12
 
 def render(results: Results, page: Path) -> str:
     parts = [paragraph(f"{digest.verdict(results)}  ", digest.headline(results))]
-    for section in digest.sections(results, _MOST_ITEMS):
+    for section in lists.sections(results, _MOST_ITEMS):
         lines = flat(paragraph(f"  {i.tag}  ", f"{i.subject}: {i.text}") for i in section.items)
         more = [f"  and {section.left_out:,} more"] * bool(section.left_out)
         parts.append([*paragraph("", section.title), *lines, *more])
-    parts.append(flat(paragraph("", line) for line in [*digest.closing(results), f"Page: {page}"]))
+    parts.append(flat(paragraph("", line) for line in [*lists.closing(results), f"Page: {page}"]))
     return "\n\n".join(map("\n".join, parts))

@@ -7,13 +7,12 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from parity.questions.inventory import BackendInfo
-
 from .json import FORMAT
 from .text import flat, paragraph
 
 if TYPE_CHECKING:
     from parity.questions.doctor import Checkup
+    from parity.questions.inventory import BackendInfo
 
 
 def render(checkup: Checkup) -> str:

@@ -14,7 +14,7 @@ import jinja2
 
 from parity.results import FIXED, KNOWN, Finding, Result, Results
 
-from . import audit, digest, text
+from . import audit, digest, lists, text
 from .json import curve_text
 
 MOST_BYTES = 4_800_000
@@ -37,9 +37,9 @@ def render(results: Results) -> str:
             verdict=digest.verdict(results),
             headline=digest.headline(results),
             created=digest.when(results.created),
-            sections=digest.sections(results, _MOST_ITEMS),
+            sections=lists.sections(results, _MOST_ITEMS),
             tables=_tables(results),
-            closing=digest.closing(results),
+            closing=lists.closing(results),
             versions=_versions(results),
             timed=any(result.ns for result in results.results),
             shortened=(findings, plots) != _DETAIL[0],

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from parity.questions.inventory import BackendInfo, Inventory
+from typing import TYPE_CHECKING
+
 from parity.results import Cell
 
 from .text import flat, paragraph, table
+
+if TYPE_CHECKING:
+    from parity.questions.inventory import BackendInfo, Inventory
 
 
 def render(inventory: Inventory) -> str:

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from parity.results import Result, Results
 
-from . import digest
+from . import digest, lists
 from .text import printable
 
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "tolerated": "skipped"}
@@ -16,8 +16,8 @@ _MOST_FINDINGS = 10
 
 
 def render(results: Results) -> str:
-    items: dict[object, list[digest.Item]] = defaultdict(list)
-    for item in digest.attention(results):
+    items: dict[object, list[lists.Item]] = defaultdict(list)
+    for item in lists.attention(results):
         items[item.backend, item.cell].append(item)
     blamed = {
         (c.sides[m.side].backend, c.cell)
@@ -55,7 +55,7 @@ def render(results: Results) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode")
 
 
-def _explain(element: Element, outcome: str, result: Result, items: list[digest.Item]) -> None:
+def _explain(element: Element, outcome: str, result: Result, items: list[lists.Item]) -> None:
     if outcome == "tolerated":
         kind, message = "xfail", result.findings[0].reason or result.findings[0].worst.remark
     elif items:

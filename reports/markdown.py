@@ -6,7 +6,7 @@ import re
 
 from parity.results import Results
 
-from . import digest
+from . import digest, lists
 
 _MOST_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
 _MOST_ITEMS = 20
@@ -24,14 +24,14 @@ def render(results: Results) -> str:
 
 def _render(results: Results, most: int) -> str:
     parts = [f"## Activation parity: {digest.verdict(results)}", escaped(digest.headline(results))]
-    for section in digest.sections(results, most):
+    for section in lists.sections(results, most):
         lines = [
             f"- **{escaped(item.tag)}** {escaped(item.subject)}: {escaped(item.text)}"
             for item in section.items
         ]
         lines += [f"- and {section.left_out:,} more, on the page"] * bool(section.left_out)
         parts += [f"### {escaped(section.title)}", "\n".join(lines)]
-    parts += map(escaped, digest.closing(results)[:most])
+    parts += map(escaped, lists.closing(results)[:most])
     tallies = [f"- {escaped(line)}" for line in digest.tallies(results)[:most]]
     parts += ["<details><summary>Grades by backend</summary>", "\n".join(tallies), "</details>"]
     return "\n\n".join(parts)

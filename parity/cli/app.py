@@ -1,7 +1,7 @@
 """The application, and what its commands share. They import what they need only when they run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -20,6 +20,23 @@ app = typer.Typer(
 )
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"activation-parity {metadata.version('activation-parity')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def paths_in_use(
     given: dict[str, Any], backends: list[str], project: Project | None = None
 ) -> list[Path]:
@@ -30,11 +47,3 @@ def paths_in_use(
     paths += [project.file, project.options.get("baseline")] if project else []
     read = (Address.of(str(text)).path for text in filter(None, (given.get("inputs"), *backends)))
     return [*(Path(path) for path in paths if path), *filter(Path.is_file, read)]
-
-
-def plan_options(context: typer.Context) -> dict[str, Any]:
-    """The options that the user gave, of those that a Plan takes."""
-    from ..planning.plan import Options
-
-    given = {name: context.params.get(name) for name in Options.__annotations__}
-    return {name: value for name, value in given.items() if value not in (None, (), [])}

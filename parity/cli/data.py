@@ -3,25 +3,26 @@
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .. import files
 from ..errors import UsageError
-from . import options as o
-from .app import app, paths_in_use, plan_options
+from .app import app, paths_in_use
+from .options import CELLS, OUTPUTS, OneType, one_type, shared
 from .output import Output
 
 
 @app.command()
+@shared("activation")
 def inputs(
     out: Annotated[
         Path,
         typer.Option("-o", "--out", metavar="FILE", help=".npy, .bin, .txt or .csv; - is stdout."),
     ],
-    activation: o.Activations = None,
-    dtype: o.Type = None,
+    dtype: OneType = None,
+    **given: Any,
 ) -> None:
     """Export the golden inputs, for a program in any language to run."""
     import numpy as np
@@ -30,10 +31,8 @@ def inputs(
     from ..floats import float_type
     from ..tensors.writing import encoded
 
-    if len(dtype or ()) > 1:
-        raise UsageError("a file holds one type: give one -d")
-    ftype, golden = float_type((dtype or ["float32"])[0]), registry.load("inputs", "golden")
-    cases = list(map(registry.find_case, activation or registry.elementwise()))
+    ftype, golden = float_type(one_type(dtype) or "float32"), registry.load("inputs", "golden")
+    cases = list(map(registry.find_case, given.get("activation", registry.elementwise())))
     for case in (case for case in cases if not case.activation.is_elementwise):
         raise UsageError(
             f"{case.name} is graded on cases of many shapes, which no one file holds: "
@@ -54,24 +53,19 @@ def inputs(
 
 
 @app.command()
+@shared(*CELLS, "inputs", "timeout")
 def record(
-    context: typer.Context,
     backend: Annotated[str, typer.Argument(metavar="BACKEND")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The recording.")],
-    activation: o.Activations = None,
-    dtype: o.Types = None,
-    direction: o.Direction = None,
-    inputs: o.Inputs = None,
-    timeout: o.Timeout = None,
+    **given: Any,
 ) -> None:
     """Save a backend's outputs. The file then stands wherever a backend does."""
     from ..planning.plan import Plan
     from ..questions.record import record
     from ..results import ERROR
 
-    given = plan_options(context)
     Output(None, {"recording": out}, *paths_in_use(given, [backend]))
-    plan = Plan([backend], activation, **given)
+    plan = Plan([backend], given.pop("activation", None), progress=True, **given)
     outcomes = record(plan, out)
     counts = Counter(outcome.status or "recorded" for outcome in outcomes.values())
     ran = dict.fromkeys(o.provenance.in_brief for o in outcomes.values() if not o.status)
@@ -88,18 +82,19 @@ def record(
 
 
 @app.command()
+@shared("json")
 def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE")],
-    dtype: o.Type = None,
-    json: o.Json = None,
+    dtype: OneType = None,
+    **given: Any,
 ) -> None:
-    """Look at a dumped tensor: its range, a histogram, and where its NaNs and zeros are."""
+    """Look at a dumped tensor. It shows the range, a histogram, and where NaNs and zeros are."""
     from ..floats import FLOAT32, float_type
     from ..tensors import Address, read_tensors
     from ..tensors.census import Inspection, census
 
-    address, ftype = Address.of(file), float_type(dtype[-1]) if dtype else None
-    output = Output(json, {}, address.path)
+    address, ftype = Address.of(file), float_type(one_type(dtype)) if dtype else None
+    output = Output.of(given, address.path)
     tensors, remarks = read_tensors(address, ftype or FLOAT32)
     counted = [census(tensor, ftype.smallest_normal if ftype else None) for tensor in tensors]
     inspection = Inspection(str(address.path), counted, remarks)
@@ -107,17 +102,16 @@ def inspect(
 
 
 @app.command()
+@shared(*OUTPUTS)
 def merge(
     results: Annotated[list[Path], typer.Argument(metavar="RESULTS...")],
     out: Annotated[
         Path | None,
         typer.Option("-o", "--out", metavar="DIR", help="Write a report; or JSON, to a FILE.json."),
     ] = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    everything: o.Everything = False,
+    **given: Any,
 ) -> None:
-    """Join results from several machines: JSON files, or the folders of reports."""
+    """Join results from several machines. They are JSON files, or the folders of reports."""
     from ..history.merging import merged
     from .report import FILES, read_results, write_report
 
@@ -127,12 +121,11 @@ def merge(
     if len(set(names)) < len(names):
         names = list(map(str, paths))
     joined = merged({name: read_results(path) for name, path in zip(names, paths, strict=True)})
-    if out and out.suffix == ".json" and not json:
-        out, json = None, str(out)
-    if out and html:
+    if out and out.suffix == ".json" and "json" not in given:
+        out, given["json"] = None, str(out)
+    if out is None:
+        Output.of(given, *paths).conclude(joined)
+    if "html" in given:
         raise UsageError(f"--out writes the page too, as {out / FILES['html']}: drop --html")
-    if out:
-        write_report(out, lambda: joined, None, None, json, *paths, fresh=False)
-    else:
-        Output(json, {"html": html}, *paths).write(joined, "terminal", everything)
+    write_report(out, lambda: joined, None, None, given.get("json"), *paths, fresh=False)
     raise typer.Exit(joined.exit_status)

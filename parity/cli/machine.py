@@ -1,26 +1,26 @@
 """The commands about this machine and its backends."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..errors import UsageError, unknown
-from . import options as o
 from .app import app
+from .options import shared
 from .output import Output
 
 
 @app.command("list")
+@shared("activation", "json")
 def list_kernels(
     backends: Annotated[list[str] | None, typer.Argument(metavar="[BACKEND...]")] = None,
-    activation: o.Activations = None,
-    json: o.Json = None,
+    **given: Any,
 ) -> None:
-    """List the activations, the backends, and which kernels each has on this machine."""
+    """List the activations, and the kernels that each backend has."""
     from ..questions.inventory import take_inventory
 
-    output = Output(json, {})
-    inventory = take_inventory(backends or (), activation or ())
+    output = Output.of(given)
+    inventory = take_inventory(backends or (), given.get("activation", ()))
     output.write(inventory, "inventory-terminal", json="inventory-json")
 
 
@@ -29,22 +29,25 @@ def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     """Fetch what a backend needs beyond pip's packages, without root."""
     from ..backend import Absent
     from ..examining.spec import backends, catalogued
+    from ..heartbeat import Heartbeat
 
     if backend not in catalogued():
         raise unknown("backend", backend, catalogued())
     try:
-        folder = backends()[backend].set_up()
+        with Heartbeat(f"setting up {backend}", shown=True):
+            folder = backends()[backend].set_up()
     except Absent as error:
         raise UsageError(f"{backend} was not set up: {error}") from None
     print(f"{backend} is set up in {folder}" if folder else f"{backend} needs no set-up")
 
 
 @app.command()
+@shared("json")
 def doctor(
     backends: Annotated[list[str] | None, typer.Argument(metavar="[BACKEND...]")] = None,
-    json: o.Json = None,
+    **given: Any,
 ) -> None:
-    """Say which backends are ready and how to get the others, in a form fit for a bug report."""
+    """Say which backends are ready, and how to get the others. It is fit for a bug report."""
     from ..questions.doctor import checkup
 
-    Output(json, {}).write(checkup(backends or []), "doctor-terminal", json="doctor-json")
+    Output.of(given).write(checkup(backends or []), "doctor-terminal", json="doctor-json")

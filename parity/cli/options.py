@@ -1,73 +1,109 @@
 """The options that commands share, each spelled once."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
-Activations = Annotated[
-    list[str] | None,
-    Option(
+from ..errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def _option(kind: Any, *flags: str, metavar: str | None = None, help: str) -> Any:
+    return Annotated[kind | None, Option(*flags, metavar=metavar, help=help)]
+
+
+_SHARED = {
+    "backend": _option(
+        list[str], "-b", "--backend", metavar="BACKEND", help="Run this one. Repeatable."
+    ),
+    "activation": _option(
+        list[str],
         "-a",
         "--activation",
         metavar="NAME",
         help="An activation, such as gelu or elu:alpha=0.5. Repeatable. [default: all]",
     ),
-]
-Types = Annotated[
-    list[str] | None,
-    Option(
+    "dtype": _option(
+        list[str],
         "-d",
         "--dtype",
         metavar="TYPE",
         help="float16, bfloat16, float32 or float64. Repeatable. [default: float32]",
     ),
-]
-Type = Annotated[
-    list[str] | None,
-    Option("-d", "--dtype", metavar="TYPE", help="The type of the values. [default: float32]"),
-]
-Direction = Annotated[
-    str | None, Option(metavar="forward|gradient", help="Grade one direction only.")
-]
-Inputs = Annotated[
-    str | None,
-    Option(metavar="FILE", help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text."),
-]
-FailOn = Annotated[
-    str | None,
-    Option(metavar="imprecise|wrong", help="The mildest grade that fails. [default: imprecise]"),
-]
-Strict = Annotated[
-    bool | None, Option("--strict/--no-strict", help="Fail on a baseline's FIXED entries too.")
-]
-Conditions = Annotated[
-    bool | None,
-    Option(
+    "direction": _option(str, metavar="forward|gradient", help="Take one direction only."),
+    "inputs": _option(
+        str, metavar="FILE", help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text."
+    ),
+    "conditions": _option(
+        bool,
         "--conditions/--no-conditions",
         help="Also try other lengths, layouts, threads and dy. [default: on]",
     ),
+    "fail_on": _option(
+        str, metavar="imprecise|wrong", help="The mildest grade that fails. [default: imprecise]"
+    ),
+    "ulps": _option(
+        float, "-B", "--ulps", metavar="B", help="The allowance in floats. [default: 4; 16-bit: 2]"
+    ),
+    "rtol": _option(float, metavar="R", help="Allow atol + rtol * |truth| instead."),
+    "atol": _option(float, metavar="A", help="See --rtol."),
+    "baseline": _option(
+        Path, metavar="FILE", help="Fail only on what is NEW or WORSE than in this file."
+    ),
+    "save_baseline": _option(
+        Path, metavar="FILE", help="Accept this run's findings into this file."
+    ),
+    "strict": _option(bool, "--strict/--no-strict", help="Fail on a baseline's FIXED entries too."),
+    "repro": _option(Path, metavar="DIR", help="Write a script and a bug report for each finding."),
+    "timeout": _option(
+        float, metavar="SECONDS", help="The limit on one call of a kernel. [default: 60]"
+    ),
+    "json": _option(str, "--json", metavar="FILE", help="Write JSON; - puts it alone on stdout."),
+    "html": _option(Path, metavar="FILE", help="Write the report's page."),
+    "everything": _option(bool, "--all", help="Print every finding and every result."),
+}
+
+CELLS = ("activation", "dtype", "direction")
+GRADES = ("fail_on", "ulps", "rtol", "atol")
+BASELINE = ("baseline", "save_baseline", "strict")
+OUTPUTS = ("json", "html", "everything")
+
+OneType = Annotated[
+    list[str] | None,
+    Option("-d", "--dtype", metavar="TYPE", help="The type of the values. [default: float32]"),
 ]
-Repro = Annotated[
-    Path | None, Option(metavar="DIR", help="Write a script and a bug report for each finding.")
-]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Write the report's page.")]
-Baseline = Annotated[
-    Path | None, Option(metavar="FILE", help="Fail only on what is NEW or WORSE than in this file.")
-]
-SaveBaseline = Annotated[
-    Path | None, Option(metavar="FILE", help="Accept this run's findings into this file.")
-]
-Json = Annotated[
-    str | None, Option("--json", metavar="FILE", help="Write JSON; - puts it alone on stdout.")
-]
-Ulps = Annotated[
-    float | None,
-    Option("-B", "--ulps", metavar="B", help="The allowance in floats. [default: 4; 16-bit: 2]"),
-]
-Rtol = Annotated[float | None, Option(metavar="R", help="Allow atol + rtol * |truth| instead.")]
-Atol = Annotated[float | None, Option(metavar="A", help="See --rtol.")]
-Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="The limit on one call of a kernel. [default: 60]")
-]
-Everything = Annotated[bool, Option("--all", help="Print every finding and every result.")]
+
+
+def one_type(given: list[str] | None) -> str | None:
+    if len(given or ()) > 1:
+        raise UsageError("a file holds one type: give one -d")
+    return given[0] if given else None
+
+
+def shared(*names: str) -> Callable[[F], F]:
+    """Gives a command these options. Those that the user sets arrive in its `**given`."""
+
+    def extended(command: F) -> F:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        more = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_SHARED[name]
+            )
+            for name in names
+        ]
+
+        def run(**values: Any) -> None:
+            command(
+                **{k: v for k, v in values.items() if k not in names or v not in (None, [], ())}
+            )
+
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__annotations__ = {p.name: p.annotation for p in (*own, *more)}
+        run.__signature__ = inspect.Signature([*own, *more])  # type: ignore[attr-defined]
+        return run  # type: ignore[return-value]
+
+    return extended

@@ -6,17 +6,22 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import typer
 
 from .. import files
 from ..errors import UsageError
+
+if TYPE_CHECKING:
+    from ..results import Results
 
 
 class Output:
     """Checks its paths before the work is done, and writes them all once it is."""
 
     def __init__(self, json: str | None, paths: Mapping[str, Path | None], *inputs: Path | None):
-        self._json_alone = json == "-"
+        self._json_alone, self._everything = json == "-", False
         self._paths = [(form, path) for form, path in paths.items() if path]
         if json and not self._json_alone:
             self._paths.append(("json", Path(json)))
@@ -26,6 +31,17 @@ class Output:
             if path.resolve() in taken:
                 raise UsageError(f"that would overwrite {path}, which this run also uses")
             taken.append(path.resolve())
+
+    @classmethod
+    def of(cls, given: dict[str, Any], *inputs: Path | None, **paths: Path | None) -> Output:
+        """Takes the options that say where results go out of `given`."""
+        output = cls(given.pop("json", None), {"html": given.pop("html", None), **paths}, *inputs)
+        output._everything = given.pop("everything", False)
+        return output
+
+    def conclude(self, results: Results) -> NoReturn:
+        self.write(results, "terminal", self._everything)
+        raise typer.Exit(results.exit_status)
 
     def write(self, answer: object, terminal: str, *options: Any, json: str = "json") -> None:
         """Render `answer` for each path, and by the report named `terminal` for the reader."""
@@ -39,8 +55,12 @@ class Output:
 
     @staticmethod
     def show(text: str) -> None:
+        if sys.stdout is None:  # It was closed, as by `>&-`.
+            return
         try:
             sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
             sys.stdout.flush()
-        except BrokenPipeError:  # as with `| head`; the verdict stands
+        except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if not isinstance(error, BrokenPipeError):  # as with `| head`; the verdict stands
+                raise UsageError(f"cannot write to standard output: {error.strerror}") from None

@@ -39,24 +39,21 @@ class Session(ExitStack):
     def __init__(self, specs: Sequence[Spec], timeout: float) -> None:
         super().__init__()
         keep_heap()
-        self._started: list[tuple[Spec, Runner]] = []
+        self.started: list[tuple[Spec, Runner]] = []
         with ExitStack() as started:
             for spec in specs:
                 runner = spec.start(timeout)
                 started.callback(runner.close)
-                self._started.append((spec, runner))
+                self.started.append((spec, runner))
             self.push(started.pop_all())
 
-    def serving(self, rule: Rule) -> list[tuple[Spec, Runner]]:
-        """The backends that are to be graded on this cell."""
-        return [(spec, runner) for spec, runner in self._started if spec.serves(rule.case)]
-
-    def runners(self, rule: Rule) -> list[Runner]:
-        return [runner for _, runner in self.serving(rule)]
+    @property
+    def runners(self) -> list[Runner]:
+        return [runner for _, runner in self.started]
 
     def evaluate(self, rule: Rule, x: float, length: int) -> list[Value]:
         """Each backend's worst output on `length` copies of x."""
-        copies, runners = np.full(length, x), self.runners(rule)
+        copies, runners = np.full(length, x), self.runners
         outcomes = called(runners, rule, {"x": rule.ftype.pack(copies)}, length)
         truth = oracle.digits(rule.case, rule.direction, x)
         values = []
@@ -73,7 +70,7 @@ class Session(ExitStack):
 
     def evaluate_row(self, rule: Rule, solution: Solution) -> list[Value]:
         """Each backend's output at each place of one problem."""
-        runners, values = self.runners(rule), []
+        runners, values = self.runners, []
         for runner, outcome in zip(runners, posed(runners, rule, solution.problem), strict=True):
             graded = None
             if outcome.output is not None:
@@ -87,12 +84,12 @@ class Session(ExitStack):
 
     def probe(self, rule: Rule) -> list[Outcome]:
         """Whether each backend has this kernel, found by running it once."""
-        runners = self.runners(rule)
+        runners = self.runners
         if rule.is_elementwise:
             ran = called(runners, rule, {"x": rule.ftype.pack(np.zeros(VECTOR))}, VECTOR)
         else:
             ran = posed(runners, rule, next(golden_problems(rule)))
-        stores = (spec.store for spec, _ in self.serving(rule))
+        stores = (spec.store for spec, _ in self.started)
         return [
             store.outcome(rule.cell) if store else o for store, o in zip(stores, ran, strict=True)
         ]
@@ -104,7 +101,7 @@ class Session(ExitStack):
         """
         if not rule.is_elementwise:
             return "only element-wise kernels are timed"
-        (runner,) = self.runners(rule)
+        (runner,) = self.runners
         for length in _TIMING_LENGTHS:
             x = rule.ftype.round(np.random.default_rng(0).normal(0, 3, length))
             (outcome,) = called([runner], rule, {"x": rule.ftype.pack(x)}, length)
@@ -124,11 +121,11 @@ class Session(ExitStack):
 
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         """The one backend's last kernel, on the float32 inputs with these bits."""
-        ((_, runner),) = self._started
+        ((_, runner),) = self.started
         return runner.stream(span)
 
     def interrupt(self) -> None:
-        for _, runner in self._started:
+        for _, runner in self.started:
             runner.interrupt()
 
 

@@ -39,9 +39,6 @@ class Spec:
     """The functions that it is to be graded on, if not all of the run's."""
     store: Store | None = None
 
-    def serves(self, case: Case) -> bool:
-        return self.cases is None or case in self.cases
-
     def start(self, timeout: float) -> Runner:
         if self.store:
             return Replay(self.text, self.store)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 
 from .. import oracle, registry
 from ..errors import UsageError
+from ..examining.numbers import Examination, Paper
 from ..examining.session import Session, in_vectors
 from ..examining.spec import BackendLike, read_spec
 from ..floats import TYPES
 from ..grading.rule import Rule
-from ..planning.plan import Options, Plan
+from ..heartbeat import Heartbeat
+from ..planning.options import Options
+from ..planning.plan import Plan
 from ..results import Audit, Result, Results, Use
 from ..running.runner import Runner
 from . import graphs
@@ -44,7 +47,7 @@ def audit(
     inputs: Any,
     batch_size: int | None,
     options: Options,
-    progress: Callable[[int], None],
+    heartbeat: Heartbeat,
 ) -> Results:
     specs = list(map(read_spec, backends))
     for spec in (spec for spec in specs if spec.store):
@@ -68,8 +71,9 @@ def audit(
     with plan.session() as session:
         run = _Run(model, sites, plan, session)
         for number, batch in enumerate(batches):
+            heartbeat.doing = f"batch {number + 1:,}"
             run.add(batch, advice)
-            progress(number + 1)
+        heartbeat.doing = "naming causes"
         results = run.results()
     found = Audit(
         str(path),
@@ -113,7 +117,7 @@ class _Seen:
 class _Run:
     def __init__(self, model: Model, sites: Sequence[Site], plan: Plan, session: Session) -> None:
         self._model, self._plan, self._session = model, plan, session
-        self._runners = session.runners(plan.rules[0])
+        self._runners = session.runners
         self._untouched: Untouched | None = Untouched(model)
         self._operators = {site: self._untouched.operators(site) for site in sites}
         self._staged = Staged(model, model.proto.graph, sites)
@@ -145,7 +149,7 @@ class _Run:
         for rule, reach in self._reaches.items():
             spellings[rule.cell] += 1
             origin = f" @spelling {spellings[rule.cell]}" * (spellings[rule.cell] > 1)
-            golden = self._plan.examination(self._session.serving(rule), rule).check()
+            golden = self._plan.examination(self._session.started, rule).check()
             own = reach.results(golden)
             found += [replace(r, backend=r.backend + origin, origin=origin) for r in own]
         return found
@@ -182,7 +186,10 @@ class _Run:
             seen.low = float(np.fmin(seen.low, np.fmin.reduce(x, None)))
             seen.high = float(np.fmax(seen.high, np.fmax.reduce(x, None)))
             if rule not in self._reaches:
-                self._reaches[rule] = Reach(self._plan.empty_examination(self._runners, rule))
+                paper = Paper(rule, (), False, self._plan.gate.witnesses(rule), conditions=False)
+                self._reaches[rule] = Reach(
+                    Examination(paper, self._runners, self._plan.gate.judge)
+                )
             self._reaches[rule].add(site, x)
         return oracle.rounded(rule.case, x, rule.ftype)
 

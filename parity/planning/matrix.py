@@ -11,7 +11,8 @@ from .. import registry
 from ..activation import Case
 from ..errors import UsageError
 from ..examining.spec import Spec, catalogued, read_spec, require_own_labels
-from .plan import Options, Plan
+from .options import Options
+from .plan import Plan
 from .project import Project
 
 _TOLERANCE = {"ulps", "rtol", "atol"}

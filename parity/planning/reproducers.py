@@ -63,7 +63,7 @@ def write_reproducers(plan: Plan, results: Results, folder: Path) -> str:
                     made.append(Reproducer(name, result, finding, ends, None, None, named))
                     continue
                 if result.provenance.repeatable:
-                    (runner,) = session.runners(rule)
+                    (runner,) = session.runners
                     trial = _smallest(plan, rule, runner, finding)
                     script = _script(spec, rule, trial, result) if trial else None
                 accepted = _accepted(rule, finding, trial)

@@ -43,9 +43,9 @@ class Inventory:
 def take_inventory(
     backends: Sequence[str], activations: Sequence[str], types: Sequence[str] = tuple(TYPES)
 ) -> Inventory:
-    plan = Plan(backends or catalogued(), activations, dtype=list(types))
-    with plan.session() as session:
-        outcomes = {rule.cell: session.probe(rule) for rule in plan.rules}
+    plan = Plan(backends or catalogued(), activations, dtype=list(types), progress=True)
+    with plan.running(plan.rules) as (session, rules):
+        outcomes = {rule.cell: session.probe(rule) for rule in rules}
 
     infos = []
     for index, spec in enumerate(plan.specs):

@@ -51,4 +51,4 @@ def open_kernel(backend: str, activation: str, dtype: object = "float32") -> Ite
     if plan.specs[0].store or not plan.rules[0].is_elementwise:
         raise UsageError("open_kernel takes a live backend and an element-wise activation")
     with plan.session() as session:
-        yield OpenKernel(session.runners(plan.rules[0])[0], plan.rules[0])
+        yield OpenKernel(session.runners[0], plan.rules[0])

@@ -34,20 +34,20 @@ def record(plan: Plan, path: Path) -> dict[Cell, Outcome]:
 
     files.require_writable(path)
     with (
-        plan.session() as session,
+        plan.running(plan.rules) as (session, rules),
         files.replacing(path) as file,
         closing(Recorder(file)) as recorder,
     ):
-        for rule in plan.rules:
+        for rule in rules:
             if not rule.is_elementwise:
                 problems = [one.problem for one in plan.sources.solutions(rule, plan.specs)]
-                answers = {p: posed(session.runners(rule), rule, p)[0] for p in problems}
-                outcomes[rule.cell] = outcome = overall(answers.values(), *session.runners(rule))
+                answers = {p: posed(session.runners, rule, p)[0] for p in problems}
+                outcomes[rule.cell] = outcome = overall(answers.values(), *session.runners)
                 if outcome.status == NOT_RUN:
                     break
                 recorder.add_problems(rule.cell, outcome, answers)
                 continue
-            written = recorder.outputs(outputs(rule, *session.runners(rule)))
+            written = recorder.outputs(outputs(rule, *session.runners))
             if (outcome := outcomes[rule.cell]).status == NOT_RUN:
                 break
             recorder.add(rule.cell, outcome, written, partial(plan.batches, rule, plan.specs))

@@ -66,7 +66,7 @@ class Lane:
                 self._job, self._identity = job, None
                 self._identity = self._identify(job, rule)
             if shard.result is not None:
-                (runner,) = self._session.runners(rule)
+                (runner,) = self._session.runners
                 findings = review(rule, shard.result, runner)
                 identity, self._identity = (
                     self._identity,
@@ -122,7 +122,7 @@ class Lane:
         assert self._session is not None
         ftype = rule.ftype
         inputs = bits.astype(ftype.unsigned).view(ftype.dtype)
-        x, (outcome,) = ftype.unpack(inputs), in_vectors(self._session.runners(rule), rule, inputs)
+        x, (outcome,) = ftype.unpack(inputs), in_vectors(self._session.runners, rule, inputs)
         if outcome.output is None:
             raise Ungraded(outcome)
         return x, ftype.unpack(outcome.output[: x.size]), outcome

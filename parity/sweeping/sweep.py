@@ -114,8 +114,8 @@ def sweep(
 def _jobs(plan: Plan, limits: Limits | None, travels: bool) -> Iterator[Job]:
     """A backend's jobs stand together, so that lanes start it only once."""
     for spec in plan.specs:
-        for rule in (rule for rule in plan.rules if spec.serves(rule.case)):
-            witnesses = plan.witnesses(rule).tolist() if rule.ftype is FLOAT64 else []
+        for rule in (rule for rule in plan.rules if plan.serves(spec, rule)):
+            witnesses = plan.gate.witnesses(rule).tolist() if rule.ftype is FLOAT64 else []
             yield Job(
                 replace(spec, cases=None),
                 rule.cell,
@@ -216,4 +216,4 @@ def _result(plan: Plan, book: _Book) -> Result:
     def was_run(x: float) -> bool:
         return any(rule.ftype.to_bits(x) in span for span in book.covered)
 
-    return plan.judge.result(rule, result, summary, was_run)
+    return plan.gate.judge.result(rule, result, summary, was_run)

@@ -77,7 +77,7 @@ def test_unconfigured_the_plug_in_collects_nothing_and_imports_nothing_heavy(tmp
         "import sys\n"
         "def test_own():\n"
         "    assert 'parity.pytest_plugin' in sys.modules\n"
-        "    assert not {'numpy', 'flint', 'typer', 'jinja2', 'parity.plan'} & sys.modules.keys()\n"
+        "    assert not {'numpy', 'flint', 'typer', 'jinja2', 'parity.api'} & sys.modules.keys()\n"
     )
     assert counts(run_pytest(tmp_path, "-p", "no:hypothesispytest")) == "1 passed"
 

@@ -1,0 +1,157 @@
+"""The lists at the top of a report: what needs a look, and what has changed."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from parity.results import (
+    FIXED,
+    NEW,
+    NOT_RUN,
+    WORSE,
+    Cell,
+    Finding,
+    Result,
+    Results,
+)
+
+from . import audit, text
+from .digest import LOST, describe, shortened, when
+
+_ORDER = ("ERROR", "ABSENT", LOST, WORSE, NEW, "WRONG", "IMPRECISE", "STATUS", FIXED, "BETTER")
+
+
+@dataclass(frozen=True)
+class Item:
+    """One line for the reader. Its texts are printable, but not yet escaped for any format."""
+
+    tag: str
+    backend: str
+    cell: Cell | None
+    text: str
+
+    @property
+    def subject(self) -> str:
+        return shortened(" ".join(filter(None, (self.backend, str(self.cell or "")))))
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    items: list[Item]
+    left_out: int
+
+
+def sections(results: Results, most: int) -> list[Section]:
+    """The lists at the top of a report. Of `most` items in each, every tag gets its share."""
+    versions, cells = changes(results)
+    # What is both out of line and a change is said once.
+    changed = {(item.tag, item.subject) for item in cells}
+    flagged = [
+        replace(item, text=f"{item.text} (not so in the earlier run)")
+        if (item.tag, item.subject) in changed
+        else item
+        for item in attention(results)
+    ]
+    said = {(item.tag, item.subject) for item in flagged}
+    lists = {
+        "Against the baseline" if results.baseline else "Findings": flagged,
+        f"Versions changed since {since(results)}": versions,
+        f"Results changed since {since(results)}": [
+            i for i in cells if (i.tag, i.subject) not in said
+        ],
+        "Absent, and not required": absent(results),
+    }
+    found = []
+    for title, items in lists.items():
+        seen: Counter[str] = Counter()
+        turns = []
+        for item in items:
+            seen[item.tag] += 1
+            turns.append(seen[item.tag])
+        kept = sorted(sorted(range(len(items)), key=turns.__getitem__)[:most])
+        if items:
+            found.append(Section(title, [items[i] for i in kept], len(items) - len(kept)))
+    return found
+
+
+def closing(results: Results) -> list[str]:
+    """What is left to say under the lists."""
+    quiet = results.earlier is not None and not results.changes
+    warnings = audit.warnings(results.audit) if results.audit else []
+    return (
+        warnings
+        + [f"Nothing changed since {since(results)}."] * quiet
+        + list(map(shortened, results.remarks))
+    )
+
+
+def attention(results: Results) -> list[Item]:
+    """What fails, or has left the baseline behind; gravest first."""
+    findings: dict[tuple[str, Cell], list[Finding]] = defaultdict(list)
+    for comparison in results.comparisons:
+        for mismatch in comparison.mismatches:
+            side = comparison.sides[mismatch.side]
+            findings[side.backend, side.cell].append(mismatch.finding)
+    items: list[Item] = []
+    for result in results.results:
+        own = findings[result.backend, result.cell] if results.comparisons else result.findings
+        items += _of_result(results, result, own)
+    return _in_order(list(dict.fromkeys(items)))
+
+
+def changes(results: Results) -> tuple[list[Item], list[Item]]:
+    """Since the earlier run: the backends whose versions differ, and the cells that do."""
+    items = [Item(c.kind, c.backend, c.cell, shortened(c.text)) for c in results.changes]
+    versions = [item for item in items if item.tag == "VERSION"]
+    return versions, _in_order([item for item in items if item.tag != "VERSION"])
+
+
+def since(results: Results) -> str:
+    return f"the run of {when(results.earlier or '')}"
+
+
+def absent(results: Results) -> list[Item]:
+    """The backends that were allowed to be absent, and were."""
+    skipped = (
+        r for r in results.results if r.status == NOT_RUN and results.outcome(r) == "skipped"
+    )
+    return list(
+        dict.fromkeys(Item("NOT RUN", r.backend, None, shortened(r.reason)) for r in skipped)
+    )
+
+
+def _of_result(results: Results, result: Result, findings: Sequence[Finding]) -> Iterator[Item]:
+    backend, cell = result.backend, result.cell
+    if results.outcome(result) == "error":
+        tag = "ABSENT" if result.status == NOT_RUN else "ERROR"
+        yield Item(tag, backend, cell if tag == "ERROR" else None, shortened(result.reason))
+    elif result.lost:
+        yield Item(
+            LOST,
+            backend,
+            cell,
+            shortened(f"graded before, now unsupported: {result.reason or result.untried[0]}"),
+        )
+
+    by_tag: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        if finding.standing in (NEW, WORSE) or results.fails(finding):
+            by_tag[finding.standing or finding.grade.upper()].append(finding)
+    for tag, (worst, *rest) in by_tag.items():
+        words = "; ".join(filter(None, (describe(worst, cell), audit.reach(worst, result))))
+        yield Item(tag, backend, cell, shortened(words + _more(rest), 1 + bool(worst.layers)))
+
+    if fixed := [entry for entry in result.stale if entry.standing == FIXED]:
+        what = text.scope_text(fixed[0].symptom, fixed[0].region, cell)
+        yield Item(FIXED, backend, cell, shortened(f"no more {what}{_more(fixed[1:])}"))
+
+
+def _more(rest: Sequence[object]) -> str:
+    return f"; and {len(rest):,} more" if rest else ""
+
+
+def _in_order(items: list[Item]) -> list[Item]:
+    return sorted(items, key=lambda item: _ORDER.index(item.tag) if item.tag in _ORDER else 0)
