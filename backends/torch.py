@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -230,7 +231,12 @@ class Torch(Backend):
 
 class TorchCuda(Torch):
     summary = "PyTorch on an NVIDIA GPU"
-    variables = ("CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+    variables = (
+        "CUBLAS_WORKSPACE_CONFIG",
+        "CUDA_VISIBLE_DEVICES",
+        "NVIDIA_TF32_OVERRIDE",
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    )
     options = {**_OPTIONS, "device": "the GPU's index (default 0)"}  # noqa: RUF012
 
     @classmethod
@@ -273,13 +279,16 @@ class TorchCuda(Torch):
         )
 
     def _first_run(self, call: Call, run: Callable[[], object]) -> Provenance:
-        run()
-        cudnn = self._torch.backends.cudnn
-        sample = self._torch.empty(1, dtype=getattr(self._torch, call.dtype), device=self._device)
-        if "w_hh" in call.inputs and cudnn.is_acceptable(sample):
+        if "w_hh" not in call.inputs:
+            run()
+            return replace(self.provenance, kernel="ATen CUDA")
+        with self._torch.autograd.profiler.profile() as profile:  # Only it says if cuDNN ran.
+            run()
+        if any("cudnn_rnn" in event.name for event in profile.function_events):
+            cudnn, major = self._torch.backends.cudnn, int(self.provenance.target[3:-1])
             # By default torch lets cuDNN round float32 to TF32's 11 bits in products.
-            tf32 = call.dtype == "float32" and cudnn.allow_tf32
-            details = ("TF32 allowed",) * tf32
+            allowed = cudnn.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+            details = ("TF32 allowed",) * (call.dtype == "float32" and major >= 8 and allowed)
             return replace(self.provenance, kernel=f"cuDNN {cudnn.version()}", details=details)
         return replace(self.provenance, kernel="ATen CUDA")
 

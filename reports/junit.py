@@ -51,6 +51,7 @@ def render(results: Results) -> str:
             ("skipped", "skipped"),
         ):
             element.set(count, str(len(element.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # Jenkins's junit-10.xsd has it on a suite only.
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode")
 

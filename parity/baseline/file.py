@@ -1,4 +1,4 @@
-"""The baseline as sorted text, one entry a line. docs/baseline.md gives the format."""
+"""The baseline as sorted text, one entry a line. docs/formats.md gives the format."""
 
 from __future__ import annotations
 

@@ -61,8 +61,7 @@ class Chain:
         values |= {name: constant.value for name, constant in self.constants.items()}
         with np.errstate(all="ignore"):
             for node in self.nodes:
-                given, function = map(values.get, node.input), operators.function_of(node)
-                made = function(*given, **graphs.attributes(node)) if function else next(given)
+                made = operators.applied(node, *map(values.get, node.input))
                 values[node.output[0]] = np.asarray(made, np.float64)
         return np.broadcast_to(values[self.end], x.shape)
 

@@ -76,6 +76,6 @@ def _of_node(model: Model, node: NodeProto, known: Constants) -> Constant | None
         return None
     parts = [known[name] for name in node.input]
     with np.errstate(all="ignore"):
-        value = float(function(*(np.float64(part.value) for part in parts), **own))
+        value = float(operators.applied(node, *(np.float64(part.value) for part in parts)))
     shape = np.broadcast_shapes(*(part.shape for part in parts))
     return Constant(float(first.ftype.round(value)), first.ftype, shape)

@@ -115,6 +115,13 @@ def function_of(node: NodeProto) -> Function | None:
     return _CONTRIB.get(node.op_type) if node.domain == graphs.CONTRIB else None
 
 
+def applied(node: NodeProto, *inputs: Any) -> Any:
+    """Before opset 7, operators had attributes that do not bear on a constant's broadcast."""
+    function, own = function_of(node), graphs.attributes(node)
+    kept = {k: v for k, v in own.items() if k not in ("axis", "broadcast", "consumed_inputs")}
+    return function(*inputs, **kept) if function else inputs[0]
+
+
 def settings(node: NodeProto) -> dict[str, Any]:
     """Its attributes, with the defaults of those that are left out."""
     function = function_of(node)

@@ -1,4 +1,4 @@
-"""A recording: a zip of inputs, outputs and provenance. docs/recordings.md has the format."""
+"""A recording: a zip of inputs, outputs and provenance. docs/formats.md has the format."""
 
 from __future__ import annotations
 

@@ -2,11 +2,14 @@
 
 import re
 
+import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 
+from parity.model import operators
 from parity.model.loading import load
 from parity.model.recognising import Survey
 
@@ -93,6 +96,15 @@ def test_a_function_is_looked_into_with_each_calls_attributes(written):
     path = written("h = own.leak<slope = 0.1>(x) m = MatMul(h, h) y = own.leak(m)", more=function)
     names = [site.case.name for site in Survey(load(path)).sites]
     assert names == [f"leaky_relu:negative_slope={slope}" for slope in (0.1, 0.3)]
+
+
+@pytest.mark.parametrize("operator", operators.ACTIVATIONS)
+def test_an_operator_and_its_defaults_are_those_of_onnxs_own_reference(operator):
+    x = np.linspace(-7, 7, 57, dtype=np.float32)
+    more = {"slope": np.float32([0.3])} if operator == "PRelu" else {}
+    node = onnx.helper.make_node(operator, ["x", *more], ["y"])
+    (expected,) = ReferenceEvaluator(node).run(None, {"x": x, **more})
+    assert operators.applied(node, x, *more.values()) == pytest.approx(expected, abs=1e-6)
 
 
 MODULES = {

@@ -1,3 +1,5 @@
+from xml.etree import ElementTree
+
 import numpy as np
 from junitparser import JUnitXml
 
@@ -20,6 +22,12 @@ def test_each_cell_is_a_case_with_the_gates_outcome(odd_results):
         ("relu6 float32 gradient", "Skipped"),
         ("relu float32 forward", "Error"),
     ]
+
+
+def test_the_root_has_only_the_attributes_of_jenkinss_schema(odd_results):
+    root = ElementTree.fromstring(render(odd_results))
+    assert root.attrib.keys() <= {"name", "time", "tests", "failures", "errors"}
+    assert all(suite.attrib.keys() >= {"name", "tests", "failures", "errors"} for suite in root)
 
 
 def test_a_users_words_stay_text(odd_results):

@@ -1,0 +1,69 @@
+"""What a release stored opens whole in every later one. The samples are never made anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import parity
+from parity import baseline
+from parity.sweeping.checkpoint import Checkpoint
+from parity_reports import html, json_reader
+from parity_reports import json as json_report
+
+HERE = Path(__file__).parent
+
+
+def holds(new, old):
+    """Fields may be added."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("name", ["check", "compare", "sweep", "model"])
+def test_results_are_read_whole(name):
+    data = (HERE / f"{name}-1.json").read_bytes()
+    results = json_reader.read(data)
+    assert holds(json.loads(json_report.render(results)), json.loads(data))
+    assert "onednn" in html.render(results)
+
+
+def test_a_baseline_is_read_whole(tmp_path):
+    baseline.write(tmp_path / "again.txt", baseline.read(HERE / "baseline-1.txt"))
+    old, new = (
+        set(path.read_text().splitlines()[1:])
+        for path in (HERE / "baseline-1.txt", tmp_path / "again.txt")
+    )
+    assert old <= new
+
+
+def test_a_recording_is_graded():
+    found = parity.check(str(HERE / "recording-1.parity"))
+    assert [(str(r.cell), r.status, r.inputs) for r in found.results] == [
+        ("softplus float32 forward", "wrong", 6),
+        ("softplus float32 gradient", "accurate", 6),
+        ("softmax float32 forward", "accurate", 6),
+        ("softmax float32 gradient", "accurate", 6),
+    ]
+
+
+def test_a_checkpoint_gives_its_shards(tmp_path):
+    path = Path(shutil.copy(HERE / "checkpoint-1.txt", tmp_path))
+    question = json.loads(path.read_text().splitlines()[1].partition(" ")[2])
+    checkpoint = Checkpoint(path, question)
+    checkpoint.close()
+    tallies = np.concatenate([answer.summary.tallies for answer in checkpoint.answers.values()])
+    assert tallies["count"].sum() == 2**19 + 1  # the floats from -21 to -20
+
+
+def test_a_capture_is_taken_as_inputs():
+    found = parity.check("numpy", inputs=HERE / "capture-1.npz", direction="forward")
+    assert [(r.cell.activation, r.inputs) for r in found.results] == [
+        ("gelu", 6),
+        ("elu:alpha=0.5", 6),
+    ]
