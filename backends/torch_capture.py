@@ -12,7 +12,7 @@ import numpy as np
 from parity import registry
 from parity.backend import Array
 from parity.errors import UsageError
-from parity.floats import FLOAT32, TYPES
+from parity.floats import FLOAT32
 from parity.oracle import identifying
 
 Seen = Callable[[str, str, Array], None]
@@ -32,7 +32,6 @@ _FUNCTIONS: dict[str, tuple[str, ...]] = {
     "gelu": ("approximate",),
 }
 _OTHER_NAMES = {"threshold": "thresholded_relu", "special_expit": "sigmoid"}
-_SAMPLE = 4096
 
 
 def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: Seen) -> None:
@@ -70,22 +69,18 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: S
             return func(*args, **(kwargs or {}))
 
     def follow(stack: ExitStack, path: str, part: Any) -> None:
-        """A module that spells an activation out, as GPT-2's does, is known by its values."""
-        own = not type(part).__module__.startswith("torch.nn.")
-        simple = own and not any(True for _ in (*part.children(), *part.parameters()))
+        spelled = _spelled_out(torch, part)
         entered: list[tuple[Array | None, int]] = []
 
         def enter(_: Any, inputs: tuple[Any, ...]) -> None:
             paths.append(path)
-            single = simple and len(inputs) == 1 and is_float(inputs[0])
+            single = spelled and len(inputs) == 1 and is_float(inputs[0])
             entered.append((array(inputs[0]) if single else None, len(found)))
 
-        def leave(_: Any, inputs: tuple[Any, ...], y: Any) -> None:
+        def leave(*_: Any) -> None:
             x, before = entered.pop()
-            if x is not None and is_float(y) and y.shape == x.shape:
-                name = _spelled_out(x, array(y), str(y.dtype).removeprefix("torch."))
-                if name and name not in found[before:]:
-                    note(name, x)
+            if spelled and x is not None and spelled not in found[before:]:
+                note(spelled, x)
             paths.pop()
 
         stack.enter_context(part.register_forward_pre_hook(enter))
@@ -104,7 +99,7 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: S
 
 def _activation(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
     """Its name and parameters as -a takes them, if the catalogue has it."""
-    own = getattr(function, "__name__", "").strip("_")
+    own = getattr(function, "__name__", "").partition(".")[0].strip("_")  # as aten's relu_.default
     name = _OTHER_NAMES.get(own, own.replace("log_sigmoid", "logsigmoid"))
     if name not in registry.elementwise() or inspect.isclass(function):
         return None
@@ -125,10 +120,19 @@ def _activation(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
         return None
 
 
-def _spelled_out(x: Array, y: Array, dtype: str) -> str | None:
-    order = np.argsort(x, None)[:: x.size // _SAMPLE + 1]
-    x, y = (array.ravel()[order].astype(np.float64) for array in (x, y))
-    if dtype not in TYPES or not x.size or not x[0] < -1 < 1 < x[-1] or np.array_equal(x, y):
+def _spelled_out(torch: Any, part: Any) -> str | None:
+    """The activation that a module without weights computes, as GPT-2's own GELU does."""
+    if type(part).__module__.startswith("torch.nn.") or part.state_dict() or list(part.children()):
         return None
-    likeness = identifying.nearest(x[np.abs(x) > 0.1], y[np.abs(x) > 0.1], TYPES[dtype])
-    return likeness.case.name if likeness.holds(TYPES[dtype]) else None
+    x = np.append([-1.0, -1e4, 1e4], identifying.probes([]))
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            y = part.forward(torch.tensor(x)).numpy().reshape(x.shape).astype(np.float64)
+    except Exception:  # It wants other arguments or shapes, so it is not element-wise.
+        return None
+    if np.array_equal(x, y):
+        return None
+    with np.errstate(all="ignore"):
+        numbers = [(float(FLOAT32.round(value)), FLOAT32) for value in y[:3]]  # a slope, and bounds
+    likeness = identifying.nearest(x, y, FLOAT32, numbers)
+    return likeness.case.name if likeness.holds else None

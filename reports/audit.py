@@ -139,7 +139,7 @@ def _range(use: Use) -> str:
 
 def _runs(use: Use) -> str:
     runs = " ".join(use.runs) if len(use.runs) <= 4 else f"{len(use.runs)} nodes"
-    return runs or "fused or folded away"
+    return runs or "not traced"
 
 
 def _share(count: int, values: int) -> str:

@@ -28,14 +28,14 @@ from ..results import Audit, Result, Results, Use
 from ..running.runner import Runner
 from . import graphs
 from .effects import Effects
-from .feeds import Batch, Feeds
+from .feeds import Batch, Feeds, names_in
 from .loading import Model, load
 from .made_up import made_up
 from .reach import Reach
 from .recognising import Site, Survey
 from .runtime import Untouched
 from .signature import expected_inputs
-from .staging import RANDOM, Staged
+from .staging import Staged, is_random
 
 UNTOUCHED = "the untouched model"
 
@@ -52,7 +52,7 @@ def audit(
     specs = list(map(read_spec, backends))
     for spec in (spec for spec in specs if spec.store):
         raise UsageError(f"{spec.text} holds only some outputs, and a model needs a live backend")
-    model = load(path)
+    model = load(path, names_in(inputs) if inputs is not None else ())
     expected, survey = expected_inputs(model.proto.graph), Survey(model)
     sites = _chosen(survey.sites, names)
     kinds = list(dict.fromkeys(site.case.name for site in sites))
@@ -72,7 +72,7 @@ def audit(
         run = _Run(model, sites, plan, session)
         for number, batch in enumerate(batches):
             heartbeat.doing = f"batch {number + 1:,}"
-            run.add(batch, advice)
+            run.add(batch, advice + feeds.cutting)
         heartbeat.doing = "naming causes"
         results = run.results()
     found = Audit(
@@ -168,7 +168,7 @@ class _Run:
             if any(own.values()) and (lacking := [name for name, did in own.items() if not did]):
                 yield f"{backend} did not run {', '.join(lacking)}, so its effect leaves that out"
         nodes = (n for graph in graphs.every_graph(self._model.proto.graph) for n in graph.node)
-        if any(node.op_type.startswith(RANDOM) for node in nodes):
+        if any(map(is_random, nodes)):
             yield "the model draws random numbers, so each effect includes its own noise"
 
     def _rule(self, site: Site, x: NDArray[Any]) -> Rule:

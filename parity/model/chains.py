@@ -121,8 +121,20 @@ class Chains:
                 break
             nodes = [node for _, node in sorted(own.values(), key=lambda pair: pair[0])]
             used = (name for node in nodes for name in node.input if name in self._constants)
-            found.append(Chain(start, nodes, {name: self._constants[name] for name in used}))
+            constants = {name: self._constants[name] for name in used}
+            # A constant in the shape of some other tensor could broadcast x.
+            alike = {start, *own, *self._sources.get(start, ())}
+            if all(constant.like <= alike for constant in constants.values()):
+                found.append(Chain(start, nodes, constants))
         return found
+
+    def selects_by_value(self, node: NodeProto) -> bool:
+        """As Where(x > 0, x, ...) does, or Max(x, slopes * x)."""
+        if node.op_type == "Where":
+            return not set(node.input[1:]).isdisjoint(self._sources.get(node.input[0], ()))
+        made = (self._makers[name][1] for name in node.input if name in self._makers)
+        from_x = any(set(maker.input) & set(self._variables(node)) for maker in made)
+        return node.op_type in ("Max", "Min") and from_x
 
     def _variables(self, node: NodeProto) -> list[str]:
         return [name for name in node.input if name and name not in self._constants]

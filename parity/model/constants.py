@@ -22,6 +22,8 @@ class Constant:
     value: float
     ftype: FloatType | None
     shape: tuple[int, ...] = ()
+    like: frozenset[str] = frozenset()
+    """The tensors whose shape it takes, as `zeros_like` does."""
 
 
 Constants = MutableMapping[str, Constant]
@@ -33,10 +35,27 @@ def constants_of(model: Model, graph: GraphProto, outer: Constants) -> Constants
     for tensor in graph.initializer:
         if constant := _of_tensor(model, tensor):
             found[tensor.name] = constant
+    whole = (n for n in graph.node if graphs.attributes(n) in ({}, {"start": 0}))
+    shapes = {node.output[0]: node.input[0] for node in whole if node.op_type == "Shape"}
     for node in graph.node:
-        if constant := _of_node(model, node, found):
+        if constant := _filled(model, node, found, shapes) or _of_node(model, node, found):
             found[node.output[0]] = constant
     return found
+
+
+def _filled(
+    model: Model, node: NodeProto, known: Constants, shapes: dict[str, str]
+) -> Constant | None:
+    if node.op_type not in ("ConstantOfShape", "Expand") or node.input[-1] not in shapes:
+        return None
+    fill = graphs.attributes(node).get("value")
+    constant = _of_tensor(model, fill) if fill else Constant(0.0, TYPES["float32"])
+    constant = (
+        known.get(node.input[0])
+        if node.op_type == "Expand"
+        else constant and replace(constant, shape=())
+    )
+    return constant and replace(constant, like=constant.like | {shapes[node.input[-1]]})
 
 
 def _of_tensor(model: Model, tensor: TensorProto) -> Constant | None:
@@ -56,6 +75,8 @@ def _of_node(model: Model, node: NodeProto, known: Constants) -> Constant | None
     if node.op_type == "Constant":
         if "value" in own:
             return _of_tensor(model, own["value"])
+        if len(set(numbers := own.get("value_floats", ()))) == 1:
+            return Constant(numbers[0], TYPES["float32"], (len(numbers),))
         number = own.get("value_float", own.get("value_int"))
         return (
             None
@@ -66,10 +87,14 @@ def _of_node(model: Model, node: NodeProto, known: Constants) -> Constant | None
         return None
     if node.op_type == "Cast":
         ftype = TYPES.get(helper.tensor_dtype_to_np_dtype(own["to"]).name)
-        return Constant(float(ftype.round(first.value)), ftype, first.shape) if ftype else None
+        return replace(first, value=float(ftype.round(first.value)), ftype=ftype) if ftype else None
     if node.op_type == "CastLike":
         return replace(first, ftype=first.ftype or TYPES["float64"])
-    if node.op_type in ("Unsqueeze", "Squeeze", "Reshape") and first.shape in ((), (1,)):
+    if (
+        node.op_type in ("Unsqueeze", "Squeeze", "Reshape")
+        and first.shape in ((), (1,))
+        and not first.like
+    ):
         return replace(first, shape=())  # How many axes of 1 it has matters only to a scalar x.
     function = operators.function_of(node)
     if not (function and first.ftype and all(name in known for name in node.input)):
@@ -77,5 +102,6 @@ def _of_node(model: Model, node: NodeProto, known: Constants) -> Constant | None
     parts = [known[name] for name in node.input]
     with np.errstate(all="ignore"):
         value = float(operators.applied(node, *(np.float64(part.value) for part in parts)))
+    like = frozenset[str]().union(*(part.like for part in parts))
     shape = np.broadcast_shapes(*(part.shape for part in parts))
-    return Constant(float(first.ftype.round(value)), first.ftype, shape)
+    return Constant(float(first.ftype.round(value)), first.ftype, shape, like)

@@ -7,7 +7,9 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
+
+from . import graphs
 
 Run = Callable[[str, Sequence[Any]], list[Any]]
 """Runs the subgraph of this attribute on these inputs."""
@@ -22,7 +24,7 @@ def _loop(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
     most, condition, *state = inputs
     going, steps = np.array(True) if condition is None else condition, []
     for step in count() if most is None else range(int(most.item())):
-        if condition is not None and not going.item():
+        if not going.item():  # onnxruntime heeds the body's condition even if none was given.
             break
         going, *made = run("body", [np.array(step, np.int64), going, *state])
         state = made[: len(state)]
@@ -62,3 +64,12 @@ def _stacked(steps: list[list[Any]], outputs: Sequence[Any]) -> list[Any]:
 
 
 RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan}
+
+
+def obstacle(node: NodeProto) -> str:
+    """Why this node's subgraphs cannot be run here, if they cannot."""
+    if node.op_type == "Scan" and len(node.input) > len(graphs.subgraphs(node)[0].input):
+        return "lies in a Scan of opset 8, which cannot be stepped through"
+    if node.op_type not in RUNNERS:
+        return f"lies in a {node.op_type}, which cannot be stepped through"
+    return ""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError
-from ..floats import TYPES
+from ..floats import TYPES, FloatType
 from ..tensors import Address, Tensor, read_tensors
 from .made_up import is_time
 from .signature import Expected
@@ -31,31 +31,14 @@ class Feeds:
     def __init__(self, inputs: list[Expected], given: Any, batch_size: int | None) -> None:
         self._inputs, self._given, self._batch_size = inputs, given, batch_size
         self.remarks: dict[str, None] = {}
+        self.cutting = ""
+        """For a message, if the batches were cut."""
 
     def __iter__(self) -> Iterator[Batch]:
-        for where, tensors in self._sets():
-            yield from self._batches(where, self._named(where, tensors))
-
-    def _sets(self) -> Iterator[tuple[str, list[Tensor]]]:
-        if not isinstance(self._given, str | os.PathLike):
-            arrays = self._given if isinstance(self._given, Mapping) else {"": self._given}
-            tensors = [replace(Tensor.of(np.asarray(a)), name=name) for name, a in arrays.items()]
-            if odd := [t for t in tensors if t.stored.kind not in "fiub"]:
-                raise UsageError(f"the input {odd[0].name} holds {odd[0].type}, not numbers")
-            yield "the inputs", tensors
-            return
-        addresses = [Address.of(os.fspath(self._given))]
-        if (folder := addresses[0].path).is_dir():
-            files = sorted(
-                p for p in folder.iterdir() if p.suffix in (".npy", ".npz", ".safetensors")
-            )
-            if not (addresses := [Address(Path(p)) for p in files if not p.name.startswith(".")]):
-                raise UsageError(f"{folder} holds no .npz, .npy or .safetensors file")
         raw = TYPES.get(self._inputs[0].dtype.name) if self._inputs else None
-        for address in addresses:
-            tensors, remarks = read_tensors(address, raw, booleans=True)
+        for where, tensors, remarks in _sets(self._given, raw):
             self.remarks |= dict.fromkeys(remarks[: max(0, 8 - len(self.remarks))])
-            yield str(address.path), tensors
+            yield from self._batches(where, self._named(where, tensors))
 
     def _named(self, where: str, tensors: list[Tensor]) -> dict[str, Tensor]:
         named = {tensor.name: tensor for tensor in tensors}
@@ -130,7 +113,8 @@ class Feeds:
         ]:
             return over, int(firsts[over[0]])
         axes = [n for n in firsts.values() if isinstance(n, str)]
-        if not axes or (self._batch_size is None and is_time(axes[0])):
+        later = {axis for one in tensors for axis in (one.shape or ())[1:]} - {"?"}
+        if not axes or (self._batch_size is None and (is_time(axes[0]) or axes[0] in later)):
             return [], 1
         count = next(ranked[one].shape[0] for one, axis in firsts.items() if axis == axes[0])
         cut = [
@@ -147,6 +131,7 @@ class Feeds:
         self.remarks[f"the first axis is cut into batches of {rows:,}; --batch-size sets that"] = (
             None
         )
+        self.cutting = f", cut into batches of {rows:,} (--batch-size {count} would run them whole)"
         return cut, rows
 
     def _cast(self, where: str, one: Expected, array: NDArray[Any]) -> NDArray[Any]:
@@ -155,8 +140,36 @@ class Feeds:
         if one.dtype.kind != "f" and (cast != array).any():
             odd = array[cast != array].ravel()[0]
             raise self._misfit(f"in {where}, {one.name} holds {odd}, which is no {one.dtype}")
+        if one.dtype.kind == "f" and (np.isinf(cast) & np.isfinite(array)).any():
+            self.remarks[f"some values of {one.name} overflow {one.dtype}"] = None
         return cast
 
     def _misfit(self, words: str) -> UsageError:
         expected = "".join(f"\n  {one}" for one in self._inputs[:12])
         return UsageError(f"{words}. The model expects{expected}")
+
+
+def names_in(given: Any) -> set[str]:
+    """Those of the first file's tensors. A pipe can be read only once, and text has none."""
+    path = Path(given) if isinstance(given, str | os.PathLike) else None
+    if path and not (path.is_dir() or (path.is_file() and path.suffix in (".npz", ".safetensors"))):
+        return set()
+    return {tensor.name for tensor in next(_sets(given, None))[1]}
+
+
+def _sets(given: Any, raw: FloatType | None) -> Iterator[tuple[str, list[Tensor], list[str]]]:
+    """For each file: its name, its tensors and remarks."""
+    if not isinstance(given, str | os.PathLike):
+        arrays = given if isinstance(given, Mapping) else {"": given}
+        tensors = [replace(Tensor.of(np.asarray(a)), name=name) for name, a in arrays.items()]
+        if odd := [t for t in tensors if t.stored.kind not in "fiub"]:
+            raise UsageError(f"the input {odd[0].name} holds {odd[0].type}, not numbers")
+        yield "the inputs", tensors, []
+        return
+    addresses = [Address.of(os.fspath(given))]
+    if (folder := addresses[0].path).is_dir():
+        files = sorted(p for p in folder.iterdir() if p.suffix in (".npy", ".npz", ".safetensors"))
+        if not (addresses := [Address(Path(p)) for p in files if not p.name.startswith(".")]):
+            raise UsageError(f"{folder} holds no .npz, .npy or .safetensors file")
+    for address in addresses:
+        yield str(address.path), *read_tensors(address, raw, booleans=True)

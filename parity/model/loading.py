@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,21 +31,28 @@ class Model:
     path: Path
     proto: onnx.ModelProto
     """Opened up. External weights stay in their files."""
+    folder: Path
+    """What their locations are relative to."""
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """A small constant."""
         if tensor.data_location == TensorProto.EXTERNAL:
             where = {entry.key: entry.value for entry in tensor.external_data}
             dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            file, count = self.path.parent / where["location"], int(np.prod(tensor.dims))
+            file, count = self.folder / where["location"], int(np.prod(tensor.dims))
             values = np.fromfile(file, dtype, count, offset=int(where.get("offset", 0)))
             return values.reshape(tuple(tensor.dims))
         return numpy_helper.to_array(tensor)
 
 
-def load(path: Path) -> Model:
+def load(path: Path, fed: Collection[str] = ()) -> Model:
+    """An input that is `fed` loses its default."""
     proto = _parsed(path)
     _require_weights(proto, path)
+    overridden = {value.name for value in proto.graph.input if value.name in fed}
+    for tensor in [tensor for tensor in proto.graph.initializer if tensor.name in overridden]:
+        proto.graph.initializer.remove(tensor)
+    folder = _followed(proto, path)
     if proto.functions:
         _pass_defaults(proto)
         try:
@@ -59,7 +66,7 @@ def load(path: Path) -> Model:
             nodes += _unfused(node, proto)
         del graph.node[:]
         graph.node.extend(nodes)
-    return Model(path, proto)
+    return Model(path, proto, folder)
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
@@ -108,6 +115,18 @@ def _require_weights(proto: onnx.ModelProto, path: Path) -> None:
             raise UsageError(f"{path} expects its weights in {file}, which is missing")
         if file.stat().st_size < (end := sum(map(int, numbers))):
             raise UsageError(f"{file} is cut short: {path} expects at least {end:,} bytes")
+
+
+def _followed(proto: onnx.ModelProto, path: Path) -> Path:
+    """In Hugging Face's cache, a model and its weights are links into one other folder."""
+    folder = path.resolve().parent
+    entries = [e for t in _tensors(proto) for e in t.external_data if e.key == "location"]
+    files = [(path.parent / entry.value).resolve() for entry in entries]
+    if not all(file.is_relative_to(folder) for file in files):
+        return path.parent.resolve()
+    for entry, file in zip(entries, files, strict=True):
+        entry.value = str(file.relative_to(folder))
+    return folder
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[TensorProto]:

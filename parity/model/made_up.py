@@ -18,24 +18,26 @@ _PASSED_ON = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Transpose"
 
 
 def made_up(graph: GraphProto, inputs: list[Expected]) -> dict[str, NDArray[Any]]:
-    random, feeds = np.random.default_rng(0), {}
+    random, feeds, sizes = np.random.default_rng(0), {}, dict[str, int]()
     for one in inputs:
         axes = enumerate(("?", "?") if one.shape is None else one.shape)
-        shape = tuple(axis if isinstance(axis, int) else _size(axis, at) for at, axis in axes)
+        shape = tuple(a if isinstance(a, int) else _size(a, at, sizes) for at, a in axes)
         if math.prod(shape) > _MOST_VALUES:
             raise UsageError(f"{one} is too large to make up: the limit is {_MOST_VALUES:,} values")
         feeds[one.name] = np.asarray(_values(graph, one, shape, random)).astype(one.dtype)
     return feeds
 
 
-def _size(name: str, at: int) -> int:
+def _size(name: str, at: int, sizes: dict[str, int]) -> int:
+    """Axes of one name have one size."""
     if re.fullmatch(r"past\w*", name.lower()):  # a decoder's cache, which starts empty
         return 0
-    return _BATCH if "batch" in name.lower() or (not at and not is_time(name)) else _LENGTH
+    size = _BATCH if "batch" in name.lower() or (not at and not is_time(name)) else _LENGTH
+    return size if name == "?" else sizes.setdefault(name, size)
 
 
 def is_time(axis: str) -> bool:
-    return bool(re.search(r"seq|time|len|step|frame|token|^[tl]$", axis.lower()))
+    return bool(re.search(r"seq|time|len|step|frame|token|sample|^[tl]$", axis.lower()))
 
 
 def _values(

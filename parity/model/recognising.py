@@ -15,7 +15,7 @@ from ..floats import FLOAT32, FloatType
 from ..oracle import identifying
 from ..oracle.identifying import Likeness
 from ..results import Unrecognised
-from . import graphs, operators
+from . import control, graphs, operators
 from .chains import Chain, Chains
 from .constants import Constants, constants_of
 from .loading import Model
@@ -55,29 +55,42 @@ class Survey:
         self.sites.reverse()
         self.unrecognised.reverse()
 
-    def _visit(self, graph: GraphProto, outer: Constants) -> None:
+    def _visit(self, graph: GraphProto, outer: Constants, obstacle: str = "") -> None:
         """From the outputs back, so that the longest chain wins and dead nodes are left out."""
         constants, nodes = constants_of(self._model, graph, outer), list(graph.node)
         chains, live, listed = Chains(nodes, constants), set(graphs.outputs(graph)), set[str]()
+        makers = {name: node.op_type for node in nodes for name in node.output}
+        readers = {(name, node.op_type) for node in nodes for name in node.input}
         for node in reversed(nodes):
             if live.isdisjoint(node.output) or node.output[0] in constants:
                 continue
-            own = [c for c in chains.ending_at(node.output[0]) if c.bends and _is_of_floats(c)]
-            if matches := [c for c in own if self._likeness(c).holds(_narrowest(c))]:
-                self.sites.append(Site(self._likeness(matches[-1]).case, matches[-1]))
+            own = [c for c in chains.ending_at(node.output[0]) if _may_be_one(c)]
+            if matches := [c for c in own if self._likeness(c).holds]:
+                self._add(matches[-1], obstacle or _quantised(matches[-1], makers, readers))
                 live.add(matches[-1].start)
                 continue
             live.update(graphs.reads(node))
             for inner in graphs.subgraphs(node):
-                self._visit(inner, constants)
-            if node.output[0] not in listed and (doubt := self._doubt(node, own, constants)):
+                self._visit(inner, constants, obstacle or control.obstacle(node))
+            if node.output[0] not in listed and (
+                doubt := self._doubt(node, own, chains, constants)
+            ):
                 names = tuple(one.name for one in doubt[0])
                 kinds = tuple(one.op_type for one in doubt[0])
                 self.unrecognised.append(Unrecognised(names, kinds, doubt[1]))
                 listed.update(one.output[0] for one in doubt[0])
 
+    def _add(self, chain: Chain, obstacle: str) -> None:
+        case, names = self._likeness(chain).case, tuple(node.name for node in chain.nodes)
+        if obstacle:
+            self.unrecognised.append(
+                Unrecognised(names, chain.operators, f"{case.name} {obstacle}")
+            )
+        else:
+            self.sites.append(Site(case, chain))
+
     def _doubt(
-        self, node: NodeProto, chains: list[Chain], constants: Constants
+        self, node: NodeProto, chains: list[Chain], every: Chains, constants: Constants
     ) -> tuple[list[NodeProto], str] | None:
         """The nodes that look like an activation, and why they are not graded."""
         if joined := [c for c in chains if c.rejoins]:
@@ -92,6 +105,8 @@ class Survey:
             if varying := [name for name in node.input[1:] if name and name not in constants]:
                 return [node], f"its parameter {varying[0]} is not one constant number"
             return None
+        if not chains and every.selects_by_value(node):
+            return [node], "it selects by its input's value, with more than constant numbers"
         if (named := _named(node)) and not named.is_elementwise:
             return [node], f"it takes several numbers; `parity check -a {named.name}` grades it"
         fused = any(a.name.startswith("activation") for a in node.attribute)
@@ -120,7 +135,16 @@ def _narrowest(chain: Chain) -> FloatType:
     return min(types, key=lambda ftype: ftype.precision, default=FLOAT32)
 
 
-def _is_of_floats(chain: Chain) -> bool:
+def _quantised(chain: Chain, makers: dict[str, str], readers: set[tuple[str, str]]) -> str:
+    between = (
+        makers.get(chain.start) == "DequantizeLinear" and (chain.end, "QuantizeLinear") in readers
+    )
+    return "lies between quantised tensors, where runtimes take an integer kernel" * between
+
+
+def _may_be_one(chain: Chain) -> bool:
     """Arithmetic on shapes and indices has integer constants. So may a power."""
+    if not chain.bends or chain.operators[-1] in ("Identity", *operators.TESTS):
+        return False
     used = (name for node in chain.nodes if node.op_type != "Pow" for name in node.input)
     return all(chain.constants[name].ftype for name in used if name in chain.constants)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +38,7 @@ def session_of(model: Model, part: onnx.ModelProto | None = None, **settings: An
         options.optimized_model_filepath = str(settings["optimised"])
         entries["optimized_model_external_initializers_file_name"] = "weights"
     if part is not None:
-        entries["model_external_initializers_file_folder_path"] = str(model.path.parent.resolve())
+        entries["model_external_initializers_file_folder_path"] = str(model.folder)
     for key, value in entries.items():
         options.add_session_config_entry(f"session.{key}", value)
     source = str(model.path) if part is None else part.SerializeToString()
@@ -65,7 +66,10 @@ class Untouched:
             self._session = session_of(model, optimised=path)
             graph = onnx.load(path, load_external_data=False).graph
         self._nodes = [node for inner in graphs.every_graph(graph) for node in inner.node]
-        self._makers = {name: node for node in self._nodes for name in node.output}
+        counts = Counter(
+            name for node in self._nodes for name in node.output
+        )  # branches share names
+        self._makers = {n: node for node in self._nodes for n in node.output if counts[n] == 1}
 
     def run(self, feeds: Mapping[str, Any], advice: str) -> Sequence[Any]:
         with refusals(advice):
@@ -75,6 +79,7 @@ class Untouched:
         """Those that run for a site once the graph is optimised; none if it cannot be traced."""
         tensors = [node.output[0] for node in site.chain.nodes]
         nodes = [self._makers[name] for name in tensors if name in self._makers]
+        nodes = [self._makers.get(n.input[0], n) if n.op_type == "Cast" else n for n in nodes]
         # The blocked layout of convolutions renames tensors, but names a node for its output.
         nodes = [node for node in nodes if node.op_type != "ReorderOutput"] or [
             node

@@ -20,7 +20,10 @@ from .runtime import Values, refusals, session_of
 Stand = Callable[[Site, NDArray[Any]], NDArray[Any]]
 """What stands in for a site: its output for this input."""
 
-RANDOM = ("Random", "Multinomial", "Bernoulli")
+
+def is_random(node: NodeProto) -> bool:
+    training = node.op_type == "Dropout" and any(node.input[2:])
+    return training or node.op_type.startswith(("Random", "Multinomial", "Bernoulli"))
 
 
 class Staged:
@@ -69,7 +72,7 @@ class Staged:
             step = self._site_step(site) if site else self._control_step(node)
             if step:
                 special[level].append((step, [] if site else list(node.input), reads))
-            elif all(map(self._is_fixed, reads)) and not node.op_type.startswith(RANDOM):
+            elif all(map(self._is_fixed, reads)) and not is_random(node):
                 self._fixed |= dict.fromkeys(node.output, node)
             else:
                 plain[level].append(node)
@@ -165,10 +168,15 @@ class _Stage:
         self._session: Any = None
 
     def __call__(self, values: Values, stand: Stand) -> Values:
-        with refusals("the model fails on these inputs"):
+        with refusals("the model fails when it is run in stages"):
             feeds = {name: values[name] for name in self.inputs}
             self._session = self._session or session_of(self._model, self._part(feeds))
-            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+            feeds = {k: list(v) if isinstance(v, list) else v for k, v in feeds.items()}
+            made = self._session.run(self._outputs, feeds)
+        return {
+            output.name: _Sequence(value, output.type) if isinstance(value, list) else value
+            for output, value in zip(self._session.get_outputs(), made, strict=True)
+        }
 
     def _part(self, feeds: Values) -> onnx.ModelProto:
         like = self._model.proto
@@ -187,8 +195,16 @@ class _Stage:
         return helper.make_model(graph, opset_imports=like.opset_import, ir_version=version)
 
 
+class _Sequence(list[Any]):
+    """With its type, such as seq(tensor(int64)), which an empty list would not show."""
+
+    def __init__(self, items: list[Any], type: str) -> None:
+        super().__init__(items)
+        self.type = type
+
+
 def _described(name: str, value: Any) -> onnx.ValueInfoProto:
-    if isinstance(value, list):
-        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype(np.float32))
+    if isinstance(value, _Sequence):
+        kind = onnx.TensorProto.DataType.Value(value.type[len("seq(tensor(") : -2].upper())
         return helper.make_tensor_sequence_value_info(name, kind, None)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)

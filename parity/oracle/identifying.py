@@ -17,6 +17,7 @@ from ..floats import Floats, FloatType
 from . import vectorised
 
 _MOST_NUMBERS = 8
+_CANCELLED = 1e-14  # what float64 leaves of a tail such as 1 + erf(x)
 # What constants of each type can move a function by. gelu and gelu_tanh are 4.7e-4 apart.
 _TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 4e-6, "float64": 4e-6}
 
@@ -26,9 +27,8 @@ class Likeness:
     case: Case
     distance: float
     """The largest error, relative to the value or to min(1, abs(x))."""
-
-    def holds(self, ftype: FloatType) -> bool:
-        return self.distance <= _TOLERANCES[ftype.name]
+    holds: bool
+    """Rounded constants account for that, in the tails too: softplus(x) + 1e-8 is no softplus."""
 
 
 def probes(numbers: Sequence[float]) -> Floats:
@@ -47,6 +47,7 @@ def nearest(
 ) -> Likeness:
     """Default parameters are tried first, then the function's own `numbers` as parameters.
 
+    `y` is computed in float64, with constants that were rounded to `ftype`.
     The activations listed `first` win over others with parameters that make the same function.
     """
     kept = np.isfinite(y) | (np.abs(x) < 30)  # Far out, a formula as written may overflow.
@@ -60,10 +61,13 @@ def nearest(
         _with_numbers(every, numbers),
     ):
         for case in cases:
-            likeness = Likeness(case, _distance(case, x, y))
-            if best is None or likeness.distance < best.distance - 1e-13:
-                best = likeness
-        if best and best.holds(ftype):
+            one = _likeness(case, x, y, _TOLERANCES[ftype.name])
+            if best is None or (not one.holds, one.distance + 1e-13) < (
+                not best.holds,
+                best.distance,
+            ):
+                best = one
+        if best and best.holds:
             break
     assert best is not None
     return best
@@ -82,11 +86,17 @@ def _with_numbers(
                 yield activation.case(dict(zip(activation.params, values, strict=True)))
 
 
-def _distance(case: Case, x: Floats, y: Floats) -> float:
-    t = vectorised.formula(case.activation, "forward", x, dict(case.values))
+def _likeness(case: Case, x: Floats, y: Floats, tolerance: float) -> Likeness:
+    params = dict(case.values)
+    t = vectorised.formula(case.activation, "forward", x, params)
     with np.errstate(all="ignore"):
-        errors = np.abs(y - t) / np.maximum(np.abs(t), np.minimum(1, np.abs(x)))
-    if (t == t[0]).all():  # Parameters can make a constant of some, which is no activation.
-        return math.inf
-    worst = float(np.max(np.where(y == t, 0, errors)))
-    return math.inf if math.isnan(worst) else worst
+        errors = np.where(y == t, 0, np.abs(y - t))
+        distance = float(np.max(errors / np.maximum(np.abs(t), np.minimum(1, np.abs(x)))))
+        # Parameters can make a constant of some, which is no activation.
+        if math.isnan(distance) or (t == t[0]).all():
+            return Likeness(case, math.inf, False)
+        if distance > tolerance:
+            return Likeness(case, distance, False)
+        moved = np.abs(x * vectorised.formula(case.activation, "gradient", x, params))
+        room = tolerance * (np.abs(t) + moved) + _CANCELLED * np.maximum(1, np.abs(x))
+    return Likeness(case, distance, not (errors > room).any())

@@ -199,6 +199,26 @@ def test_a_damaged_model_gets_a_message(embedding, damage, words):
         parity.audit(embedding)
 
 
+def test_weights_behind_links_as_in_a_hubs_cache_are_found(embedding, tmp_path):
+    (tmp_path / "links").mkdir()
+    (tmp_path / "weights.bin").rename(tmp_path / "blob")
+    for name, target in (("m.onnx", embedding), ("weights.bin", tmp_path / "blob")):
+        (tmp_path / "links" / name).symlink_to(target)
+    assert parity.audit(tmp_path / "links/m.onnx").audit.uses[0].range == (-3, 7)
+
+
+def test_an_epsilon_after_an_activation_stays_in_the_model(written):
+    body = "s = Softplus(x) k = Constant<value = float {1e-6}>() a = Add(s, k) y = Log(a)"
+    found = parity.audit(written(body), inputs=X)
+    assert (found.passed, found.audit.effects[0].max_change < 1e-5) == (True, True)
+
+
+def test_an_input_that_has_a_default_can_be_fed(written):
+    path = written("y = Add(x, b) z = Relu(y)", "(float[2, 8] x, float b = {1}) => (float[2, 8] z)")
+    ranges = [parity.audit(path, inputs={"x": X, **b}).audit.uses[0].range for b in ({}, {"b": 5})]
+    assert ranges == [(-19, 5), (-15, 9)]
+
+
 def test_nothing_graded_is_no_pass(written, need):
     assert parity.audit(written("y = Neg(x)")).exit_status == 2
     need("onednn")
