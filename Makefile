@@ -13,7 +13,7 @@ UPSTREAM := .upstream
 CONDA_TOOL ?= $(shell command -v micromamba || command -v mamba || command -v conda || echo micromamba)
 FROM_CONDA_FORGE := $(CONDA_TOOL) create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test test-docs test-hub lint lint-workflow benchmark report nightly summary gpu tables exhaustive
+.PHONY: demo test test-slow test-docs test-hub lint lint-workflow benchmark report nightly summary gpu tables exhaustive
 .PHONY: install install-dev ort-dnnl upstream
 
 # Status 1 is the mismatch that the demo is there to find.
@@ -22,6 +22,9 @@ demo: install ort-dnnl
 
 test: install-dev ort-dnnl
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+test-slow: install-dev ort-dnnl
+	$(BIN)/python -m pytest -m slow --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 test-docs: install-dev ort-dnnl
 	$(BIN)/python -m pytest tests/test_docs.py -m docs --numprocesses=2 $(ARGS)

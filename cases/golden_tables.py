@@ -57,7 +57,9 @@ def _inputs(case: Case, ftype: FloatType) -> list[float]:
 
 def main(folder: Path = FOLDER) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_texts({folder / f"{a.name}.csv": table(a.case()) for a in ACTIVATIONS})
+    write_texts(
+        {folder / f"{a.name}.csv": table(a.case()) for a in ACTIVATIONS if a.is_elementwise}
+    )
     print(f"wrote {len(ACTIVATIONS)} tables to {folder}")
 
 

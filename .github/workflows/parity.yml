@@ -14,7 +14,7 @@ jobs:
   test:
     if: github.event_name == 'push' || github.event_name == 'pull_request'
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       PARITY_REQUIRE: onednn,ort,ort-dnnl,torch,chromium
     steps:
@@ -24,7 +24,7 @@ jobs:
           python-version: "3.11"
       - run: make demo
       - run: make lint lint-workflow
-      - run: make test test-docs test-hub
+      - run: make test test-slow test-docs test-hub
 
   nightly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

@@ -47,7 +47,8 @@ class Arrays:
             raise Failed(
                 f"wrong type: it returned dtype {result.dtype} for an input of dtype {call.dtype}"
             )
-        return result.view(call.zeros().dtype) if result.size else result
+        stored = call.zeros().dtype
+        return result.view(stored) if result.size else np.empty(result.shape, stored)
 
     def copy(self, x: Any) -> Any:
         return x.copy("K")

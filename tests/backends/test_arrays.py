@@ -29,6 +29,7 @@ def test_the_kind_of_array_is_found_and_autograd_gives_the_gradient(cli, kernel_
 
 
 @pytest.mark.parametrize("framework", SOURCES)
+@pytest.mark.slow
 def test_a_second_function_gives_the_gradient_and_a_script(cli, kernel_file, tmp_path, framework):
     pytest.importorskip(framework)
     kernel_file(SOURCES[framework] + SHARED)

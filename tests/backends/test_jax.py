@@ -32,6 +32,7 @@ def result_of(backend):
     return found.results[0]
 
 
+@pytest.mark.slow
 def test_every_kernel_computes_its_own_activation_with_its_own_parameters():
     names = [*mp_reference.FORMULAS, *WITH_PARAMETERS, *REFUSED]
     found = parity.check("jax", names, inputs=ORDINARY, rtol=2e-5, atol=1e-5, conditions=False)
@@ -39,6 +40,7 @@ def test_every_kernel_computes_its_own_activation_with_its_own_parameters():
     assert others == {(name, "unsupported") for name in LACKING + REFUSED}
 
 
+@pytest.mark.slow
 def test_each_type_is_computed_in_itself_whichever_came_before():
     dtypes = ["float16", "bfloat16", "float32", "float64"]
     found = parity.check("jax", ["exp", "prelu"], inputs=ORDINARY, dtype=dtypes, conditions=False)
@@ -47,11 +49,13 @@ def test_each_type_is_computed_in_itself_whichever_came_before():
     assert with_x64 == {"float64"}
 
 
+@pytest.mark.slow
 def test_it_takes_every_length_rank_stride_and_upstream_gradient(cli):
     done = cli("check", "jax", "-a", "relu6", "-d", "bfloat16", "--direction", "gradient")
     assert (done.status, "NOT GRADED" in done.out) == (0, False)
 
 
+@pytest.mark.slow
 def test_jit_that_is_switched_off_is_an_error(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_JIT", "1")
     jitted, plain = result_of("jax"), result_of("jax:jit=false")
@@ -59,6 +63,7 @@ def test_jit_that_is_switched_off_is_an_error(monkeypatch):
     assert (plain.status, plain.provenance.details) == ("accurate", ("outside jit",))
 
 
+@pytest.mark.slow
 def test_provenance_has_the_version_the_device_and_a_cap_on_the_instruction_set(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=SSE4_2")
     ran = result_of(f"jax:python={sys.executable}").provenance
@@ -66,21 +71,25 @@ def test_provenance_has_the_version_the_device_and_a_cap_on_the_instruction_set(
 
 
 @pytest.mark.parametrize("device", ["gpu:99", "cpu:99"])
+@pytest.mark.slow
 def test_a_device_that_is_not_there_is_not_run(device):
     assert result_of(f"jax:device={device}").status == "not_run"
 
 
 @pytest.mark.parametrize("option", ["device=abacus", "jit=maybe"])
+@pytest.mark.slow
 def test_a_value_that_means_nothing_is_refused(option):
     with pytest.raises(parity.UsageError, match=option.partition("=")[2]):
         result_of(f"jax:{option}")
 
 
+@pytest.mark.slow
 def test_without_jax_the_message_has_the_command_that_installs_it(numpy_only):
     result = result_of(f"jax:python={numpy_only}")
     assert (result.status, "`pip install jax`" in result.reason) == ("not_run", True)
 
 
+@pytest.mark.slow
 def test_a_reproducer_runs_with_jax_alone(tmp_path):
     """squareplus squares x, which overflows on any CPU."""
     options = {"inputs": [-1e30], "direction": "gradient", "dtype": "bfloat16", "conditions": False}

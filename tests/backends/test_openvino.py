@@ -35,6 +35,7 @@ def result_of(backend, **options):
     return parity.check(backend, "tanh", inputs=[1.0], **PLAIN | options).results[0]
 
 
+@pytest.mark.slow
 def test_every_kernel_computes_its_own_activation_with_its_own_parameters():
     names = sorted({*mp_reference.FORMULAS, *WITH_PARAMETERS, *LACKING})
     found = parity.check(
@@ -44,6 +45,7 @@ def test_every_kernel_computes_its_own_activation_with_its_own_parameters():
     assert others == {(name, "unsupported") for name in LACKING}
 
 
+@pytest.mark.slow
 def test_every_kernel_takes_the_other_types():
     """The tolerance allows for several roundings to bfloat16."""
     names = sorted(mp_reference.FORMULAS.keys() - set(LACKING))
@@ -54,11 +56,13 @@ def test_every_kernel_takes_the_other_types():
     assert {result.status for result in found.results} == {"accurate"}
 
 
+@pytest.mark.slow
 def test_there_are_no_gradients():
     assert result_of("openvino", direction="gradient").status == "unsupported"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_it_takes_every_length_rank_and_stride(cli, tmp_path, dtype):
     """The tolerance is bfloat16's, in which some CPUs compute."""
     (tmp_path / "x.txt").write_text("\n".join(map(str, ORDINARY)))
@@ -67,12 +71,14 @@ def test_it_takes_every_length_rank_and_stride(cli, tmp_path, dtype):
     assert (done.status, "NOT GRADED" in done.out) == (0, False)
 
 
+@pytest.mark.slow
 def test_float64_is_said_to_run_in_float32_and_does():
     result = result_of("openvino:precision=f32", dtype="float64")
     assert {"nodes in f32", "inserted casts"} <= set(result.provenance.details)
     assert result.worst.got.hex().endswith("0000000p-1")
 
 
+@pytest.mark.slow
 def test_the_default_precision_and_the_kernel_are_read_back(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
     ran = result_of("openvino").provenance
@@ -81,12 +87,14 @@ def test_the_default_precision_and_the_kernel_are_read_back(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "f16"])
+@pytest.mark.slow
 def test_a_precision_that_the_cpu_lacks_is_an_error(monkeypatch, precision):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     result = result_of(f"openvino:precision={precision}")
     assert (result.status, "did not take effect" in result.reason) == ("error", True)
 
 
+@pytest.mark.slow
 def test_a_static_shape_reaches_another_kernel(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     ran = [result_of(f"openvino:shape={shape}").provenance for shape in ("dynamic", "static")]
@@ -94,11 +102,13 @@ def test_a_static_shape_reaches_another_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize("option", ["precision=f64", "shape=round"])
+@pytest.mark.slow
 def test_a_value_that_means_nothing_is_refused(option):
     with pytest.raises(parity.UsageError, match="unknown value of"):
         result_of(f"openvino:{option}")
 
 
+@pytest.mark.slow
 def test_without_openvino_the_message_has_the_command_that_installs_it(numpy_only):
     result = result_of(f"openvino:python={numpy_only}")
     assert (result.status, "`pip install openvino`" in result.reason) == ("not_run", True)
@@ -113,6 +123,7 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.mark.slow
 def test_the_worker_never_imports_the_telemetry(tmp_path, home):
     python, log = tmp_path / "python", tmp_path / "imports.txt"
     command = shlex.join([sys.executable, "-X", "importtime"])
@@ -127,6 +138,7 @@ def test_the_worker_never_imports_the_telemetry(tmp_path, home):
 @pytest.mark.parametrize(
     ("backend", "dtype"), [("openvino", "bfloat16"), ("openvino:shape=static", "float32")]
 )
+@pytest.mark.slow
 def test_a_reproducer_runs_with_openvino_alone_and_no_telemetry(
     tmp_path, home, monkeypatch, backend, dtype
 ):

@@ -19,6 +19,7 @@ def counts(done):
 
 
 @pytest.mark.parametrize("arguments", [[], ["-n", "2"], ["-W", "error"]], ids=str)
+@pytest.mark.slow
 def test_pytest_runs_the_repositorys_matrix(cli, repository, arguments):
     done = run_pytest(repository, "-m", "parity", *arguments)
     assert (done.returncode, counts(done)) == (1, "1 failed, 3 passed, 4 skipped")

@@ -63,6 +63,7 @@ def test_a_fix_is_reported_and_fails_only_when_strict(cli, repository):
     ],
     ids=["widest", "avx2", "before avx2"],
 )
+@pytest.mark.slow
 def test_switching_the_instruction_set_does_not_fail_the_gate(cli, need, environment):
     need("onednn"), need("torch")
     names = ["-b", "onednn", "-b", "torch", "-d", "float32", "-d", "bfloat16"]
@@ -96,6 +97,7 @@ def test_findings_are_not_compared_with_a_run_on_other_inputs(cli, repository):
     assert ("FIXED" in run.out, "not compared" in run.out) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_changed_library_version_is_named(cli, need, tmp_path):
     need("ort-dnnl")
     from parity_backends import debian
@@ -108,6 +110,7 @@ def test_a_changed_library_version_is_named(cli, need, tmp_path):
     assert (change["kind"], was[:10], now[:10]) == ("VERSION", "oneDNN 3.2", "oneDNN 3.7")
 
 
+@pytest.mark.slow
 def test_an_absent_backend_fails_only_if_it_is_required(cli, tmp_path):
     (tmp_path / "x.txt").write_text("-2 3")
     arguments = ("report", "--out=out", "-aleaky_relu", "--direction=forward", "--inputs=x.txt")

@@ -25,6 +25,7 @@ from parity_backends.ort_dnnl import OrtDnnl
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_real_finding_shows_with_its_framework_alone(
     need, tmp_path, backend, activation, options, absent
 ):
@@ -56,6 +57,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+@pytest.mark.slow
 def test_a_script_fails_until_the_kernel_is_cured(cli, kernel_file, tmp_path, fault):
     name = 'coding=no it\'s "k" {x}.py'
     kernel_file(SOUND + fault, name)

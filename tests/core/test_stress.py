@@ -44,9 +44,10 @@ def test_runs_that_save_one_baseline_at_once_all_stand_in_it(kernel_file, tmp_pa
 
 
 @pytest.mark.parametrize("question", [("check", *QUICK), ("sweep", "-j1", *QUICK[:2])])
+@pytest.mark.slow
 def test_a_killed_worker_is_an_error(kernel_file, tmp_path, question):
     kernel_file(WAITING)
-    command = [PARITY, *question, "k.py:relu", "-a", "relu"]
+    command = [PARITY, *question, "k.py:relu", "-a", "relu", "--timeout", "6"]
     run = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
     (worker,) = begun(tmp_path, 1)
     os.kill(worker, signal.SIGKILL)

@@ -71,6 +71,7 @@ def test_an_open_kernel_is_the_backends_own(need):
         relu.gradient([1])
 
 
+@pytest.mark.slow
 def test_the_digit_classifier_learns_on_each_backend(tmp_path, need):
     need("onednn")
     script = Path(__file__).parents[2] / "examples/digits/train.py"

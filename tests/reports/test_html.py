@@ -133,6 +133,7 @@ def test_a_users_words_stay_text_and_only_a_web_address_becomes_a_link(open_page
     assert [link.get_attribute("href") for link in links] == ["https://example.org/1"]
 
 
+@pytest.mark.slow
 def test_a_vast_run_stays_under_5_mb_and_keeps_every_cell(open_page, vast_results):
     assert len(render(vast_results).encode()) < 5_000_000
     page = open_page(vast_results)

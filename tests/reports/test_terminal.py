@@ -29,6 +29,7 @@ def test_enough_digits_are_shown_for_the_error_to_be_seen():
 
 
 @pytest.mark.parametrize("everything", [False, True])
+@pytest.mark.slow
 def test_a_large_run_fits_100_columns(everything):
     def a_kernel_with_a_name_that_goes_on_and_on(x):
         return x * 1.0000000001 - 1e-300

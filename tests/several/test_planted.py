@@ -198,6 +198,7 @@ def test_a_faulty_loss_is_named(kernel, cause):
 
 
 @pytest.mark.parametrize(("name", "true"), [("lstm", "ifco"), ("gru", "rzh")])
+@pytest.mark.slow
 def test_each_wrong_order_of_the_gates_is_named(name, true):
     orders = ["".join(order) for order in permutations(true)][1:]
     for order, result in zip(

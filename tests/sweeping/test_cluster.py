@@ -44,6 +44,7 @@ def cluster(tmp_path, until):
         yield cluster
 
 
+@pytest.mark.slow
 def test_a_worker_killed_midway_loses_no_shard_and_doubles_none(
     cluster, cli, start, gated, until, gone, tmp_path
 ):
@@ -71,6 +72,7 @@ def test_a_worker_killed_midway_loses_no_shard_and_doubles_none(
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_kernels_on_the_cluster(cluster, start, gated, until, gone, tmp_path):
     address, (worker,) = cluster({})
     process = start(*gated, "--scheduler", address)
@@ -82,6 +84,7 @@ def test_ctrl_c_ends_the_kernels_on_the_cluster(cluster, start, gated, until, go
     gone(kernels)
 
 
+@pytest.mark.slow
 def test_shards_of_different_kernels_or_instruction_sets_are_not_merged(
     cluster, cli, gated, need, tmp_path
 ):
@@ -96,6 +99,7 @@ def test_shards_of_different_kernels_or_instruction_sets_are_not_merged(
     assert "jit:sse41" in onednn["reason"]
 
 
+@pytest.mark.slow
 def test_a_scheduler_without_workers_is_not_waited_for_forever(cluster, cli):
     address, _ = cluster()
     run = cli("sweep", "numpy", "-a", "relu", "--scheduler", address, "--timeout", 1)
@@ -103,6 +107,7 @@ def test_a_scheduler_without_workers_is_not_waited_for_forever(cluster, cli):
     assert "has had no worker" in run.err
 
 
+@pytest.mark.slow
 def test_an_address_without_a_scheduler_is_named(cli):
     with socket.socket() as ours:  # bound, so that the port is nobody else's, but not listening
         ours.bind(("127.0.0.1", 0))

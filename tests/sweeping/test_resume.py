@@ -17,6 +17,7 @@ def finished(run):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_sweep_leaves_no_process_and_goes_on_to_the_same_result(
     how, cli, start, gated, until, gone, tmp_path
 ):
