@@ -75,6 +75,8 @@ class Gate:
         return self._read(path) if path.is_file() else self._known or baseline.Baseline()
 
     def _read(self, path: Path) -> baseline.Baseline:
+        if not path.exists():
+            raise UsageError(f"cannot read the baseline {path}: make it with --save-baseline")
         known = baseline.read(path)
         if known.graded and known.rule != self._flags:
             saved, now = (" ".join(flags) or "the default" for flags in (known.rule, self._flags))
