@@ -24,7 +24,9 @@ Values = dict[str, Any]
 _FATAL = 4
 
 
-def session_of(model: Model, part: onnx.ModelProto | None = None, **settings: Any) -> Any:
+def session_of(
+    model: Model, part: onnx.ModelProto | None = None, optimised: Path | None = None
+) -> Any:
     """For a part of the model, or else for its file as it stands."""
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(_FATAL)
@@ -34,8 +36,8 @@ def session_of(model: Model, part: onnx.ModelProto | None = None, **settings: An
     options.enable_cpu_mem_arena = False
     options.intra_op_num_threads = 0 if part is None or len(part.graph.initializer) > 2 else 1
     entries = {"intra_op.allow_spinning": "0"}
-    if "optimised" in settings:
-        options.optimized_model_filepath = str(settings["optimised"])
+    if optimised:
+        options.optimized_model_filepath = str(optimised)
         entries["optimized_model_external_initializers_file_name"] = "weights"
     if part is not None:
         entries["model_external_initializers_file_folder_path"] = str(model.folder)
@@ -66,9 +68,8 @@ class Untouched:
             self._session = session_of(model, optimised=path)
             graph = onnx.load(path, load_external_data=False).graph
         self._nodes = [node for inner in graphs.every_graph(graph) for node in inner.node]
-        counts = Counter(
-            name for node in self._nodes for name in node.output
-        )  # branches share names
+        # Two branches may use one name, which then says nothing.
+        counts = Counter(name for node in self._nodes for name in node.output)
         self._makers = {n: node for node in self._nodes for n in node.output if counts[n] == 1}
 
     def run(self, feeds: Mapping[str, Any], advice: str) -> Sequence[Any]:

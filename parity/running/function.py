@@ -16,7 +16,7 @@ import numpy as np
 
 from ..backend import Array, Backend, Call, Failed, Kernel, Provenance, Unsupported
 from ..errors import UsageError, unknown
-from .execute import require_like
+from .execute import like
 
 Function = Callable[..., Any]
 
@@ -77,7 +77,7 @@ class Arrays:
                     got = self.differentiated(forward, first, self.given(dy, call))
                 else:
                     y, upstream = forward(self.copy(first)), self.given(dy, call)
-                    require_like(self.taken(y, call).reshape(-1), (dy.size,), dy.dtype, "y")
+                    like(dy, self.taken(y, call))
                     got = gradient(first, *others, y, upstream, **named(gradient, 0, 0))
                 if call.inputs and isinstance(got, (tuple, list)):
                     return [self.taken(part, call) for part in _flattened(got)]
@@ -115,13 +115,14 @@ class FunctionBackend(Backend):
     def kernel(self, call: Call) -> Kernel:
         if not call.inputs:
             return self._kernel(call, {"x": call.zeros()})
-        kernels = []
+        ran = [self.provenance]
 
         def run(**given: Any) -> Any:
-            kernels.append(self._kernel(call, {k: v for k, v in given.items() if k != "dy"}))
-            return kernels[-1].run(**given)
+            kernel = self._kernel(call, {k: v for k, v in given.items() if k != "dy"})
+            ran[0] = kernel.provenance
+            return kernel.run(**given)
 
-        return Kernel(run, self.provenance, lambda: kernels.pop().provenance)
+        return Kernel(run, self.provenance, lambda: ran[0])
 
     def _kernel(self, call: Call, sample: Mapping[str, Any]) -> Kernel:
         arrays = self._arrays or self._first_that_fits(call, sample)
