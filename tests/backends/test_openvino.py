@@ -83,7 +83,9 @@ def test_the_default_precision_and_the_kernel_are_read_back(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
     ran = result_of("openvino").provenance
     assert (ran.version, ran.target) == (version("openvino"), "pre_avx2")
-    assert ran.details == ("inference precision f32", "nodes in f32", "dynamic shape")
+    # OpenVINO takes its default precision from the CPU itself, whatever the cap.
+    assert ran.details[0] in ("inference precision f32", "inference precision bf16")
+    assert ran.details[1:] == ("nodes in f32", "dynamic shape")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "f16"])
@@ -139,12 +141,9 @@ def test_the_worker_never_imports_the_telemetry(tmp_path, home):
     ("backend", "dtype"), [("openvino", "bfloat16"), ("openvino:shape=static", "float32")]
 )
 @pytest.mark.slow
-def test_a_reproducer_runs_with_openvino_alone_and_no_telemetry(
-    tmp_path, home, monkeypatch, backend, dtype
-):
-    """The cap keeps the kernel the same on wider CPUs. Its softsign(inf) is inf / inf."""
+def test_a_reproducer_runs_with_openvino_alone_and_no_telemetry(tmp_path, home, backend, dtype):
+    """Its softsign(inf) is inf / inf. No cap: capped on a CPU with bfloat16, it crashes."""
     options = {"inputs": [float("inf")], "dtype": dtype, "repro": tmp_path, **PLAIN}
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     (finding,) = parity.check(backend, "softsign", **options).findings
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     done = run(next(tmp_path.glob("*.py")))
