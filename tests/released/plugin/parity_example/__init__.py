@@ -1,0 +1,1 @@
+"""A plug-in. Workers import this file, so it imports nothing."""
