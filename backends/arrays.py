@@ -12,7 +12,7 @@ import numpy as np
 from parity.backend import Absent, Array, Call, Failed, Provenance, Unsupported
 from parity.errors import UsageError
 from parity.layout import Layout
-from parity.running.function import Arrays, Function
+from parity.runners.function import Arrays, Function
 
 
 def to_tensor(torch: Any, array: Array, dtype: str, device: Any) -> Any:

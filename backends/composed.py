@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from parity.backend import Array, Backend, Call, Kernel, Provenance
-from parity.floats import TYPES, Floats
+from parity.core.format import FORMATS, Floats
 from parity.layout import aligned_copy
-from parity.running.execute import padded
+from parity.runners.execute import padded
 
 from .numpy_tensors import within
 
@@ -67,23 +67,23 @@ def part_of(call: Call) -> Call:
 
 def kernel(backend: Backend, call: Call) -> Kernel:
     _, recipe, words = _RECIPES[call.activation]
-    own, ftype = backend.kernel(part_of(call)), TYPES[call.dtype]
+    own, fmt = backend.kernel(part_of(call)), FORMATS[call.dtype]
     forward = own
     if call.direction == "gradient":
         forward = backend.kernel(replace(part_of(call), direction="forward"))
 
     def part(x: Floats, dy: Floats | None = None, **attributes: Any) -> Floats:
-        given = {name: ftype.pack(a) for name, a in (("x", x), ("dy", dy)) if a is not None}
+        given = {name: fmt.pack(a) for name, a in (("x", x), ("dy", dy)) if a is not None}
         if not part_of(call).inputs:  # in full vectors, as that kernel is graded itself
             given = {name: padded(array.ravel()) for name, array in given.items()}
         run = partial((forward if dy is None else own).run, **attributes)
         got = run(**{name: aligned_copy(array) for name, array in given.items()})
-        return ftype.unpack(got).ravel()[: x.size].reshape(x.shape)
+        return fmt.unpack(got).ravel()[: x.size].reshape(x.shape)
 
     def run(**given: Any) -> Array:
         for name in given.keys() & {"x", "target", "dy"}:
-            given[name] = ftype.unpack(given[name])
-        return ftype.pack(ftype.round(recipe(part, **given)))
+            given[name] = fmt.unpack(given[name])
+        return fmt.pack(fmt.round(recipe(part, **given)))
 
     def described(ran: Provenance) -> Provenance:
         return replace(ran, details=(*ran.details, f"no such operator, so built as {words}"))
@@ -94,10 +94,10 @@ def kernel(backend: Backend, call: Call) -> Kernel:
 
 def tempered(run: Callable[..., Array], call: Call) -> Callable[..., Array]:
     """For a softmax that has no temperature: x is divided before it, and dx after it."""
-    ftype = TYPES[call.dtype]
+    fmt = FORMATS[call.dtype]
 
     def divided(array: Array, by: float) -> Array:
-        return array if by == 1 else aligned_copy(ftype.pack(ftype.round(ftype.unpack(array) / by)))
+        return array if by == 1 else aligned_copy(fmt.pack(fmt.round(fmt.unpack(array) / by)))
 
     def outer(x: Array, temperature: float = 1, **rest: Any) -> Array:
         got = run(divided(x, temperature), **rest)

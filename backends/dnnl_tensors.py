@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from parity.backend import Array, Call, Kernel, Provenance
-from parity.floats import TYPES
-from parity.gates import ORDERS, reordered
+from parity.core.format import FORMATS
+from parity.core.rnn_weights import ORDERS, reordered
 from parity.layout import aligned_copy, poisoned
 
 from . import composed, dnnl
@@ -73,7 +73,7 @@ def _cell(space: Workspace, call: Call, x: Array, batch_first: bool = False, **t
         index: aligned_copy(array.T.reshape(1, 1, -1, len(order), hidden))
         for index, array in ((WEIGHTS, w_ih), (_WEIGHTS_ITER, w_hh))
     }
-    fed, recurrent = (TYPES[call.dtype].unpack(b).reshape(-1, hidden) for b in (b_ih, b_hh))
+    fed, recurrent = (FORMATS[call.dtype].unpack(b).reshape(-1, hidden) for b in (b_ih, b_hh))
     # lbr_gru has a fourth bias, the one that the reset gate multiplies.
     biases = fed + recurrent if lstm else np.vstack([(fed + recurrent)[:2], fed[2], recurrent[2]])
     bias = aligned_copy(biases.astype(np.float32)[None, None])

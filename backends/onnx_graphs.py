@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from parity.backend import Call, Unsupported
-from parity.floats import TYPES
+from parity.core.format import FORMATS
 
 from .dnnl import require_float32_params
 
@@ -52,12 +52,12 @@ class Graph:
         return bytes(model.SerializeToString())
 
     def _constant(self, value: float) -> str:
-        ftype = TYPES[self._dtype]
-        rounded = ftype.round(value)
+        fmt = FORMATS[self._dtype]
+        rounded = fmt.round(value)
         if np.isinf(rounded) or (value and not rounded):
             raise Unsupported(f"a {self._dtype} constant cannot hold {value:g}")
         name = f"c{len(self._constants)}"
-        bits = ftype.pack(rounded).tobytes()
+        bits = fmt.pack(rounded).tobytes()
         self._constants.append(helper.make_tensor(name, ELEMENT_TYPES[self._dtype], [], bits, True))
         return name
 

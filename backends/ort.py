@@ -26,7 +26,7 @@ from parity.backend import (
     Script,
     Unsupported,
 )
-from parity.gates import convert_weights
+from parity.core.rnn_weights import convert_weights
 from parity.layout import Layout, poisoned
 
 from . import composed

@@ -15,7 +15,7 @@ from types import ModuleType
 from parity.backend import Call, Launch, Provenance, Script
 from parity.errors import UsageError, unknown
 from parity.layout import Layout
-from parity.running.function import Function, FunctionBackend
+from parity.runners.function import Function, FunctionBackend
 
 from .arrays import JaxArrays, TorchArrays
 from .host import cpu_target, launch_python
@@ -37,7 +37,7 @@ class PythonFile(FunctionBackend):
         name = _FUNCTION.fullmatch(form["rest"] or "")
         if name is None or (name[2] is not None and "=" not in name[2]):
             raise UsageError(f"write {text!r} as file.py:function or file.py:function,grad=g")
-        from parity.registry import split_options
+        from parity.core.registry import split_options
 
         options = split_options(name[2] or "", text)
         for key in options.keys() - set(_OPTIONS):

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from parity import registry
 from parity.backend import Array
+from parity.core import registry
+from parity.core.format import FLOAT32
 from parity.errors import UsageError
-from parity.floats import FLOAT32
 from parity.oracle import identifying
 
 Seen = Callable[[str, str, Array], None]

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from parity.backend import Call
-from parity.running.execute import keep_heap
-from parity.running.stream import CALL_LENGTH
+from parity.runners.execute import keep_heap
+from parity.runners.stream import CALL_LENGTH
 
 
 @cache

@@ -14,13 +14,13 @@ import pytest
 import torch
 from scipy import special
 
-from parity import registry
-from parity.floats import FLOAT32
-from parity.grading.grades import Tolerance
+from parity.commands.sweep import fast, spans
+from parity.core import registry
+from parity.core.format import FLOAT32
+from parity.core.grades import Tolerance
 from parity.grading.rule import Rule
-from parity.running.execute import keep_heap
-from parity.running.stream import CALL_LENGTH, CHUNK
-from parity.sweeping import fast, spans
+from parity.runners.execute import keep_heap
+from parity.runners.stream import CALL_LENGTH, CHUNK
 
 FILE = Path(__file__).with_name("kernels.py")
 KERNELS = runpy.run_path(str(FILE))

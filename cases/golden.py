@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity.activation import Case
-from parity.floats import TYPES, Floats, FloatType
+from parity.core.format import FORMATS, Floats, Format
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
 
@@ -26,52 +26,52 @@ _MIDDLE_BINADES = range(-56, 16)
 _NEIGHBOURS = 16
 
 
-def golden_inputs(case: Case, ftype: FloatType) -> NDArray[Any]:
-    """The inputs on which `case` is graded: an array of `ftype`, ascending, with NaNs last."""
-    if ftype.bits == 16:
-        every = np.arange(1 << 16, dtype=np.uint16).view(ftype.dtype)
-        return every[np.argsort(ftype.unpack(every), kind="stable")]
-    parts = [_for_every_activation(ftype), _around(case.kinks + case.landmarks, ftype)]
+def golden_inputs(case: Case, fmt: Format) -> NDArray[Any]:
+    """The inputs on which `case` is graded: an array of `fmt`, ascending, with NaNs last."""
+    if fmt.bits == 16:
+        every = np.arange(1 << 16, dtype=np.uint16).view(fmt.dtype)
+        return every[np.argsort(fmt.unpack(every), kind="stable")]
+    parts = [_for_every_activation(fmt), _around(case.kinks + case.landmarks, fmt)]
     if abs(case.scale) not in (0, 1):
-        parts.append(_around([edge / case.scale for edge in _exp_edges(ftype)], ftype))
-        stretch = ftype.nearest(1 / case.scale)
+        parts.append(_around([edge / case.scale for edge in _exp_edges(fmt)], fmt))
+        stretch = fmt.nearest(1 / case.scale)
         with np.errstate(over="ignore", invalid="ignore"):
-            parts.append(ftype.round(_lattice(24, 16, ftype) * stretch))
+            parts.append(fmt.round(_lattice(24, 16, fmt) * stretch))
     values = np.unique(np.concatenate(parts))
     values = values[np.isfinite(values)]
     zeros = [-0.0, 0.0]
     ordered = np.concatenate([[-np.inf], values[values < 0], zeros, values[values > 0], [np.inf]])
-    return np.concatenate([ftype.pack(ordered), _nans(ftype)])
+    return np.concatenate([fmt.pack(ordered), _nans(fmt)])
 
 
 @cache
-def _for_every_activation(ftype: FloatType) -> Floats:
+def _for_every_activation(fmt: Format) -> Floats:
     # 2**k around the precision is where x + 1 stops differing from x.
-    sizes = [ftype.smallest_normal, ftype.largest, 1.0, 20.0, 2.0**ftype.precision]
+    sizes = [fmt.smallest_normal, fmt.largest, 1.0, 20.0, 2.0**fmt.precision]
     marks = [Fraction(0), *(sign * Fraction(size) for size in sizes for sign in (-1, 1))]
-    magnitudes = _binades(ftype)
+    magnitudes = _binades(fmt)
     return np.unique(
         np.concatenate(
             [
                 magnitudes,
                 -magnitudes,
-                *(_lattice(*lattice, ftype) for lattice in _LATTICES[ftype.bits]),
-                ftype.round(np.arange(-240, 241) / 10),
-                _around(marks + _exp_edges(ftype), ftype),
-                [ftype.read(text) for text in OBSERVED],
+                *(_lattice(*lattice, fmt) for lattice in _LATTICES[fmt.bits]),
+                fmt.round(np.arange(-240, 241) / 10),
+                _around(marks + _exp_edges(fmt), fmt),
+                [fmt.read(text) for text in OBSERVED],
             ]
         )
     )
 
 
-def _exp_edges(ftype: FloatType) -> list[Fraction]:
+def _exp_edges(fmt: Format) -> list[Fraction]:
     """Where exp overflows, turns subnormal, underflows, or vanishes beside 1, at either sign.
 
     float64 has float32's edges too, since kernels inherit constants from their float32 twins.
     """
     powers = {
         power
-        for t in (TYPES["float32"], ftype)
+        for t in (FORMATS["float32"], fmt)
         for power in (
             2 - t.min_exponent,
             -t.min_exponent,
@@ -82,30 +82,30 @@ def _exp_edges(ftype: FloatType) -> list[Fraction]:
     return [sign * power * _LN2 for power in sorted(powers) for sign in (-1, 1)]
 
 
-def _around(marks: list[Fraction], ftype: FloatType) -> Floats:
+def _around(marks: list[Fraction], fmt: Format) -> Floats:
     """Each mark's nearest floats, then floats at doubling distances up to a binade away."""
-    distances = np.concatenate([np.arange(_NEIGHBOURS), 1 << np.arange(4, ftype.precision)])
-    centres = np.array([ftype.nearest(mark) for mark in marks], np.float64)
-    centres = np.clip(centres, -ftype.largest, ftype.largest)
-    return ftype.step(centres[:, None], np.concatenate([-distances, distances])).ravel()
+    distances = np.concatenate([np.arange(_NEIGHBOURS), 1 << np.arange(4, fmt.precision)])
+    centres = np.array([fmt.nearest(mark) for mark in marks], np.float64)
+    centres = np.clip(centres, -fmt.largest, fmt.largest)
+    return fmt.step(centres[:, None], np.concatenate([-distances, distances])).ravel()
 
 
-def _lattice(half_width: int, density: int, ftype: FloatType) -> Floats:
+def _lattice(half_width: int, density: int, fmt: Format) -> Floats:
     """Evenly spaced points. Most get noise in their low bits: short numbers hide rounding."""
     steps = np.arange(-half_width * density, half_width * density + 1)
     jitter = np.where(steps % 8 == 0, 0.0, noise(steps) / 4)
-    return ftype.round((steps + jitter) / density)
+    return fmt.round((steps + jitter) / density)
 
 
-def _binades(ftype: FloatType) -> Floats:
+def _binades(fmt: Format) -> Floats:
     """Every power of two, and points spread through the binade above it."""
     parts = []
-    for exponent in range(ftype.min_exponent - ftype.precision + 1, 2 - ftype.min_exponent):
-        count = (_PER_MIDDLE_BINADE if exponent in _MIDDLE_BINADES else _PER_BINADE)[ftype.bits]
+    for exponent in range(fmt.min_exponent - fmt.precision + 1, 2 - fmt.min_exponent):
+        count = (_PER_MIDDLE_BINADE if exponent in _MIDDLE_BINADES else _PER_BINADE)[fmt.bits]
         steps = np.arange(count)
         mantissas = 1 + (steps + noise(steps + exponent * count)) / count
         parts.append(np.ldexp(np.append(mantissas, 1.0), exponent))
-    return ftype.round(np.concatenate(parts))
+    return fmt.round(np.concatenate(parts))
 
 
 def noise(keys: NDArray[np.int64]) -> Floats:
@@ -116,7 +116,7 @@ def noise(keys: NDArray[np.int64]) -> Floats:
     return noise
 
 
-def _nans(ftype: FloatType) -> NDArray[Any]:
+def _nans(fmt: Format) -> NDArray[Any]:
     """Quiet NaNs of each sign, and the one whose bits carry over when a kernel rounds by hand."""
-    sign, quiet = 1 << (ftype.bits - 1), ftype.nan_bits
-    return np.array([quiet, sign | quiet, sign - 1], ftype.unsigned).view(ftype.dtype)
+    sign, quiet = 1 << (fmt.bits - 1), fmt.nan_bits
+    return np.array([quiet, sign | quiet, sign - 1], fmt.unsigned).view(fmt.dtype)

@@ -13,8 +13,8 @@ import numpy as np
 
 from parity import oracle
 from parity.activation import DIRECTIONS, Case
-from parity.files import write_texts
-from parity.floats import TYPES, FloatType
+from parity.core.format import FORMATS, Format
+from parity.io.files import write_texts
 
 from . import ACTIVATIONS
 
@@ -40,17 +40,17 @@ _MAGNITUDES = (
 def table(case: Case) -> str:
     """CSV whose numbers, read as doubles, are exactly the values of each row's type."""
     lines = ["dtype,x,value,gradient"]
-    for ftype in TYPES.values():
-        for x in _inputs(case, ftype):
-            truths = (oracle.correctly_rounded(case, way, x, ftype) for way in DIRECTIONS)
-            lines.append(",".join([ftype.name, *map(repr, (x, *truths))]))
+    for fmt in FORMATS.values():
+        for x in _inputs(case, fmt):
+            truths = (oracle.correctly_rounded(case, way, x, fmt) for way in DIRECTIONS)
+            lines.append(",".join([fmt.name, *map(repr, (x, *truths))]))
     return "\n".join(lines) + "\n"
 
 
-def _inputs(case: Case, ftype: FloatType) -> list[float]:
-    sizes = [*map(ftype.read, _MAGNITUDES), ftype.smallest, ftype.smallest_normal, ftype.largest]
-    marks = np.array([ftype.nearest(mark) for mark in case.kinks + case.landmarks])
-    beside = ftype.step(marks[:, None], [-1, 0, 1]).ravel().tolist()
+def _inputs(case: Case, fmt: Format) -> list[float]:
+    sizes = [*map(fmt.read, _MAGNITUDES), fmt.smallest, fmt.smallest_normal, fmt.largest]
+    marks = np.array([fmt.nearest(mark) for mark in case.kinks + case.landmarks])
+    beside = fmt.step(marks[:, None], [-1, 0, 1]).ravel().tolist()
     finite = {sign * size for size in sizes for sign in (-1, 1)} | set(beside)
     return [-math.inf, *sorted((finite - {0}) | {0.0}), math.inf, math.nan]
 

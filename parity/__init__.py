@@ -9,12 +9,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_accurate, audit, check, compare, record, sweep
-    from .errors import UsageError
-    from .gates import convert_weights
-    from .questions.capturing import capture
-    from .questions.kernels import open_kernel
-    from .results import Results
+    from parity.api import assert_accurate, audit, check, compare, record, sweep
+    from parity.commands.capture import capture
+    from parity.commands.open_kernel import open_kernel
+    from parity.core.results import Results
+    from parity.core.rnn_weights import convert_weights
+    from parity.errors import UsageError
 
 __all__ = [
     "Results",
@@ -30,11 +30,11 @@ __all__ = [
     "sweep",
 ]
 _MODULES = {
-    "Results": "results",
+    "Results": "core.results",
     "UsageError": "errors",
-    "capture": "questions.capturing",
-    "convert_weights": "gates",
-    "open_kernel": "questions.kernels",
+    "capture": "commands.capture",
+    "convert_weights": "core.rnn_weights",
+    "open_kernel": "commands.open_kernel",
 }
 
 

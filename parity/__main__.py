@@ -1,3 +1,3 @@
-from .cli import main
+from parity.cli import main
 
 main()

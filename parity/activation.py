@@ -9,8 +9,8 @@ from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from .errors import UsageError, unknown
-from .floats import FLOAT32, FLOAT64, FloatType, read_number
+from parity.core.format import FLOAT32, FLOAT64, Format, read_number
+from parity.errors import UsageError, unknown
 
 DIRECTIONS = ("forward", "gradient")
 
@@ -136,19 +136,19 @@ class Case:
     def formula(self, direction: str) -> Formula:
         return self.activation.value if direction == "forward" else self.activation.gradient
 
-    def range(self, direction: str, ftype: FloatType) -> tuple[float, float]:
+    def range(self, direction: str, fmt: Format) -> tuple[float, float]:
         """The hard ends, rounded as a correctly rounded result at them would be."""
         ends = self.activation.range if direction == "forward" else self.activation.gradient_range
         low, high = (
-            float(end) if end in UNBOUNDED else ftype.nearest(Fraction(end))
+            float(end) if end in UNBOUNDED else fmt.nearest(Fraction(end))
             for end in self._fact(ends)
         )
         return low, high
 
-    def roundings(self, ftype: FloatType) -> list[Case]:
+    def roundings(self, fmt: Format) -> list[Case]:
         """The other functions that a kernel may compute: parameters in float32, or in the type."""
         found: list[Case] = []
-        for holder in (FLOAT32, ftype):
+        for holder in (FLOAT32, fmt):
             rounded = {key: holder.nearest(value) for key, value in self.values}
             if all(map(math.isfinite, rounded.values())):
                 case = Case(self.activation, tuple((k, Fraction(v)) for k, v in rounded.items()))

@@ -7,17 +7,17 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Unpack
 
-from . import registry
-from .errors import UsageError
-from .examining import posing
-from .examining.spec import BackendLike, backends, read_spec
-from .floats import read_number
-from .heartbeat import Heartbeat
-from .planning.options import Options, PathLike
-from .planning.plan import Plan
-from .results import Cell, Results
-from .running.execute import VECTOR
-from .running.function import Function
+from parity.core import registry
+from parity.core.format import read_number
+from parity.core.results import Cell, Results
+from parity.engine import samples as posing
+from parity.engine.options import Options, PathLike
+from parity.engine.plan import Plan
+from parity.engine.spec import BackendLike, backends, read_spec
+from parity.errors import UsageError
+from parity.io.progress import Heartbeat
+from parity.runners.execute import VECTOR
+from parity.runners.function import Function
 
 Activations = str | Sequence[str] | None
 
@@ -66,7 +66,7 @@ def sweep(
     `resume` names a checkpoint, and `scheduler` a Dask scheduler's address. A function passed from
     Python is called in this thread alone; a named backend runs on `jobs` cores, by default all.
     """
-    from .sweeping import spans, sweep
+    from parity.commands.sweep import spans, sweep
 
     if options.get("inputs") is not None:
         raise UsageError("a sweep makes its own inputs: narrow it with a range, or use check")
@@ -102,7 +102,7 @@ def record(
 
     Returns each cell's status: `recorded`, `unsupported` or `error`.
     """
-    from .questions.record import record
+    from parity.commands.record import record
 
     for name in options.keys() - {
         "dtype",
@@ -132,7 +132,7 @@ def audit(
 
     `inputs` is a file, a folder of them, or arrays by name. Without it, inputs are made up.
     """
-    from .model.audit import audit
+    from parity.commands.model.audit import audit
 
     given: Any = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() & {"dtype", "direction", "conditions", "repro"}:
@@ -184,13 +184,13 @@ def evaluate(
     values, remarks = [], []
     with plan.session() as session:
         for rule in plan.shared_rules:
-            row = list(map(rule.ftype.read, numbers))
+            row = list(map(rule.fmt.read, numbers))
             for text, number, x in zip(numbers, exact, row, strict=True):
                 if isinstance(number, Fraction) and number not in (
                     x,
-                    read_number(rule.ftype.text(x)),
+                    read_number(rule.fmt.text(x)),
                 ):
-                    remarks.append(f"{text.strip()} is {x!r} in {rule.ftype.name}")
+                    remarks.append(f"{text.strip()} is {x!r} in {rule.fmt.name}")
                 values += session.evaluate(rule, x, length) if rule.is_elementwise else []
             if not rule.is_elementwise:
                 values += session.evaluate_row(rule, posing.row_solution(rule, row))

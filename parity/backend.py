@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import Layout
+from parity.layout import Layout
 
 Array = NDArray[Any]
 """An array of the call's type, of any shape and strides. bfloat16 comes as uint16 bits."""

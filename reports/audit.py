@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from parity.results import Audit, Effect, Finding, Result, Results, Use
+from parity.core.results import Audit, Effect, Finding, Result, Results, Use
 
 from .text import plural, region_text
 

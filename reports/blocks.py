@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parity.results import Cell, Comparison, Finding, Point, Result, Results
+from parity.core.results import Cell, Comparison, Finding, Point, Result, Results
 
 from . import audit, digest, text
 from .text import flat, paragraph, plural

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from parity.results import Results
+from parity.core.results import Results
 
 from . import digest, lists
 from .text import flat, paragraph

@@ -5,8 +5,8 @@ from __future__ import annotations
 import platform
 import re
 
-from parity.floats import TYPES
-from parity.results import Reproducer
+from parity.core.format import FORMATS
+from parity.core.results import Reproducer
 
 from . import script, text
 from .markdown import escaped
@@ -16,11 +16,11 @@ _LONGEST_QUOTED = 4000
 
 def render(one: Reproducer) -> str:
     result, finding, worst = one.result, one.finding, one.finding.worst
-    cell, ftype = result.cell, TYPES[result.cell.dtype]
+    cell, fmt = result.cell, FORMATS[result.cell.dtype]
     ulp, absolute = text.error_texts(worst)
     facts = {
         "Input": text.where_text(worst, cell)
-        + f" (bits {ftype.to_bits(worst.x):#x})" * (not worst.place),
+        + f" (bits {fmt.to_bits(worst.x):#x})" * (not worst.place),
         "Result": repr(worst.got),
         "Truth": f"{worst.truth}, certified in ball arithmetic",
         "Error": f"{worst.remark}" + f"; {ulp} ULP, {absolute} absolute" * (ulp != "-"),

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from parity.results import (
+from parity.core.results import (
     ERROR,
     FIXED,
     GRADES,

@@ -11,8 +11,8 @@ from .json import FORMAT
 from .text import flat, paragraph
 
 if TYPE_CHECKING:
-    from parity.questions.doctor import Checkup
-    from parity.questions.inventory import BackendInfo
+    from parity.commands.doctor import Checkup
+    from parity.commands.inventory import BackendInfo
 
 
 def render(checkup: Checkup) -> str:

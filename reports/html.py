@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from parity.results import FIXED, KNOWN, Finding, Result, Results
+from parity.core.results import FIXED, KNOWN, Finding, Result, Results
 
 from . import audit, digest, lists, text
 from .json import curve_text

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any
 
-from parity.floats import TYPES
+from parity.core.format import FORMATS
 
 from .json import FORMAT
 from .text import flat, paragraph, plural, table
 
 if TYPE_CHECKING:
-    from parity.tensors.census import Census, Inspection
+    from parity.io.tensors.census import Census, Inspection
 
 _MOST_IN_FULL, _BAR = 4, 40
 
@@ -85,4 +85,4 @@ def _places(first: list[tuple[int, ...]], count: int) -> str:
 def _range(census: Census) -> str:
     if census.range is None:
         return "no finite value"
-    return " to ".join(map(TYPES.get(census.type, TYPES["float64"]).text, census.range))
+    return " to ".join(map(FORMATS.get(census.type, FORMATS["float64"]).text, census.range))

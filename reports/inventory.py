@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from parity.results import Cell
+from parity.core.results import Cell
 
 from .text import flat, paragraph, table
 
 if TYPE_CHECKING:
-    from parity.questions.inventory import BackendInfo, Inventory
+    from parity.commands.inventory import BackendInfo, Inventory
 
 
 def render(inventory: Inventory) -> str:

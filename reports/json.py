@@ -8,13 +8,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from parity.backend import Provenance
-from parity.floats import TYPES
-from parity.results import Cell, Comparison, Finding, Point, Result, Results, Value
+from parity.core.format import FORMATS
+from parity.core.results import Cell, Comparison, Finding, Point, Result, Results, Value
 
 from . import audit
 
 if TYPE_CHECKING:
-    from parity.questions.inventory import Inventory
+    from parity.commands.inventory import Inventory
 
 FORMAT = 1
 RUN_FIELDS = (
@@ -155,8 +155,8 @@ def _point(point: Point, cell: Cell) -> dict[str, Any]:
 
 def _bits(x: float, cell: Cell) -> str:
     """`x` alone cannot say which NaN it was."""
-    ftype = TYPES[cell.dtype]
-    return f"0x{ftype.to_bits(x):0{ftype.bits // 4}x}"
+    fmt = FORMATS[cell.dtype]
+    return f"0x{fmt.to_bits(x):0{fmt.bits // 4}x}"
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from parity.backend import Provenance
-from parity.errors import UsageError
-from parity.floats import TYPES
-from parity.results import (
+from parity.core.format import FORMATS
+from parity.core.results import (
     ERROR,
     FIXED,
     GRADES,
@@ -38,6 +37,7 @@ from parity.results import (
     Unrecognised,
     Use,
 )
+from parity.errors import UsageError
 
 from .json import FORMAT
 
@@ -108,7 +108,7 @@ def _audit(body: Any) -> Audit:
             _strings(u["nodes"]),
             _strings(u["operators"]),
             _strings(u["runs"]),
-            _among(u["dtype"], (None, *TYPES)),
+            _among(u["dtype"], (None, *FORMATS)),
             int(u["values"]),
             u["range"] and _ends({"region": u["range"]}),
         )
@@ -220,7 +220,7 @@ def _point(given: Any, cell: Cell) -> Point:
     float(given["truth"])  # kept as text, since it may lie beyond float64's range
     grade, remark = _among(given["grade"], GRADES), str(given["remark"] or "")
     if math.isnan(x := float(given["x"])):
-        x = TYPES[cell.dtype].read(f"nan:{given['x_bits']}")
+        x = FORMATS[cell.dtype].read(f"nan:{given['x_bits']}")
     place = None
     if "case" in given:
         case, output, about, variable = (
@@ -240,7 +240,7 @@ def _sample(x: str, ulps: str, allowed: str, severity: str) -> Sample:
 
 def _cell(given: Any) -> Cell:
     direction = _among(given["direction"], ("forward", "gradient"))
-    return Cell(str(given["activation"]), _among(given["dtype"], TYPES), direction)
+    return Cell(str(given["activation"]), _among(given["dtype"], FORMATS), direction)
 
 
 def _ends(given: Any) -> tuple[float, float]:

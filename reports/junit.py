@@ -6,7 +6,7 @@ from collections import defaultdict
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from parity.results import Result, Results
+from parity.core.results import Result, Results
 
 from . import digest, lists
 from .text import printable

@@ -6,16 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from parity.results import (
-    FIXED,
-    NEW,
-    NOT_RUN,
-    WORSE,
-    Cell,
-    Finding,
-    Result,
-    Results,
-)
+from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, Cell, Finding, Result, Results
 
 from . import audit, text
 from .digest import LOST, describe, shortened, when

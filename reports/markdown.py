@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from parity.results import Results
+from parity.core.results import Results
 
 from . import digest, lists
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parity.floats import TYPES, FloatType
+from parity.core.format import FORMATS, Format
+from parity.core.results import Reproducer
 from parity.layout import Layout
-from parity.results import Reproducer
 
 from . import digest
 from .text import printable
@@ -30,7 +30,7 @@ def render(one: Reproducer) -> str:
     assert one.script is not None
     assert one.trial is not None
     result, finding, trial, kind = one.result, one.finding, one.trial, one.script.arrays
-    ftype, layout = TYPES[result.cell.dtype], trial.layout
+    fmt, layout = FORMATS[result.cell.dtype], trial.layout
     about = f"{result.backend} {result.cell}: {digest.describe(finding, result.cell)}."
     # Python would read `coding=` in a user's path, on the first two lines, as an encoding.
     head = ["#!/usr/bin/env python3", "# This fails for as long as the fault is there."]
@@ -40,7 +40,7 @@ def render(one: Reproducer) -> str:
         head += [f"os.environ[{k!r}] = {v!r}" for k, v in one.script.environment.items()]
 
     given = {"x": trial.x} | ({"dy": trial.dy} if result.cell.direction == "gradient" else {})
-    body = [f"{name} = {_array(kind, values, layout, ftype)}" for name, values in given.items()]
+    body = [f"{name} = {_array(kind, values, layout, fmt)}" for name, values in given.items()]
     call = f"run({', '.join(given)})"
     if finding.symptom == "call_failed":
         body += [f"y = {call}"] + ["assert (y.shape, y.dtype) == (x.shape, x.dtype)"] * (
@@ -55,9 +55,9 @@ def render(one: Reproducer) -> str:
     else:
         low, high = (_literal(end, None) for end in one.accepted)
         test = "got != got" if math.isnan(one.accepted[0]) else f"{low} <= got <= {high}"
-        shown = f"x = {ftype.text(finding.worst.x)}: got {{got!r}}, true {finding.worst.truth}"
+        shown = f"x = {fmt.text(finding.worst.x)}: got {{got!r}}, true {finding.worst.truth}"
         body += [
-            f"got = {_element(kind, call, layout, trial.index, ftype)}",
+            f"got = {_element(kind, call, layout, trial.index, fmt)}",
             f'print(f"{shown}")',
             f"raise SystemExit(0 if {test} else 1)",
         ]
@@ -72,7 +72,7 @@ def render(one: Reproducer) -> str:
     return "\n".join([*head, one.script.setup, "", "", text, ""])
 
 
-def _array(kind: str, values: Sequence[float], layout: Layout, ftype: FloatType) -> str:
+def _array(kind: str, values: Sequence[float], layout: Layout, fmt: Format) -> str:
     """The memory as a list, and then the view of it."""
     size, plain = layout.size, Layout.dense(*layout.shape, threads=layout.threads)
     if layout != plain and len(values) > 1:
@@ -82,9 +82,9 @@ def _array(kind: str, values: Sequence[float], layout: Layout, ftype: FloatType)
         view[...] = np.resize(values, layout.shape)
         values = memory.tolist()
     count = size if layout == plain else layout.extent
-    words = [_literal(value, ftype) for value in values[:count]]
-    if kind == "bytes" and ftype.name == "bfloat16":
-        words = [hex(ftype.to_bits(value)) for value in values[:count]]
+    words = [_literal(value, fmt) for value in values[:count]]
+    if kind == "bytes" and fmt.name == "bfloat16":
+        words = [hex(fmt.to_bits(value)) for value in values[:count]]
     listed = (
         "["
         + "\n    ".join(
@@ -97,16 +97,14 @@ def _array(kind: str, values: Sequence[float], layout: Layout, ftype: FloatType)
         listed = f"({listed})[:{count}]" if count % len(words) else listed
 
     if kind == "bytes":
-        packed = f'placed(struct.pack("{count}{_STRUCT_CODES[ftype.name]}", *{listed}))'
-        return packed + f"[{layout.offset * ftype.dtype.itemsize}:]" * bool(layout.offset)
+        packed = f'placed(struct.pack("{count}{_STRUCT_CODES[fmt.name]}", *{listed}))'
+        return packed + f"[{layout.offset * fmt.dtype.itemsize}:]" * bool(layout.offset)
     if kind == "torch":
-        array = f"torch.tensor({listed}, dtype=torch.{ftype.name})"
+        array = f"torch.tensor({listed}, dtype=torch.{fmt.name})"
         view_of = f"{array}.as_strided({layout.shape}, {layout.strides}, {layout.offset})"
     else:
-        array = (
-            f"np.array({listed}, {'ml_dtypes' if ftype.name == 'bfloat16' else 'np'}.{ftype.name})"
-        )
-        strides = tuple(stride * ftype.dtype.itemsize for stride in layout.strides)
+        array = f"np.array({listed}, {'ml_dtypes' if fmt.name == 'bfloat16' else 'np'}.{fmt.name})"
+        strides = tuple(stride * fmt.dtype.itemsize for stride in layout.strides)
         view_of = (
             f"np.lib.stride_tricks.as_strided({array}[{layout.offset}:], {layout.shape}, {strides})"
         )
@@ -115,21 +113,21 @@ def _array(kind: str, values: Sequence[float], layout: Layout, ftype: FloatType)
     return array if len(layout.shape) == 1 else f"{array}.reshape({layout.shape})"
 
 
-def _element(kind: str, array: str, layout: Layout, index: int, ftype: FloatType) -> str:
+def _element(kind: str, array: str, layout: Layout, index: int, fmt: Format) -> str:
     place = tuple(map(int, np.unravel_index(index, layout.shape)))
     if kind != "bytes":
         return f"float({array}[{', '.join(map(str, place)) or '()'}])"
-    at = sum(i * step for i, step in zip(place, layout.strides, strict=True)) * ftype.dtype.itemsize
-    if ftype.name == "bfloat16":
+    at = sum(i * step for i, step in zip(place, layout.strides, strict=True)) * fmt.dtype.itemsize
+    if fmt.name == "bfloat16":
         return f'struct.unpack("<f", bytes(2) + bytes({array}[{at}:{at + 2}]))[0]'
-    return f'struct.unpack_from("{_STRUCT_CODES[ftype.name]}", {array}, {at})[0]'
+    return f'struct.unpack_from("{_STRUCT_CODES[fmt.name]}", {array}, {at})[0]'
 
 
-def _literal(value: float, ftype: FloatType | None) -> str:
+def _literal(value: float, fmt: Format | None) -> str:
     """With a type, the fewest digits that come to the same value of it through a Python float."""
     if math.isnan(value) and struct.pack(">d", value) != struct.pack(">d", math.nan):
         return f'struct.unpack(">d",bytes.fromhex("{struct.pack(">d", value).hex()}"))[0]'
     if not math.isfinite(value):
         return f'float("{value}")'
-    short = float(ftype.text(value)) if ftype and ftype.bits == 32 else value
-    return repr(short if ftype is None or ftype.round(short) == value else value)
+    short = float(fmt.text(value)) if fmt and fmt.bits == 32 else value
+    return repr(short if fmt is None or fmt.round(short) == value else value)

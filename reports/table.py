@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from parity.results import GRADES, UNSUPPORTED, Result, Results
+from parity.core.results import GRADES, UNSUPPORTED, Result, Results
 
 from . import digest
 from .markdown import escaped

@@ -6,17 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from parity.results import (
-    FIXED,
-    GRADES,
-    KNOWN,
-    NOT_RUN,
-    Cell,
-    Finding,
-    Result,
-    Results,
-    Value,
-)
+from parity.core.results import FIXED, GRADES, KNOWN, NOT_RUN, Cell, Finding, Result, Results, Value
 
 from . import audit, digest, text
 from .blocks import Block

@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from parity.floats import TYPES
-from parity.results import Cell, Finding, Point, case_in
+from parity.core.format import FORMATS
+from parity.core.results import Cell, Finding, Point, case_in
 
 WIDTH = 100
 _LONGEST_EXPONENT = 5
@@ -26,7 +26,7 @@ def plural(count: int, noun: str) -> str:
 
 def x_text(x: float, cell: Cell) -> str:
     """Enough digits to name this input exactly."""
-    return TYPES[cell.dtype].text(x)
+    return FORMATS[cell.dtype].text(x)
 
 
 def where_text(point: Point, cell: Cell) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..grading.grades import Symptom
-from ..results import Cell, Region
+from parity.core.grades import Symptom
+from parity.core.results import Cell, Region
 
 Targets = frozenset[str]
 """Families of instruction sets or devices."""

@@ -9,14 +9,16 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from .. import files, registry
-from ..activation import DIRECTIONS
-from ..conditions.catalogue import FAMILIES
-from ..errors import UsageError, unknown
-from ..floats import FLOAT64, TYPES, float_type
-from ..grading.grades import Symptom
-from ..grading.summary import bin_of
-from ..results import Cell, case_in, scope_of
+from parity.activation import DIRECTIONS
+from parity.core import registry
+from parity.core.format import FLOAT64, FORMATS, find_format
+from parity.core.grades import Symptom
+from parity.core.results import Cell, case_in, scope_of
+from parity.core.summary import bin_of
+from parity.engine.conditions.catalogue import FAMILIES
+from parity.errors import UsageError, unknown
+from parity.io import files
+
 from .entries import Baseline, Coverage, Entry, Key, Targets
 
 FORMAT = 1
@@ -96,7 +98,7 @@ def _line(label: str, cell: Cell, entry: Entry) -> str:
         fields = f"case={place[0]} output={place[1]} {errors}"
     else:
         fields = (
-            f"x={low}..{high} {errors} witness={TYPES[cell.dtype].text(entry.witness)}"
+            f"x={low}..{high} {errors} witness={FORMATS[cell.dtype].text(entry.witness)}"
             f"{f' when={entry.when}' * bool(entry.when)}{calls}{' by=sweep' * entry.swept}"
         )
     kind = f"{entry.symptom.grade} {entry.symptom.word}"
@@ -149,7 +151,7 @@ def _cell(activation: str, dtype: str, direction: str) -> Cell:
         raise unknown("direction", direction, DIRECTIONS)
     with contextlib.suppress(UsageError):  # It may be a plug-in's, which is not installed here.
         activation = registry.find_case(activation).name
-    return Cell(activation, float_type(dtype).name, direction)
+    return Cell(activation, find_format(dtype).name, direction)
 
 
 def _entry(
@@ -179,7 +181,7 @@ def _entry(
         raise UsageError(f"x={options['x']} is not a region from low to high")
     if not (ulps >= 0 and absolute >= 0):
         raise UsageError("ulp and abs are sizes of errors: zero or more")
-    witness = TYPES[cell.dtype].read(options["witness"])
+    witness = FORMATS[cell.dtype].read(options["witness"])
     return cell, Entry(
         _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, when, at
     )

@@ -8,9 +8,10 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 import numpy as np
 
-from ..grading.findings import worst_of
-from ..grading.grades import Symptom
-from ..grading.summary import Tallies, edge_between, runs
+from parity.core.grades import Symptom
+from parity.core.summary import Tallies, edge_between, runs
+from parity.grading.findings import worst_of
+
 from .entries import Entry
 
 _EVEN_WITHIN = 2

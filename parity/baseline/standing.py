@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import Mask
-from ..grading.grades import Symptom
-from ..grading.summary import Tallies, bin_of
-from ..results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, Cell, StaleEntry
+from parity.core.format import Mask
+from parity.core.grades import Symptom
+from parity.core.results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, Cell, StaleEntry
+from parity.core.summary import Tallies, bin_of
+
 from .entries import Baseline, Entry
 
 WORSE_FACTOR = 2

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..grading.summary import bin_of
-from ..results import UNSUPPORTED, Result
+from parity.core.results import UNSUPPORTED, Result
+from parity.core.summary import bin_of
+
 from .entries import Baseline, Coverage, Entry, Key, Targets
 from .regions import entries_for
 from .standing import WORSE_FACTOR, covers, has_symptom

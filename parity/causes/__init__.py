@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..grading.grades import Symptom
-from ..results import Finding
+from parity.core.grades import Symptom
+from parity.core.results import Finding
+
 from . import edges, lookalikes, narrow, plain, rounding
 from .evidence import Detector, Evidence
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import TYPES, Floats, FloatType, Mask
+from parity.core.format import FORMATS, Floats, Format, Mask
+
 from . import narrow
 from .evidence import Claim, Evidence, distance, same, share, stretches
 from .spelling import Trace, cure, formulas, written
@@ -37,11 +38,11 @@ def overflow(e: Evidence) -> Iterator[Claim]:
         if not jumps or abs(edge[0] / edge[1] - 1) > 0.02:
             continue
         covers = _mask(e, run) & e.failing
-        for working in (*e.working_types, *reversed(TYPES.values())):
+        for working in (*e.working_types, *reversed(FORMATS.values())):
             if what := _leaves_range(e, working, float(edge[0]), float(got[0])):
-                words = f"{what} {working.name} at about x = {e.ftype.text(edge[0])}"
+                words = f"{what} {working.name} at about x = {e.fmt.text(edge[0])}"
                 words += ", where the outputs break down"
-                if working.bits < e.ftype.bits or (working.bits == 16 and working is not e.ftype):
+                if working.bits < e.fmt.bits or (working.bits == 16 and working is not e.fmt):
                     yield Claim("narrow_precision", words, narrow.cure(e), covers)
                 else:
                     advice = "branch or rescale, so that no intermediate outgrows the result"
@@ -60,7 +61,7 @@ def clamp(e: Evidence) -> Iterator[Claim]:
             level = float(e.got[at[0]] / (e.x[at[0]] if gate else 1))
 
             def holds(x: Floats, got: Floats, level: float = level, gate: bool = gate) -> Mask:
-                kept: Mask = np.abs(got - level * x) <= 2 * e.ftype.ulp(got)
+                kept: Mask = np.abs(got - level * x) <= 2 * e.fmt.ulp(got)
                 return kept if gate else got == level
 
             flat = at[: np.argmin(np.append(holds(e.x[at], e.got[at]), False))]
@@ -100,7 +101,7 @@ def threshold(e: Evidence) -> Iterator[Claim]:
             if off[1] <= off[0] / 3 and abs(got[0] - got[1]) >= off[0] / 3:
                 branch = "x" if (e.got[fading] == e.x[fading]).all() else "another formula"
                 if np.ptp(e.got[fading]) == 0:
-                    branch = e.ftype.text(e.got[run[0]] + 0)
+                    branch = e.fmt.text(e.got[run[0]] + 0)
                 way = "up" if run.step > 0 else "down"
                 end = e.x[fading[-1]]
                 way += f" to about {end:.3g}" * bool(
@@ -120,7 +121,7 @@ def _plateaus(e: Evidence) -> list[range]:
     return sorted(runs, key=len, reverse=True)[:2]
 
 
-def _leaves_range(e: Evidence, working: FloatType, x: float, got: float) -> str | None:
+def _leaves_range(e: Evidence, working: Format, x: float, got: float) -> str | None:
     """The intermediate that does so at x, in words that the type's name completes."""
     around = np.array([0.99 * x, 1.01 * x])
     for formula in (formula for formula in formulas(e.rule) if not formula.uses_y):
@@ -132,7 +133,7 @@ def _leaves_range(e: Evidence, working: FloatType, x: float, got: float) -> str 
     return _generic_intermediate(e, working, x, got)
 
 
-def _generic_intermediate(e: Evidence, working: FloatType, x: float, got: float) -> str | None:
+def _generic_intermediate(e: Evidence, working: Format, x: float, got: float) -> str | None:
     """In a range as short as float16's, a loose match would fit any edge."""
     top, size, wide = math.log(working.largest), abs(x), working.min_exponent < -14
     scale, tolerance = abs(float(e.rule.case.scale)) or 1.0, _EXP_TOLERANCE if wide else 0.05
@@ -145,7 +146,7 @@ def _generic_intermediate(e: Evidence, working: FloatType, x: float, got: float)
             return f"exp({'-' * (x > 0)}{argument}) underflows"
     for power, name in ((1, "x"), (2, "x**2"), (3, "x**3")):
         factor = float(f"{math.exp(min(top - power * math.log(size), 99)):.3g}")
-        loose = wide or (power == 1 and working is e.ftype)
+        loose = wide or (power == 1 and working is e.fmt)
         if factor == 1 or (loose and (1 if power == 1 else 1 / 64) <= factor <= 64):
             return f"{f'{factor:g} * ' * (factor != 1)}{name} overflows"
     return None
@@ -166,7 +167,7 @@ def _clamp_words(
     if meets and (level or not truth.all()):
         short = np.array([float(f"{edge[0]:.{digits}g}") for digits in range(1, 8)])
         values = e.exact(short) / (short if gate else 1)
-        fits = short[np.abs(values - level) <= e.ftype.ulp(level) * (0.5 + gate)]
+        fits = short[np.abs(values - level) <= e.fmt.ulp(level) * (0.5 + gate)]
         bound = f", which is the truth at {fits[0]:.7g}" if fits.size else ""
         what = "output / x" if gate else "output"
         return f"from {e.place(edge)} {way} its {what} stays at {level:.8g}{bound}"
@@ -184,20 +185,20 @@ def _gap(truths: Floats, value: float) -> float:
 
 
 def _one_float_off(e: Evidence, at: int) -> str | None:
-    sides = e.exact(e.ftype.step(e.x[at], [-1, 1]))
+    sides = e.exact(e.fmt.step(e.x[at], [-1, 1]))
     near = np.abs(sides - e.got[at]) <= e.error[at] / 4
     if near.sum() != 1 or abs(sides[0] - sides[1]) < e.error[at] / 2:
         return None
     way = "above" if near[1] else "below"
-    return f"x = {e.ftype.text(e.x[at])} itself takes the branch for the inputs {way} it"
+    return f"x = {e.fmt.text(e.x[at])} itself takes the branch for the inputs {way} it"
 
 
 def _fading(e: Evidence, run: range) -> range | None:
     """The part of `run` that a wrong branch would explain."""
     kinks = np.array([0.0, *map(float, e.rule.case.kinks)])
     after = min(max(run[-1] + run.step, 0), e.x.size - 1)
-    low, high = np.sort(e.x[[run[-1], after]]) + np.array([-8, 8]) * e.ftype.ulp(e.x[run[-1]])
-    tiny = e.size[run[-1]] < 4 * e.ftype.smallest_normal
+    low, high = np.sort(e.x[[run[-1], after]]) + np.array([-8, 8]) * e.fmt.ulp(e.x[run[-1]])
+    tiny = e.size[run[-1]] < 4 * e.fmt.smallest_normal
     at_kink = bool(e.rule.case.kinks) and (tiny or ((kinks >= low) & (kinks <= high)).any())
     error, slack = e.error[run], e.allowance[run] / 2
     if len(run) > 1 and share(error[1:] <= error[:-1] + slack[1:]) < 0.95:

@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import FLOAT32, FLOAT64, Floats, FloatType, Mask
-from ..grading.grades import Graded
-from ..grading.rule import Rule
-from ..grading.summary import bin_of
-from ..oracle import vectorised
+from parity.core.format import FLOAT32, FLOAT64, Floats, Format, Mask
+from parity.core.grades import Graded
+from parity.core.summary import bin_of
+from parity.grading.rule import Rule
+from parity.oracle import vectorised
 
 Probe = Callable[[str, Floats], Floats | None]
 """Runs the kernel in a direction, as a plain vector. None if it cannot."""
@@ -52,14 +52,14 @@ class Evidence:
     """Arrays in the order of x, which holds no NaN."""
 
     def __init__(self, rule: Rule, graded: Graded, probe: Probe) -> None:
-        self.rule, self.ftype, self.probe = rule, rule.ftype, probe
+        self.rule, self.fmt, self.probe = rule, rule.fmt, probe
         graded = graded[np.lexsort((-graded.absolute, -graded.severity.astype(int), graded.x))]
         graded = graded[(graded.x != np.append(np.nan, graded.x[:-1])) & ~np.isnan(graded.x)]
         self.x, self.got, self.t, self.symptom = graded.x, graded.got, graded.truth, graded.symptom
         self.error = np.where(graded.measured, graded.absolute, 0.0)
         # In bfloat16's tails the rule allows more than t itself, which would hide every pattern.
         capped = np.fmin(graded.allowance, np.abs(self.t) / 16)
-        self.allowance = np.maximum(capped, 2 * self.ftype.ulp(self.t))
+        self.allowance = np.maximum(capped, 2 * self.fmt.ulp(self.t))
         self.failing, self.off = graded.failing, graded.failing | (self.error > self.allowance)
         self.firm = graded.firm | (self.error > 2 * self.allowance)
         self.size = np.abs(self.x)
@@ -67,7 +67,7 @@ class Evidence:
         """Where networks live, and a kernel shows what it is."""
         self.finite_x: Floats = np.clip(self.x, -FLOAT64.largest, FLOAT64.largest)
         self.finite_x[np.isinf(self.x)] = _FAR * np.sign(self.x[np.isinf(self.x)])
-        self.rounding: Floats = self.ftype.ulp(np.clip(self.size, 1, 2.0**20))
+        self.rounding: Floats = self.fmt.ulp(np.clip(self.size, 1, 2.0**20))
         """What a sum with 1 or with x may lose."""
         self.params = {key: float(value) for key, value in rule.case.values}
 
@@ -76,15 +76,15 @@ class Evidence:
         return self.x < 0, self.x > 0
 
     @property
-    def working_types(self) -> list[FloatType]:
+    def working_types(self) -> list[Format]:
         """The types that a kernel may compute in without fault."""
-        return [self.ftype, *(t for t in (FLOAT32, FLOAT64) if t.bits > self.ftype.bits)]
+        return [self.fmt, *(t for t in (FLOAT32, FLOAT64) if t.bits > self.fmt.bits)]
 
     @cached_property
     def y(self) -> Floats:
         """What the gradient may have been taken from."""
         y = self.probe("forward", self.x)
-        return self.ftype.round(self.exact(self.finite_x, "forward")) if y is None else y
+        return self.fmt.round(self.exact(self.finite_x, "forward")) if y is None else y
 
     def exact(self, x: Floats, direction: str = "") -> Floats:
         activation = self.rule.case.activation
@@ -96,7 +96,7 @@ class Evidence:
     def miss(self, values: Floats) -> Floats:
         """How far each output is from another function's values."""
         values = np.where(np.isinf(self.x) & (np.abs(values) > _FAR / 1e9), values * np.inf, values)
-        return np.where(same(self.got, self.ftype.round(values)), 0.0, distance(self.got, values))
+        return np.where(same(self.got, self.fmt.round(values)), 0.0, distance(self.got, values))
 
     def bears_out(self, values: Floats, *, noisy: bool = False) -> Mask | None:
         """The failures that another function accounts for, if the kernel is that function.
@@ -106,7 +106,7 @@ class Evidence:
         rounding adds more than it does.
         """
         miss, shift = self.miss(values), distance(values, self.t)
-        noise = 4 * (self.allowance + self.rounding) + 8 * self.ftype.ulp(values)
+        noise = 4 * (self.allowance + self.rounding) + 8 * self.fmt.ulp(values)
         if share((miss <= noise)[self.core]) < 0.95:
             return None
         for floor in (self.rounding, 0):
@@ -129,10 +129,10 @@ class Evidence:
         """
         x, got = self.x[[inside, outside]], self.got[[inside, outside]]
         while np.isfinite(x).all():
-            first, last = map(int, self.ftype.rank(x))
+            first, last = map(int, self.fmt.rank(x))
             steps = {first + (last - first) * k // _PER_ROUND for k in range(1, _PER_ROUND)}
             ranks = np.array(sorted(steps - {first, last}, reverse=last < first), np.int64)
-            between = self.ftype.step(np.zeros(ranks.size), ranks)
+            between = self.fmt.step(np.zeros(ranks.size), ranks)
             if not ranks.size or (outputs := self.run(between)) is None:
                 break
             at = int(np.argmin(np.append(holds(between, outputs), False)))
@@ -142,8 +142,8 @@ class Evidence:
 
     def place(self, edge: Floats) -> str:
         """An edge in words: its first end if they are neighbours, else both."""
-        first, last = map(self.ftype.text, edge)
-        if abs(int(self.ftype.rank(edge[0])) - int(self.ftype.rank(edge[1]))) <= 1:
+        first, last = map(self.fmt.text, edge)
+        if abs(int(self.fmt.rank(edge[0])) - int(self.fmt.rank(edge[1]))) <= 1:
             return f"x = {first}"
         return f"an x between {last} and {first}"
 

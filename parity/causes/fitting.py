@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..floats import FLOAT32, Floats
+from parity.core.format import FLOAT32, Floats
+
 from .evidence import Evidence
 
 _POINTS, _ROUNDS = 256, 30
@@ -22,7 +23,7 @@ def fitted(
     at = np.flatnonzero(e.core & np.isfinite(e.got))
     at = at[:: at.size // _POINTS + 1]
     x, got = e.x[at], e.got[at]
-    unit = e.ftype.ulp(got) + e.ftype.ulp(np.minimum(np.abs(x), 1)) / 4
+    unit = e.fmt.ulp(got) + e.fmt.ulp(np.minimum(np.abs(x), 1)) / 4
 
     def residuals(numbers: Floats) -> Floats:
         misses: Floats = np.nan_to_num((got - model(x, numbers.tolist())) / unit, nan=1e30)
@@ -54,7 +55,7 @@ def fitted(
             if cost(trial) <= 1.1 * least + 0.01 * x.size:
                 numbers = trial
                 break
-    if e.ftype.bits <= 32:  # The kernel's constant was itself rounded from what was typed.
+    if e.fmt.bits <= 32:  # The kernel's constant was itself rounded from what was typed.
         numbers = np.where(
             numbers == start, numbers, [float(FLOAT32.text(n)) for n in FLOAT32.round(numbers)]
         )

@@ -8,10 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from .. import registry
-from ..activation import Activation
-from ..floats import FLOAT32, Floats, Mask
-from ..oracle import vectorised
+from parity.activation import Activation
+from parity.core import registry
+from parity.core.format import FLOAT32, Floats, Mask
+from parity.oracle import vectorised
+
 from .evidence import LEAST_POINTS, Claim, Evidence, distance, share
 from .fitting import fitted
 from .spelling import Formula, Trace, formulas
@@ -48,7 +49,7 @@ def variant(e: Evidence) -> Iterator[Claim]:
 
 def faint_variant(e: Evidence) -> Iterator[Claim]:
     """A function so near the truth that a threshold is the better word, where there is one."""
-    if e.ftype.bits == 64:
+    if e.fmt.bits == 64:
         yield from _variants(e, faint=True)
 
 
@@ -133,9 +134,7 @@ def _if_alike(e: Evidence, activation: Activation, params: dict[str, float]) -> 
     """Its values, unless a glance tells it from the kernel or its parameters make it a line."""
     few = np.flatnonzero(e.core)[:: max(1, e.core.sum() // 48)]
     glance = vectorised.formula(activation, e.rule.direction, e.x[few], params)
-    near = distance(glance, e.got[few]) <= 16 * e.ftype.ulp(
-        np.maximum(e.size[few], abs(glance) + 1)
-    )
+    near = distance(glance, e.got[few]) <= 16 * e.fmt.ulp(np.maximum(e.size[few], abs(glance) + 1))
     slopes = vectorised.formula(activation, "gradient", e.x[few], params)
     if share(near) < 0.8 or not np.ptp(slopes) > 0:
         return None

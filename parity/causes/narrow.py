@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..floats import FLOAT32, TYPES, Floats, FloatType, Mask
+from parity.core.format import FLOAT32, FORMATS, Floats, Format, Mask
+
 from .evidence import LEAST_POINTS, Claim, Evidence, share
 from .spelling import Trace, formulas
 
@@ -19,14 +20,14 @@ def outputs(e: Evidence) -> Iterator[Claim]:
     bits = np.where(whole != 0, 54 - np.frexp((whole & -whole).astype(float))[1], 0)
     # Cancellation also leaves few bits, but only in small results.
     large = (np.abs(e.t) >= 2.0**-6) & (np.abs(e.t) <= 2.0**12) & (e.got != 0) & (whole != 0)
-    telling = large & (e.failing if e.ftype.bits > 16 else e.core & (e.got != e.x))
+    telling = large & (e.failing if e.fmt.bits > 16 else e.core & (e.got != e.x))
     if np.unique(e.got[telling]).size < 2 * LEAST_POINTS:
         return
     used = int(np.quantile(bits[telling], 0.97, method="higher"))
-    if used > e.ftype.precision - (3 if e.ftype.bits == 16 else 10):
+    if used > e.fmt.precision - (3 if e.fmt.bits == 16 else 10):
         return
     # A fixed-point result has few bits too, but its error does not shrink with it.
-    natural = 2.0 ** (4 - used) * np.maximum(np.abs(e.t), e.allowance / e.ftype.ulp(1.0))
+    natural = 2.0 ** (4 - used) * np.maximum(np.abs(e.t), e.allowance / e.fmt.ulp(1.0))
     if used not in _NAMES or share((e.error <= natural)[telling]) < 0.6:
         return
     name = _NAMES[used]
@@ -42,7 +43,7 @@ def reproduced(e: Evidence) -> Iterator[Claim]:
         return
     for narrow in _narrower(e):
         # The kernel's errors must be of that type's size, before any formula is tried.
-        relative = (e.error / np.maximum(np.abs(e.t), e.ftype.smallest))[e.core & e.firm]
+        relative = (e.error / np.maximum(np.abs(e.t), e.fmt.smallest))[e.core & e.firm]
         if share(relative > 2.0**-narrow.precision / 256) < 0.5:
             continue
         for words, values in _narrowed(e, narrow):
@@ -52,7 +53,7 @@ def reproduced(e: Evidence) -> Iterator[Claim]:
 
 def float32_noise(e: Evidence) -> Iterator[Claim]:
     """An approximation's error is smooth; this one changes sign at random, at float32's size."""
-    if e.ftype.bits != 64:
+    if e.fmt.bits != 64:
         return
     allowance = np.maximum(e.allowance * 2.0**29, 4 * FLOAT32.ulp(np.minimum(e.size, 1)))
     close = e.failing & (e.size >= 2.0**-6) & (e.size <= 1) & np.isfinite(e.got)
@@ -72,7 +73,7 @@ def _is_stepped(e: Evidence, close: Mask) -> bool:
     return moved is not None and share(np.abs(moved - e.got[close]) <= e.error[close] / 16) > 0.9
 
 
-def _narrowed(e: Evidence, narrow: FloatType) -> Iterator[tuple[str, Floats]]:
+def _narrowed(e: Evidence, narrow: Format) -> Iterator[tuple[str, Floats]]:
     x, short = e.finite_x, narrow.round(e.finite_x)
     yield "it rounds its input to", e.exact(short)
     if e.rule.case.activation.gated and e.rule.direction == "forward":
@@ -87,9 +88,9 @@ def _narrowed(e: Evidence, narrow: FloatType) -> Iterator[tuple[str, Floats]]:
             yield f"it behaves like {formula} with {what} in", values
 
 
-def _narrower(e: Evidence) -> list[FloatType]:
-    return [ftype for ftype in TYPES.values() if ftype.precision < e.ftype.precision]
+def _narrower(e: Evidence) -> list[Format]:
+    return [fmt for fmt in FORMATS.values() if fmt.precision < e.fmt.precision]
 
 
 def cure(e: Evidence) -> str:
-    return f"keep every intermediate in {e.ftype.name} or wider"
+    return f"keep every intermediate in {e.fmt.name} or wider"

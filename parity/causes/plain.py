@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..grading.grades import Symptom
-from ..running.execute import VECTOR
+from parity.core.grades import Symptom
+from parity.runners.execute import VECTOR
+
 from . import rounding
 from .evidence import Claim, Evidence, distance, same, share
 
@@ -60,12 +61,12 @@ def nan_lost(e: Evidence, x: float) -> dict[str, Any]:
 
 
 def out_of_range(e: Evidence) -> Iterator[Claim]:
-    low, high = e.rule.case.range(e.rule.direction, e.ftype)
+    low, high = e.rule.case.range(e.rule.direction, e.fmt)
     grids = list(rounding.on_a_grid(e)) if (e.symptom == Symptom.OUT_OF_RANGE).any() else []
     for end, past in ((low, e.got < low), (high, e.got > high)):
         if not (own := past & (e.symptom == Symptom.OUT_OF_RANGE)).any():
             continue
-        end_text = e.ftype.text(end)
+        end_text = e.fmt.text(end)
         words = (
             f"it passes the hard end at {end_text} by up to {np.abs(e.got - end)[own].max():.2g}"
         )
@@ -82,6 +83,6 @@ def hints(e: Evidence) -> Iterator[Claim]:
     for side in e.sides:
         if not (side & np.isnan(e.got) & ~at_infinity).any():
             yield Claim("unknown", words, "return the limit there", side & at_infinity)
-    small = np.abs(e.t) < (2.0**12 if e.ftype.min_exponent < -14 else 2) * e.ftype.smallest_normal
+    small = np.abs(e.t) < (2.0**12 if e.fmt.min_exponent < -14 else 2) * e.fmt.smallest_normal
     words = "the truth is close to the subnormals, where an intermediate may have lost its digits"
     yield Claim("unknown", words, "", small & (e.t != 0) & (e.error <= 2 * np.abs(e.t)))

@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..floats import Floats, FloatType, Mask
+from parity.core.format import Floats, Format, Mask
+
 from .evidence import Claim, Evidence, distance, share
 from .spelling import Formula, Trace, cure, formulas, written
 
@@ -61,14 +62,14 @@ def on_a_grid(e: Evidence) -> Iterator[Claim]:
     shapes = (
         ("", e.got, e.error, e.t, 0, one),
         ("", e.got, e.error, e.t, 0, e.size),
-        ("the logarithms of 1 plus ", np.expm1(e.got), e.error, e.t, e.ftype.ulp(e.got), one),
-        ("x times ", e.got / e.x, e.error / e.size, e.t / e.x, e.ftype.ulp(e.got) / e.size, one),
+        ("the logarithms of 1 plus ", np.expm1(e.got), e.error, e.t, e.fmt.ulp(e.got), one),
+        ("x times ", e.got / e.x, e.error / e.size, e.t / e.x, e.fmt.ulp(e.got) / e.size, one),
         (
             "the logarithms of ",
             grown,
             abs(grown - np.exp(e.t)),
             np.exp(e.t),
-            grown * e.ftype.ulp(e.got),
+            grown * e.fmt.ulp(e.got),
             one,
         ),
     )
@@ -77,7 +78,7 @@ def on_a_grid(e: Evidence) -> Iterator[Claim]:
             step = working.ulp(scale) / 4
             fits = np.abs(value - np.rint(value / step) * step) <= blur
             within = (error <= 64 * step) & (np.abs(truth) < scale)
-            telling = e.firm & within & (value != 0) & (e.ftype.ulp(value) + blur <= step / 8)
+            telling = e.firm & within & (value != 0) & (e.fmt.ulp(value) + blur <= step / 8)
             for side in e.sides:
                 own = side & telling
                 levels = np.unique(np.rint(value[own] / step[own])).size
@@ -90,8 +91,8 @@ def on_a_grid(e: Evidence) -> Iterator[Claim]:
                     yield Claim("cancellation", said, cure(e.rule, _CURE), side & within)
 
 
-def _claim(e: Evidence, formula: Formula, working: FloatType, why: str, covers: Mask) -> Claim:
-    inside = "" if working is e.ftype or formula.uses_y else f" in {working.name}"
+def _claim(e: Evidence, formula: Formula, working: Format, why: str, covers: Mask) -> Claim:
+    inside = "" if working is e.fmt or formula.uses_y else f" in {working.name}"
     why = why.replace(str(formula), "the sum")
     words = f"it behaves like {formula}{inside}: {why}{_nothing_left(e, covers)}"
     cause = "gradient_from_output" if formula.uses_y else "cancellation"

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import registry
-from ..floats import FLOAT64, Floats, FloatType, Mask
-from ..grading.rule import Rule
+from parity.core import registry
+from parity.core.format import FLOAT64, Floats, Format, Mask
+from parity.grading.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ class Trace:
     """One evaluation. Each operation rounds to `working`, and each function to `calls` if given."""
 
     names: Mapping[str, Any]
-    working: FloatType = FLOAT64
-    calls: FloatType | None = None
+    working: Format = FLOAT64
+    calls: Format | None = None
     round_arguments: bool = True
     constants: Mapping[float, float] = field(default_factory=dict)
     steps: list[tuple[ast.expr, list[Any], Any]] = field(default_factory=list)

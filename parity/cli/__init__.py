@@ -7,7 +7,7 @@ import os
 import re
 import sys
 
-from ..errors import UsageError
+from parity.errors import UsageError
 
 _NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 

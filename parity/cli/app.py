@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..planning.project import Project
+from parity.io.project import Project
 
 app = typer.Typer(
     help="Grade activation functions against certified true values.\n\n"
@@ -41,7 +41,7 @@ def paths_in_use(
     given: dict[str, Any], backends: list[str], project: Project | None = None
 ) -> list[Path]:
     """The files that a run reads or keeps, which no output may replace."""
-    from ..tensors import Address
+    from parity.io.tensors import Address
 
     paths = [given.get(name) for name in ("baseline", "save_baseline")]
     paths += [project.file, project.options.get("baseline")] if project else []

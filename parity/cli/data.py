@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import files
-from ..errors import UsageError
+from parity.errors import UsageError
+from parity.io import files
+
 from .app import app, paths_in_use
 from .options import CELLS, OUTPUTS, OneType, one_type, shared
 from .output import Output
@@ -27,29 +28,29 @@ def inputs(
     """Export the golden inputs, for a program in any language to run."""
     import numpy as np
 
-    from .. import registry
-    from ..floats import float_type
-    from ..tensors.writing import encoded
+    from parity.core import registry
+    from parity.core.format import find_format
+    from parity.io.tensors.writing import encoded
 
-    ftype, golden = float_type(one_type(dtype) or "float32"), registry.load("inputs", "golden")
+    fmt, golden = find_format(one_type(dtype) or "float32"), registry.load("inputs", "golden")
     cases = list(map(registry.find_case, given.get("activation", registry.elementwise())))
     for case in (case for case in cases if not case.activation.is_elementwise):
         raise UsageError(
             f"{case.name} is graded on cases of many shapes, which no one file holds: "
             "make a tensor of your own, and pass it with --inputs"
         )
-    sets = [golden(case, ftype) for case in cases]
+    sets = [golden(case, fmt) for case in cases]
     values = sets[0]
     if len(sets) > 1:
-        values = np.unique(np.concatenate(sets).view(ftype.unsigned)).view(ftype.dtype)
-        values = values[np.argsort(ftype.unpack(values), kind="stable")]
-    data, form = encoded(values, ftype, out)
+        values = np.unique(np.concatenate(sets).view(fmt.unsigned)).view(fmt.dtype)
+        values = values[np.argsort(fmt.unpack(values), kind="stable")]
+    data, form = encoded(values, fmt, out)
     if str(out) == "-":
         return Output.show(data.decode())
     files.require_writable(out)
     with files.replacing(out) as file:
         file.write(data)
-    Output.show(f"wrote {values.size:,} {ftype.name} inputs to {out}: {form}\n")
+    Output.show(f"wrote {values.size:,} {fmt.name} inputs to {out}: {form}\n")
 
 
 @app.command()
@@ -60,9 +61,9 @@ def record(
     **given: Any,
 ) -> None:
     """Save a backend's outputs. The file then stands wherever a backend does."""
-    from ..planning.plan import Plan
-    from ..questions.record import record
-    from ..results import ERROR
+    from parity.commands.record import record
+    from parity.core.results import ERROR
+    from parity.engine.plan import Plan
 
     Output(None, {"recording": out}, *paths_in_use(given, [backend]))
     plan = Plan([backend], given.pop("activation", None), progress=True, **given)
@@ -89,14 +90,14 @@ def inspect(
     **given: Any,
 ) -> None:
     """Look at a dumped tensor. It shows the range, a histogram, and where NaNs and zeros are."""
-    from ..floats import FLOAT32, float_type
-    from ..tensors import Address, read_tensors
-    from ..tensors.census import Inspection, census
+    from parity.core.format import FLOAT32, find_format
+    from parity.io.tensors import Address, read_tensors
+    from parity.io.tensors.census import Inspection, census
 
-    address, ftype = Address.of(file), float_type(one_type(dtype)) if dtype else None
+    address, fmt = Address.of(file), find_format(one_type(dtype)) if dtype else None
     output = Output.of(given, address.path)
-    tensors, remarks = read_tensors(address, ftype or FLOAT32)
-    counted = [census(tensor, ftype.smallest_normal if ftype else None) for tensor in tensors]
+    tensors, remarks = read_tensors(address, fmt or FLOAT32)
+    counted = [census(tensor, fmt.smallest_normal if fmt else None) for tensor in tensors]
     inspection = Inspection(str(address.path), counted, remarks)
     output.write(inspection, "inspection-terminal", json="inspection-json")
 
@@ -112,7 +113,8 @@ def merge(
     **given: Any,
 ) -> None:
     """Join results from several machines. They are JSON files, or the folders of reports."""
-    from ..history.merging import merged
+    from parity.commands.history.merging import merged
+
     from .report import FILES, read_results, write_report
 
     paths = [path / FILES["json"] if path.is_dir() else path for path in results]

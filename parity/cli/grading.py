@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import UsageError
-from ..planning.project import Project, find_project
+from parity.errors import UsageError
+from parity.io.project import Project, find_project
+
 from .app import app, paths_in_use
 from .options import BASELINE, CELLS, GRADES, OUTPUTS, shared
 from .output import Output
@@ -22,7 +23,7 @@ def compare(
     backends: Annotated[list[str] | None, typer.Argument(metavar="A B")] = None, **given: Any
 ) -> None:
     """Find where two backends differ, and which is at fault."""
-    from .. import api
+    from parity import api
 
     if len(names := backends or []) != 2:
         raise UsageError(f"compare takes two backends, not {len(names)}")
@@ -37,8 +38,8 @@ def check(
     **given: Any,
 ) -> None:
     """Grade backends against the truth. By default, those of [tool.parity]."""
-    from .. import api
-    from ..planning.matrix import project_plan
+    from parity import api
+    from parity.engine.matrix import project_plan
 
     names, project = backends or [], find_project(Path.cwd())
     output = Output.of(given, *paths_in_use(given, names, project))
@@ -71,7 +72,7 @@ def sweep(
     **given: Any,
 ) -> None:
     """Grade every input: all 2^32 of float32. float64 is sampled."""
-    from .. import api
+    from parity import api
 
     kept = paths_in_use(given, backends)
     if resume and resume.resolve() in map(Path.resolve, kept):
@@ -110,7 +111,8 @@ def report(
     **given: Any,
 ) -> None:
     """Write the nightly page, JSON, JUnit and Markdown. It runs every backend that is present."""
-    from ..planning.matrix import project_plan
+    from parity.engine.matrix import project_plan
+
     from .report import read_results, write_report
 
     json = given.pop("json", None)
@@ -146,7 +148,7 @@ def model(
     **given: Any,
 ) -> None:
     """Grade what reaches a model's activations, and show the effect. By default, on ort."""
-    from .. import api
+    from parity import api
 
     given |= {"inputs": inputs, "batch_size": batch_size}
     output = Output.of(given, file, *paths_in_use(given, given.get("backend", [])))
@@ -164,7 +166,7 @@ def evaluate(
     **given: Any,
 ) -> None:
     """Grade single inputs, such as -20 1e-8 -inf 0x1p-3. By default forward, on numpy."""
-    from .. import api
+    from parity import api
 
     names = given.pop("backend", [])
     output = Output.of(given, *paths_in_use({}, names))

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import UsageError, unknown
+from parity.errors import UsageError, unknown
+
 from .app import app
 from .options import shared
 from .output import Output
@@ -17,7 +18,7 @@ def list_kernels(
     **given: Any,
 ) -> None:
     """List the activations, and the kernels that each backend has."""
-    from ..questions.inventory import take_inventory
+    from parity.commands.inventory import take_inventory
 
     output = Output.of(given)
     inventory = take_inventory(backends or (), given.get("activation", ()))
@@ -27,9 +28,9 @@ def list_kernels(
 @app.command()
 def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     """Fetch what a backend needs beyond pip's packages, without root."""
-    from ..backend import Absent
-    from ..examining.spec import backends, catalogued
-    from ..heartbeat import Heartbeat
+    from parity.backend import Absent
+    from parity.engine.spec import backends, catalogued
+    from parity.io.progress import Heartbeat
 
     if backend not in catalogued():
         raise unknown("backend", backend, catalogued())
@@ -48,6 +49,6 @@ def doctor(
     **given: Any,
 ) -> None:
     """Say which backends are ready, and how to get the others. It is fit for a bug report."""
-    from ..questions.doctor import checkup
+    from parity.commands.doctor import checkup
 
     Output.of(given).write(checkup(backends or []), "doctor-terminal", json="doctor-json")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
-from ..errors import UsageError
+from parity.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., None])
 

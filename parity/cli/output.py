@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
-from .. import files
-from ..errors import UsageError
+from parity.errors import UsageError
+from parity.io import files
 
 if TYPE_CHECKING:
-    from ..results import Results
+    from parity.core.results import Results
 
 
 class Output:
@@ -45,7 +45,7 @@ class Output:
 
     def write(self, answer: object, terminal: str, *options: Any, json: str = "json") -> None:
         """Render `answer` for each path, and by the report named `terminal` for the reader."""
-        from .. import registry
+        from parity.core import registry
 
         def render(form: str, *options: Any) -> str:
             return str(registry.load("reports", json if form == "json" else form)(answer, *options))

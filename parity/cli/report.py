@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from .. import files, registry
-from ..errors import UsageError
-from ..history.changes import with_changes
-from ..history.timings import with_timings
-from ..results import Results
+from parity.commands.history.changes import with_changes
+from parity.commands.history.timings import with_timings
+from parity.core import registry
+from parity.core.results import Results
+from parity.errors import UsageError
+from parity.io import files
+
 from .output import Output
 
 # results.json is replaced last: the next night is compared with it.

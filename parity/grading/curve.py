@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..results import Sample
-from .summary import Summary
+from parity.core.results import Sample
+from parity.core.summary import Summary
 
 # A column for each half binade where networks live, and ever wider ones towards either end.
 _SMALL = (-600, -300, -149, -126, -100, -75, -50, -36, -28, -24, -20, -16, -12, -10)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..floats import Floats
-from ..oracle import Truth
-from .grades import MARGINAL_ALLOWANCES
+from parity.core.format import Floats
+from parity.core.grades import MARGINAL_ALLOWANCES
+from parity.oracle import Truth
+
 from .rule import IMPRECISE_ALLOWANCES, Rule
 
 
@@ -24,9 +25,9 @@ def error_edges(rule: Rule, truth: Truth) -> Floats:
 
 def regime(rule: Rule, x: Floats, truth: Truth) -> Floats:
     """Rows of what the verdict takes from x alone."""
-    t, ftype = truth.value, rule.ftype
+    t, fmt = truth.value, rule.fmt
     allowance, _ = rule.allowance(truth)
-    rounded = ftype.round(t)
+    rounded = fmt.round(t)
     needs_sign = np.abs(t) <= allowance  # elsewhere the error alone refuses a lost sign
     needs_sign[needs_sign] = rule.needs_sign(x[needs_sign], t[needs_sign])
     facts = (np.signbit(t), np.isfinite(t), np.isinf(rounded), rounded == 0, needs_sign)
@@ -39,14 +40,14 @@ def output_edges(rule: Rule, *, subnormal: bool) -> Floats:
 
     An output at a `subnormal` x may also be judged as if x were zero.
     """
-    ftype = rule.ftype
+    fmt = rule.fmt
     edges = [np.array([-np.inf, -0.0, 0.0, np.inf])]
     for reading in rule.readings:
-        edges.append(np.array(reading.case.range(rule.direction, ftype)))
+        edges.append(np.array(reading.case.range(rule.direction, fmt)))
         if subnormal:
             sides = (s for low, high, s in reading.around_kinks() if low <= 0 <= high)
             truth = reading.truth(np.concatenate([np.zeros(1), *sides]))
             reach = error_edges(reading, truth)[0] * truth.ulp
-            ends = ftype.round(truth.value + np.array([[-1], [0], [1]]) * reach).ravel()
-            edges.append(ftype.step(ends[:, None], [-1, 0, 1]).ravel())
+            ends = fmt.round(truth.value + np.array([[-1], [0], [1]]) * reach).ravel()
+            edges.append(fmt.step(ends[:, None], [-1, 0, 1]).ravel())
     return np.concatenate(edges)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import oracle
-from ..layout import POISON
-from ..results import Finding, Point
-from .grades import Graded, Note, Symptom
+from parity import oracle
+from parity.core.grades import Graded, Note, Symptom
+from parity.core.results import Finding, Point
+from parity.core.summary import Summary, Tallies, runs
+from parity.layout import POISON
+
 from .rule import Rule
-from .summary import Summary, Tallies, runs
 
 _REMARKS = {
     Symptom.NAN: "NaN in place of a number",
@@ -93,7 +94,7 @@ def _point(
 ) -> Point:
     x, got = float(output["x"]), float(output["got"])
     ulps, absolute = max(float(output["ulps"]), 0.0), max(float(output["absolute"]), 0.0)
-    case = [rule.case, *rule.case.roundings(rule.ftype)][output["reading"]]
+    case = [rule.case, *rule.case.roundings(rule.fmt)][output["reading"]]
     truth = truth or oracle.digits(case, rule.direction, x)
     notes = (notes or Note(0)) | (Note.PARAMETER_ROUNDED if output["reading"] else Note(0))
     remarks = [_remark(rule, symptom, got, float(truth), absolute)] if symptom else []
@@ -103,19 +104,19 @@ def _point(
 
 def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: float) -> str:
     """What a reader would say on seeing this output beside the truth."""
-    if symptom == Symptom.NAN and rule.ftype.to_bits(got) == POISON[rule.ftype.dtype.itemsize]:
+    if symptom == Symptom.NAN and rule.fmt.to_bits(got) == POISON[rule.fmt.dtype.itemsize]:
         return "never written, or read from outside the array"
     if symptom in _REMARKS:
         return _REMARKS[symptom]
     if symptom == Symptom.OUT_OF_RANGE:
-        low, high = rule.case.range(rule.direction, rule.ftype)
+        low, high = rule.case.range(rule.direction, rule.fmt)
         if got < low:
-            where = f"below {rule.ftype.text(low)}" if low else "negative"
+            where = f"below {rule.fmt.text(low)}" if low else "negative"
         else:
-            where = f"above {rule.ftype.text(high)}" if high else "positive"
+            where = f"above {rule.fmt.text(high)}" if high else "positive"
         name = rule.case.activation.name
         return f"{where}, which {name if rule.direction == 'forward' else 'this gradient'} never is"
-    if abs(truth) < rule.ftype.smallest:
+    if abs(truth) < rule.fmt.smallest:
         return "not zero, which the truth rounds to"
     if got and (got < 0) != (truth < 0):
         return "the wrong sign"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..floats import Mask
-from .grades import Graded
+from parity.core.format import Mask
+from parity.core.grades import Graded
 
 
 def matches(a: Graded, b: Graded) -> Mask:

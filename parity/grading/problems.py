@@ -7,18 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..floats import FLOAT16, Floats, Mask
-from ..oracle.solution import Solution
-from ..results import Finding, Place, Point
+from parity.core.format import FLOAT16, Floats, Mask
+from parity.core.grades import Graded, Note, Symptom
+from parity.core.results import Finding, Place, Point
+from parity.core.summary import Summary
+from parity.oracle.reference import Solution
+
 from .findings import point_at as plain_point_at
-from .grades import Graded, Note, Symptom
 from .rule import Rule
-from .summary import Summary
 
 
 def grade(rule: Rule, solution: Solution, got: Floats) -> Graded:
     truth = solution.truth
-    t, (low, _) = truth.value, rule.case.range(rule.direction, rule.ftype)
+    t, (low, _) = truth.value, rule.case.range(rule.direction, rule.fmt)
     with np.errstate(all="ignore"):
         graded = rule.measure(solution.x, got, truth)
         graded.notes[:] &= ~np.uint16(Note.SIGN_OF_ZERO)  # a sum's zero has no sign
@@ -26,7 +27,7 @@ def grade(rule: Rule, solution: Solution, got: Floats) -> Graded:
     if low == 0 and not rule.tolerance.is_own:  # The allowance may exceed a positive truth.
         graded.symptom[~graded.failing & (got == 0) & (t > 0) & ~flushed] = Symptom.DIGITS_LOST
     # Every share of a long row is subnormal in float16, so zeros alone would pass for flushed.
-    if got.any() or rule.ftype is not FLOAT16:
+    if got.any() or rule.fmt is not FLOAT16:
         mild = graded.failing & (graded.symptom <= Symptom.FAR_OFF)
         graded.excuse(flushed & mild, Note.RESULT_FLUSHED)
     exact = (truth.move == 0) & (t == 0) & np.isfinite(got) & (got != 0)

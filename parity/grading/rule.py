@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .. import oracle
-from ..activation import Case
-from ..floats import FLOAT64, Floats, FloatType, Mask
-from ..oracle import Truth
-from ..problem import TensorActivation
-from ..results import Cell
-from .grades import Graded, Note, Symptom, Tolerance
+from parity import oracle
+from parity.activation import Case
+from parity.core.format import FLOAT64, Floats, Format, Mask
+from parity.core.grades import Graded, Note, Symptom, Tolerance
+from parity.core.problem import TensorActivation
+from parity.core.results import Cell
+from parity.oracle import Truth
 
 # An absolute error below floor * max(1, abs(t)) is at worst imprecise.
 FLOORS = {"float16": 2.0**-9, "bfloat16": 2.0**-6, "float32": 2.0**-19, "float64": 2.0**-26}
@@ -31,7 +31,7 @@ class Rule:
     """
 
     case: Case
-    ftype: FloatType
+    fmt: Format
     direction: str
     tolerance: Tolerance
     graph: str = field(default="", repr=False)
@@ -39,7 +39,7 @@ class Rule:
 
     @property
     def cell(self) -> Cell:
-        return Cell(self.case.name, self.ftype.name, self.direction)
+        return Cell(self.case.name, self.fmt.name, self.direction)
 
     @property
     def is_elementwise(self) -> bool:
@@ -53,10 +53,10 @@ class Rule:
     @property
     def readings(self) -> list[Rule]:
         """This rule, then one for each other way to take the parameters."""
-        return [self, *(replace(self, case=case) for case in self.case.roundings(self.ftype))]
+        return [self, *(replace(self, case=case) for case in self.case.roundings(self.fmt))]
 
     def truth(self, x: Floats) -> Truth:
-        return oracle.truth(self.case, self.direction, x, self.ftype)
+        return oracle.truth(self.case, self.direction, x, self.fmt)
 
     def grade(self, x: Floats, got: Floats, truth: Truth | None = None) -> Graded:
         """Grade got = kernel(x). Pass `truth` if `self.truth(x)` is already at hand."""
@@ -84,7 +84,7 @@ class Rule:
             closed = np.isinf(x) & (truth.value == 0) & np.isnan(got)
             graded.excuse(closed, Note.NAN_AT_CLOSED_GATE)
 
-        subnormal = graded.failing & (x != 0) & (np.abs(x) < self.ftype.smallest_normal)
+        subnormal = graded.failing & (x != 0) & (np.abs(x) < self.fmt.smallest_normal)
         if (at := np.flatnonzero(subnormal)).size:
             at_zero = self.truth(np.zeros(1))[np.zeros(at.size, int)]
             as_zero = self._with_notes(np.zeros(at.size), got[at], at_zero)
@@ -93,8 +93,8 @@ class Rule:
 
     def measure(self, x: Floats, got: Floats, truth: Truth) -> Graded:
         """The table of grades, without its exceptions."""
-        ftype, t = self.ftype, truth.value
-        rounded = ftype.round(t)
+        fmt, t = self.fmt, truth.value
+        rounded = fmt.round(t)
         exact = (got == rounded) | (np.isnan(got) & np.isnan(t))
         finite = np.isfinite(got) & np.isfinite(t)
         no_number = np.where(exact, 0.0, np.inf)
@@ -113,7 +113,7 @@ class Rule:
             return np.where(allowed < 2.0**60, in_ulps, absolute <= allowances * allowance)
 
         small = absolute <= self.floor(t)
-        low, high = self.case.range(self.direction, ftype)
+        low, high = self.case.range(self.direction, fmt)
 
         symptom = np.full(x.shape, Symptom.FAR_OFF, np.uint8)
         symptom[small | within(IMPRECISE_ALLOWANCES)] = Symptom.DIGITS_LOST
@@ -143,36 +143,36 @@ class Rule:
             atol, rtol = own.atol or 0, own.rtol or 0
             both = atol + rtol * size, atol / truth.ulp + rtol * (size / truth.ulp)
         else:
-            floats = own.floats(self.ftype)
+            floats = own.floats(self.fmt)
             both = floats * np.maximum(truth.ulp, truth.move), floats * np.maximum(1, truth.sway)
         return np.where(np.isfinite(size), both[0], 0.0), np.where(np.isfinite(size), both[1], 0.0)
 
     def floor(self, t: Floats) -> Floats:
-        return FLOORS[self.ftype.name] * np.maximum(1, np.abs(t))
+        return FLOORS[self.fmt.name] * np.maximum(1, np.abs(t))
 
     def may_overflow(self, t: Floats, allowance: Floats) -> Mask:
-        room: Floats = self.ftype.largest - np.abs(t) + self.ftype.ulp(self.ftype.largest) / 2
+        room: Floats = self.fmt.largest - np.abs(t) + self.fmt.ulp(self.fmt.largest) / 2
         return room <= allowance
 
     def may_flush(self, t: Floats, allowance: Floats) -> Mask:
         # t - allowance while the allowance is small. Where it is not, tails fall exponentially.
         least: Floats = np.abs(t) * np.exp(-allowance / np.abs(t))
-        return least < self.ftype.smallest_normal
+        return least < self.fmt.smallest_normal
 
     def needs_sign(self, x: Floats, t: Floats) -> Mask:
         """Where zero or the opposite sign is never accurate, however wide the allowance."""
-        needs: Mask = (np.abs(t) >= self.ftype.smallest_normal) & (not self.tolerance.is_own)
+        needs: Mask = (np.abs(t) >= self.fmt.smallest_normal) & (not self.tolerance.is_own)
         if (at := np.flatnonzero(needs)).size:
             for floats in (-self._reach, self._reach):
-                moved = self.truth(self.ftype.step(x[at], floats))
+                moved = self.truth(self.fmt.step(x[at], floats))
                 needs[at] &= np.sign(moved.value) == np.sign(t[at])
         return needs
 
     def around_kinks(self) -> list[tuple[float, float, Floats]]:
         """For each kink: the ends of its reach, and the floats on either side of it."""
         found = []
-        for kink in filter(math.isfinite, map(self.ftype.nearest, self.case.kinks)):
-            low, high, *sides = self.ftype.step(kink, [-self._reach, self._reach, -1, 1])
+        for kink in filter(math.isfinite, map(self.fmt.nearest, self.case.kinks)):
+            low, high, *sides = self.fmt.step(kink, [-self._reach, self._reach, -1, 1])
             found.append((low, high, np.array(sides)))
         return found
 
@@ -201,4 +201,4 @@ class Rule:
 
     @property
     def _reach(self) -> int:
-        return int(self.tolerance.floats(self.ftype))
+        return int(self.tolerance.floats(self.fmt))

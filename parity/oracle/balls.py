@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 from flint import arb, ctx, fmpq
 
-from ..activation import Case, Formula, Params, Real
+from parity.activation import Case, Formula, Params, Real
 
 # 2560 bits tell 1 - x*x from 1 at the smallest float64. The last rung serves exp of x**3 at
 # the inputs that stand in for infinity.

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..activation import Activation
-from ..floats import Floats, FloatType, Mask
-from ..problem import working_type
+from parity.activation import Activation
+from parity.core.format import Floats, Format, Mask
+from parity.core.problem import working_type
+
 from .terms import Plain
 
 _PLAIN = Plain()
@@ -26,7 +27,7 @@ class Bounded:
     value: Floats
     error: Floats
     """Zero only where the value is exact by definition."""
-    working: FloatType
+    working: Format
 
     __array_ufunc__ = None  # so that an array on the left defers to the reflected operator
 
@@ -73,8 +74,8 @@ class Bounded:
 
 
 class Bounds:
-    def __init__(self, ftype: FloatType) -> None:
-        self._ftype, self._working = ftype, working_type(ftype)
+    def __init__(self, fmt: Format) -> None:
+        self._ftype, self._working = fmt, working_type(fmt)
 
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Bounded:
         return Bounded(values, self._ftype.ulp(values) * moved, self._working)

@@ -7,8 +7,9 @@ from fractions import Fraction
 
 from flint import arb
 
-from ..activation import Case
-from ..floats import FloatType
+from parity.activation import Case
+from parity.core.format import Format
+
 from .balls import Evaluator, limit
 
 DIGITS = 25
@@ -26,26 +27,26 @@ def digits(case: Case, direction: str, x: float) -> str:
         return ball.str(DIGITS, radius=False) if ball.is_finite() else str(float(ball))
 
 
-def correctly_rounded(case: Case, direction: str, x: float, ftype: FloatType) -> float:
-    """The value of `ftype` nearest to the truth."""
+def correctly_rounded(case: Case, direction: str, x: float, fmt: Format) -> float:
+    """The value of `fmt` nearest to the truth."""
     if math.isnan(x):
         return math.nan
     if math.isinf(x):
-        return _rounded(limit(case, direction, 1 if x > 0 else -1).mid(), ftype)
+        return _rounded(limit(case, direction, 1 if x > 0 else -1).mid(), fmt)
     with Evaluator(case) as evaluator:
         for ball in evaluator.balls(case.formula(direction), arb(x)):
-            low, high = _rounded(ball.lower(), ftype), _rounded(ball.upper(), ftype)
+            low, high = _rounded(ball.lower(), fmt), _rounded(ball.upper(), fmt)
             if low.hex() == high.hex():
                 return low
     # No precision separates the truth from a tie, as with 0.01 * x: take the even neighbour.
-    return ftype.nearest((Fraction(low) + Fraction(high)) / 2)
+    return fmt.nearest((Fraction(low) + Fraction(high)) / 2)
 
 
-def _rounded(point: arb, ftype: FloatType) -> float:
+def _rounded(point: arb, fmt: Format) -> float:
     estimate = float(point)
     if not math.isfinite(estimate):
         return estimate
     if estimate == 0:
         return -0.0 if point < 0 else 0.0
     mantissa, exponent = point.man_exp()
-    return ftype.nearest(int(mantissa) * Fraction(2) ** int(exponent))
+    return fmt.nearest(int(mantissa) * Fraction(2) ** int(exponent))

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import registry
-from ..activation import Activation, Case
-from ..errors import UsageError
-from ..floats import Floats, FloatType
+from parity.activation import Activation, Case
+from parity.core import registry
+from parity.core.format import Floats, Format
+from parity.errors import UsageError
+
 from . import vectorised
 
 _MOST_NUMBERS = 8
@@ -41,13 +42,13 @@ def probes(numbers: Sequence[float]) -> Floats:
 def nearest(
     x: Floats,
     y: Floats,
-    ftype: FloatType,
-    numbers: Sequence[tuple[float, FloatType]] = (),
+    fmt: Format,
+    numbers: Sequence[tuple[float, Format]] = (),
     first: Sequence[Activation] = (),
 ) -> Likeness:
     """Default parameters are tried first, then the function's own `numbers` as parameters.
 
-    `y` is computed in float64, with constants that were rounded to `ftype`.
+    `y` is computed in float64, with constants that were rounded to `fmt`.
     The activations listed `first` win over others with parameters that make the same function.
     """
     kept = np.isfinite(y) | (np.abs(x) < 30)  # Far out, a formula as written may overflow.
@@ -61,7 +62,7 @@ def nearest(
         _with_numbers(every, numbers),
     ):
         for case in cases:
-            one = _likeness(case, x, y, _TOLERANCES[ftype.name])
+            one = _likeness(case, x, y, _TOLERANCES[fmt.name])
             if best is None or (not one.holds, one.distance + 1e-13) < (
                 not best.holds,
                 best.distance,
@@ -74,10 +75,10 @@ def nearest(
 
 
 def _with_numbers(
-    activations: Sequence[Activation], numbers: Sequence[tuple[float, FloatType]]
+    activations: Sequence[Activation], numbers: Sequence[tuple[float, Format]]
 ) -> Iterator[Case]:
     finite = list(dict.fromkeys(n for n in numbers if abs(n[0]) < 1e30))[:_MOST_NUMBERS]
-    texts = [ftype.text(sign * value + 0.0) for value, ftype in finite for sign in (1, -1)]
+    texts = [fmt.text(sign * value + 0.0) for value, fmt in finite for sign in (1, -1)]
     texts += [f"{1 / value:.7g}" for value, _ in finite if abs(value) > 1e-30]
     for activation in (a for a in activations if a.params):
         choices = (dict.fromkeys([default, *texts]) for default in activation.params.values())

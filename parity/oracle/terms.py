@@ -11,9 +11,10 @@ import numpy as np
 from flint import arb
 from numpy.typing import NDArray
 
-from ..activation import Activation, Params
-from ..floats import Mask
-from ..problem import Term
+from parity.activation import Activation, Params
+from parity.core.format import Mask
+from parity.core.problem import Term
+
 from . import vectorised
 from .balls import Balls
 

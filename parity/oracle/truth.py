@@ -10,8 +10,9 @@ import numpy as np
 from flint import arb
 from numpy.typing import NDArray
 
-from ..activation import Case
-from ..floats import FLOAT64, Floats, FloatType, Mask
+from parity.activation import Case
+from parity.core.format import FLOAT64, Floats, Format, Mask
+
 from . import vectorised
 from .balls import Evaluator, limit
 
@@ -41,7 +42,7 @@ class Truth:
         return Truth(*(part[where] for part in vars(self).values()))
 
 
-def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool = True) -> Truth:
+def truth(case: Case, direction: str, x: Floats, fmt: Format, *, fast: bool = True) -> Truth:
     """The truth at each x. With `fast`, Arb sees only the inputs that float64 cannot settle."""
     finite = np.isfinite(x)
     value = np.full(x.shape, np.nan)
@@ -50,43 +51,43 @@ def truth(case: Case, direction: str, x: Floats, ftype: FloatType, *, fast: bool
         if (infinite := x == sign * np.inf).any():
             value[infinite] = float(limit(case, direction, sign))
 
-    beside_kink = _beside_kinks(case, x, ftype)
+    beside_kink = _beside_kinks(case, x, fmt)
     needs_arb = finite
-    if fast and vectorised.serves(case, ftype):
-        estimate, change = vectorised.evaluate(case, direction, x[finite], ftype)
+    if fast and vectorised.serves(case, fmt):
+        estimate, change = vectorised.evaluate(case, direction, x[finite], fmt)
         value[finite] = estimate
         with np.errstate(all="ignore"):
-            overflows = np.abs(estimate) > 2 * ftype.largest
+            overflows = np.abs(estimate) > 2 * fmt.largest
             move[finite] = np.where(overflows, 0.0, change)
-            sway[finite] = move[finite] / ftype.ulp(estimate)
+            sway[finite] = move[finite] / fmt.ulp(estimate)
         needs_arb = finite & (beside_kink | np.isnan(value) | ~(sway < _ILL_CONDITIONED))
 
     with Evaluator(case) as evaluator:
         if needs_arb.any():
-            points = _Points(evaluator, case, direction, ftype)
+            points = _Points(evaluator, case, direction, fmt)
             inputs = zip(x[needs_arb].tolist(), beside_kink[needs_arb].tolist(), strict=True)
             rows = np.array([points.at(*point) for point in inputs])
             value[needs_arb], offset[needs_arb], sway[needs_arb], move[needs_arb] = rows.T
-        ulp = _true_ulp(evaluator, case, direction, x, value, ftype)
-    rescale = ftype.ulp(value) / ulp
+        ulp = _true_ulp(evaluator, case, direction, x, value, fmt)
+    rescale = fmt.ulp(value) / ulp
     return Truth(value, offset * rescale, ulp, sway * rescale, move)
 
 
-def rounded(case: Case, x: NDArray[Any], ftype: FloatType) -> NDArray[Any]:
-    """The activation of an array of `ftype`, rounded once from float64 or from Arb."""
-    wide = ftype.unpack(x).ravel()
+def rounded(case: Case, x: NDArray[Any], fmt: Format) -> NDArray[Any]:
+    """The activation of an array of `fmt`, rounded once from float64 or from Arb."""
+    wide = fmt.unpack(x).ravel()
     value = np.full(wide.shape, np.nan)
-    if vectorised.serves(case, ftype):
+    if vectorised.serves(case, fmt):
         value = vectorised.formula(case.activation, "forward", wide, dict(case.values)).copy()
     if (rest := ~(np.isfinite(value) & np.isfinite(wide))).any():
-        value[rest] = truth(case, "forward", wide[rest], ftype).value
-    return ftype.pack(ftype.round(value)).reshape(x.shape)
+        value[rest] = truth(case, "forward", wide[rest], fmt).value
+    return fmt.pack(fmt.round(value)).reshape(x.shape)
 
 
-def _beside_kinks(case: Case, x: Floats, ftype: FloatType) -> Mask:
+def _beside_kinks(case: Case, x: Floats, fmt: Format) -> Mask:
     beside = np.zeros(x.shape, bool)
     for kink in case.kinks:
-        low, high = ftype.step(ftype.nearest(kink), [-1, 1])
+        low, high = fmt.step(fmt.nearest(kink), [-1, 1])
         beside |= (x >= low) & (x <= high)
     return beside
 
@@ -98,7 +99,7 @@ class _Points:
     evaluator: Evaluator
     case: Case
     direction: str
-    ftype: FloatType
+    fmt: Format
 
     def at(self, x: float, beside_kink: bool) -> tuple[float, float, float, float]:
         point = arb(x)
@@ -128,21 +129,21 @@ class _Points:
         return min(abs(change.mid()) for change in changes) * _SUBSTEPS
 
     def _ulp(self, value: float) -> float:
-        return max(math.ulp(value) * 2.0 ** (53 - self.ftype.precision), self.ftype.smallest)
+        return max(math.ulp(value) * 2.0 ** (53 - self.fmt.precision), self.fmt.smallest)
 
 
 def _true_ulp(
-    evaluator: Evaluator, case: Case, direction: str, x: Floats, value: Floats, ftype: FloatType
+    evaluator: Evaluator, case: Case, direction: str, x: Floats, value: Floats, fmt: Format
 ) -> Floats:
     """ulp(t), where float64 cannot tell on which side of a power of two t lies.
 
     tanh(30) is 1.0 in float64, but the truth is below 1, where floats are twice as dense.
     """
-    ulp = ftype.ulp(value)
+    ulp = fmt.ulp(value)
     with np.errstate(all="ignore"):
         power = np.ldexp(np.sign(value), np.frexp(value / math.sqrt(2))[1])
-        doubt = np.abs(value / power - 1) <= (_FAST_PATH_ERROR if ftype.bits <= 32 else 0)
-    doubt &= np.isfinite(x) & (np.abs(power) > ftype.smallest_normal)
+        doubt = np.abs(value / power - 1) <= (_FAST_PATH_ERROR if fmt.bits <= 32 else 0)
+    doubt &= np.isfinite(x) & (np.abs(power) > fmt.smallest_normal)
     formula, ends = case.formula(direction), case.range(direction, FLOAT64)
 
     def is_below(at: int) -> bool:
@@ -164,5 +165,5 @@ def _true_ulp(
         if run.size > 1 and below != is_below(run[-1]):
             runs += np.array_split(run, 2)
         else:
-            ulp[run] = abs(power[run[0]]) * 2.0 ** (1 - ftype.precision - below)
+            ulp[run] = abs(power[run[0]]) * 2.0 ** (1 - fmt.precision - below)
     return ulp

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..activation import Activation, Case, Params, Real
-from ..floats import Floats, FloatType
+from parity.activation import Activation, Case, Params, Real
+from parity.core.format import Floats, Format
 
 # Within these bounds no product of a parameter and a float32 leaves float64's range.
 _TAME_PARAMETERS = (2.0**-200, 2.0**200)
@@ -47,10 +47,10 @@ class _Arrays:
     shortcut = if_positive
 
 
-def serves(case: Case, ftype: FloatType) -> bool:
+def serves(case: Case, fmt: Format) -> bool:
     """Whether float64 has bits and range to spare for this case in this type."""
     low, high = _TAME_PARAMETERS
-    return ftype.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in case.values)
+    return fmt.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in case.values)
 
 
 def formula(activation: Activation, direction: str, x: Floats, params: Mapping[str, Any]) -> Floats:
@@ -61,13 +61,13 @@ def formula(activation: Activation, direction: str, x: Floats, params: Mapping[s
         return np.asarray(function(_Arrays(), x, numbers), np.float64)
 
 
-def evaluate(case: Case, direction: str, x: Floats, ftype: FloatType) -> tuple[Floats, Floats]:
+def evaluate(case: Case, direction: str, x: Floats, fmt: Format) -> tuple[Floats, Floats]:
     """g(x), and abs(g'(x)) * ulp(x). Neither can be trusted next to a kink."""
 
     def at(where: str, points: Floats) -> Floats:
         return formula(case.activation, where, points, dict(case.values))
 
-    ulp = ftype.ulp(x)
+    ulp = fmt.ulp(x)
     with np.errstate(all="ignore"):
         if direction == "forward":
             move = at("gradient", x) * ulp

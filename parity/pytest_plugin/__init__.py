@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ..errors import UsageError
-from ..planning.project import Project, find_project
+from parity.errors import UsageError
+from parity.io.project import Project, find_project
 
 PROJECT = pytest.StashKey[Project | None]()
 

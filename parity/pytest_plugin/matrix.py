@@ -9,14 +9,15 @@ from typing import Any
 
 import pytest
 
-from .. import registry
-from ..backend import Failed
-from ..errors import UsageError
-from ..examining.session import Session
-from ..examining.spec import Spec
-from ..grading.rule import Rule
-from ..planning.matrix import project_plan
-from ..planning.plan import Plan
+from parity.backend import Failed
+from parity.core import registry
+from parity.engine.matrix import project_plan
+from parity.engine.plan import Plan
+from parity.engine.session import Session
+from parity.engine.spec import Spec
+from parity.errors import UsageError
+from parity.grading.rule import Rule
+
 from . import PROJECT
 
 _PLAN = pytest.StashKey[Plan]()

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import parity
-from parity import UsageError, registry
+from parity import UsageError
 from parity.backend import Call
-from parity.floats import TYPES
+from parity.core import registry
+from parity.core.format import FORMATS
 from parity_backends.numpy import Numpy
 
 PARAMETERS = [(a.name, key) for a in registry.activations().values() for key in a.params]
@@ -20,7 +21,7 @@ def test_the_reference_is_accurate_with_zero_negative_and_huge_parameters(name, 
             continue
     sizes = 10.0 ** np.random.default_rng(3).uniform(-2, 2, 40)
     sizes = np.concatenate([sizes, sizes**20, sizes**150, [0, 0.3, 3, 737, np.inf, np.nan]])
-    parity.assert_accurate("numpy", cases, dtype=list(TYPES), inputs=[*sizes, *-sizes])
+    parity.assert_accurate("numpy", cases, dtype=list(FORMATS), inputs=[*sizes, *-sizes])
 
 
 def test_softrelu_switches_just_above_20_and_takes_its_gradient_from_y():

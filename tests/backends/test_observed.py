@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import parity
-from parity import registry
-from parity.floats import TYPES
+from parity.core import registry
+from parity.core.format import FORMATS
 from parity_cases.golden import golden_inputs
 
 # backend, activation, type, direction, x, got, truth, grade
@@ -38,7 +38,7 @@ rows = pytest.mark.parametrize("row", OBSERVED, ids=lambda row: "-".join(row[:5]
 @rows
 def test_an_observed_output_gets_its_grade_and_its_input_is_golden(row):
     _, name, dtype, direction, x, got, truth, grade = row
-    ftype = TYPES[dtype]
+    fmt = FORMATS[dtype]
 
     def replay(x, *rest):
         return np.full_like(x, float(got))
@@ -54,8 +54,8 @@ def test_an_observed_output_gets_its_grade_and_its_input_is_golden(row):
     )
     assert found.results[0].status == grade
     assert float(found.results[0].worst.truth) == pytest.approx(float(truth), 1e-8, 0, nan_ok=True)
-    golden = golden_inputs(registry.find_case(name), ftype)
-    assert np.isnan(golden).any() if x == "nan" else ftype.read(x) in golden
+    golden = golden_inputs(registry.find_case(name), fmt)
+    assert np.isnan(golden).any() if x == "nan" else fmt.read(x) in golden
 
 
 @rows
@@ -64,7 +64,7 @@ def test_eval_gives_that_grade_on_the_real_library(cli, need, row):
     need(backend)
     run = cli("eval", name, x, "-b", backend, "-d", dtype, "--direction", direction, "--json", "-")
     (value,) = run.json["values"]
-    here, seen = float(value["got"]), TYPES[dtype].read(got)
+    here, seen = float(value["got"]), FORMATS[dtype].read(got)
     if here != seen and not (math.isnan(here) and math.isnan(seen)):
         pytest.skip(f"this CPU gives {here}, not {got}")
     assert (value["grade"], run.status) == (grade, int(grade != "accurate"))

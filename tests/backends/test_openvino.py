@@ -141,7 +141,9 @@ def test_the_worker_never_imports_the_telemetry(tmp_path, home):
     ("backend", "dtype"), [("openvino", "bfloat16"), ("openvino:shape=static", "float32")]
 )
 @pytest.mark.slow
-def test_a_reproducer_runs_with_openvino_alone_and_no_telemetry(tmp_path, home, backend, dtype):
+def test_a_reproducer_runs_with_openvino_alone_and_no_telemetry(
+    tmp_path, home, monkeypatch, backend, dtype
+):
     """Its softsign(inf) is inf / inf. No cap: capped on a CPU with bfloat16, it crashes."""
     options = {"inputs": [float("inf")], "dtype": dtype, "repro": tmp_path, **PLAIN}
     (finding,) = parity.check(backend, "softsign", **options).findings

@@ -2,8 +2,9 @@ import mp_reference
 import numpy as np
 import pytest
 
-from parity import UsageError, oracle, registry
-from parity.floats import FLOAT32, FLOAT64
+from parity import UsageError, oracle
+from parity.core import registry
+from parity.core.format import FLOAT32, FLOAT64
 from parity_cases.golden import golden_inputs
 
 

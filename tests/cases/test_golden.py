@@ -8,25 +8,25 @@ import mp_reference
 import numpy as np
 import pytest
 
-from parity import registry
-from parity.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TYPES
+from parity.core import registry
+from parity.core.format import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS
 from parity_cases import golden_tables
 from parity_cases.golden import golden_inputs
 
 
-def inputs(text, ftype):
-    return ftype.unpack(golden_inputs(registry.find_case(text), ftype))
+def inputs(text, fmt):
+    return fmt.unpack(golden_inputs(registry.find_case(text), fmt))
 
 
-@pytest.mark.parametrize("ftype", [FLOAT16, BFLOAT16], ids=lambda ftype: ftype.name)
-def test_a_16_bit_type_is_graded_on_every_bit_pattern(ftype):
-    bits = golden_inputs(registry.find_case("relu"), ftype).view(np.uint16)
+@pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16], ids=lambda fmt: fmt.name)
+def test_a_16_bit_type_is_graded_on_every_bit_pattern(fmt):
+    bits = golden_inputs(registry.find_case("relu"), fmt).view(np.uint16)
     assert sorted(bits.tolist()) == list(range(1 << 16))
 
 
-@pytest.mark.parametrize("ftype", [FLOAT32, FLOAT64], ids=lambda ftype: ftype.name)
-def test_special_values_and_every_binade_are_there(ftype):
-    x, info = inputs("relu", ftype), np.finfo(ftype.dtype)
+@pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=lambda fmt: fmt.name)
+def test_special_values_and_every_binade_are_there(fmt):
+    x, info = inputs("relu", fmt), np.finfo(fmt.dtype)
     for size in (np.inf, info.max, info.tiny, info.smallest_subnormal):
         assert {size, -size} <= set(x)
     assert np.isnan(x).any()
@@ -36,9 +36,9 @@ def test_special_values_and_every_binade_are_there(ftype):
         assert exponents == set(range(info.minexp - info.nmant + 1, info.maxexp + 1))
 
 
-@pytest.mark.parametrize(("ftype", "gap"), [(FLOAT32, 0.00125), (FLOAT64, 0.005)])
-def test_the_lattice_has_no_gap_where_networks_live(ftype, gap):
-    x = inputs("relu", ftype)
+@pytest.mark.parametrize(("fmt", "gap"), [(FLOAT32, 0.00125), (FLOAT64, 0.005)])
+def test_the_lattice_has_no_gap_where_networks_live(fmt, gap):
+    x = inputs("relu", fmt)
     assert np.diff(x[np.abs(x) <= 24]).max() < gap
     assert {-24, 24} <= set(x)
 
@@ -57,8 +57,8 @@ def test_the_lattice_has_no_gap_where_networks_live(ftype, gap):
     ],
 )
 def test_a_landmark_comes_with_its_neighbouring_floats(text, in_float32, in_float64):
-    for ftype, mark in ((FLOAT32, in_float32), (FLOAT64, in_float64)):
-        assert np.isin(ftype.step(ftype.round(mark), np.arange(-8, 9)), inputs(text, ftype)).all()
+    for fmt, mark in ((FLOAT32, in_float32), (FLOAT64, in_float64)):
+        assert np.isin(fmt.step(fmt.round(mark), np.arange(-8, 9)), inputs(text, fmt)).all()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_landmark_comes_with_its_neighbouring_floats(text, in_float32, in_floa
 )
 def test_the_inputs_are_the_same_bits_on_every_machine(dtype, digest):
     """A deliberate change of the inputs changes this digest, and needs the baseline looked over."""
-    arrays = [golden_inputs(registry.find_case(n), TYPES[dtype]) for n in mp_reference.FORMULAS]
+    arrays = [golden_inputs(registry.find_case(n), FORMATS[dtype]) for n in mp_reference.FORMULAS]
     assert hashlib.sha256(np.concatenate(arrays).tobytes()).hexdigest()[:16] == digest
 
 

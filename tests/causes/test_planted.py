@@ -11,7 +11,7 @@ import pytest
 from sound_kernels import erf, gelu, sigmoid, softplus, softrelu, wide
 
 import parity
-from parity.floats import BFLOAT16
+from parity.core.format import BFLOAT16
 
 F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
 

@@ -10,23 +10,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity import UsageError
-from parity.floats import BFLOAT16, FLOAT32, TYPES, float_type, read_number
+from parity.core.format import BFLOAT16, FLOAT32, FORMATS, find_format, read_number
 
-types = st.sampled_from(list(TYPES.values()))
+types = st.sampled_from(list(FORMATS.values()))
 finite = st.floats(allow_nan=False, allow_infinity=False) | st.floats(-7e4, 7e4)
 
 
 @given(types, finite)
-def test_rounding_agrees_with_mpmath(ftype, value):
-    expected = mp_reference.rounded(mp.mpf(value), ftype.name)
-    assert ftype.round(value) == expected
-    assert ftype.nearest(Fraction(value)) == expected
+def test_rounding_agrees_with_mpmath(fmt, value):
+    expected = mp_reference.rounded(mp.mpf(value), fmt.name)
+    assert fmt.round(value) == expected
+    assert fmt.nearest(Fraction(value)) == expected
 
 
 @given(types, finite)
-def test_a_value_reads_back_from_its_text(ftype, value):
-    held = float(ftype.round(value))
-    assert ftype.read(ftype.text(held)) == held
+def test_a_value_reads_back_from_its_text(fmt, value):
+    held = float(fmt.round(value))
+    assert fmt.read(fmt.text(held)) == held
 
 
 def test_bfloat16_bits_mean_what_they_do_in_ml_dtypes():
@@ -75,4 +75,4 @@ def test_anything_else_is_refused(text):
 
 @pytest.mark.parametrize("name", ["bf16", "torch.bfloat16", ml_dtypes.bfloat16])
 def test_types_go_by_their_usual_names(name):
-    assert float_type(name) is BFLOAT16
+    assert find_format(name) is BFLOAT16

@@ -5,8 +5,9 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from parity import oracle, registry
-from parity.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TYPES
+from parity import oracle
+from parity.core import registry
+from parity.core.format import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS
 from parity_cases.golden import golden_inputs
 
 DIRECTIONS = ("forward", "gradient")
@@ -90,7 +91,7 @@ def test_limits_follow_the_parameters(text, limits):
     assert [float(oracle.digits(case, "forward", x)) for x in (-math.inf, math.inf)] == limits
 
 
-@pytest.mark.parametrize("ftype", [FLOAT16, BFLOAT16, FLOAT32], ids=lambda ftype: ftype.name)
+@pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16, FLOAT32], ids=lambda fmt: fmt.name)
 @pytest.mark.parametrize(
     "text",
     [
@@ -101,28 +102,28 @@ def test_limits_follow_the_parameters(text, limits):
         "quick_gelu:alpha=-9",
     ],
 )
-def test_the_fast_path_is_within_a_ten_thousandth_of_an_ulp_of_arb(text, ftype):
+def test_the_fast_path_is_within_a_ten_thousandth_of_an_ulp_of_arb(text, fmt):
     case = registry.find_case(text)
-    golden = ftype.unpack(golden_inputs(case, ftype))
+    golden = fmt.unpack(golden_inputs(case, fmt))
     x = np.random.default_rng(2).choice(golden[np.isfinite(golden)], 700)
-    x = np.concatenate([x, [ftype.nearest(mark) for mark in case.kinks + case.landmarks]])
+    x = np.concatenate([x, [fmt.nearest(mark) for mark in case.kinks + case.landmarks]])
     for direction in DIRECTIONS:
-        fast, arb = (oracle.truth(case, direction, x, ftype, fast=f) for f in (True, False))
-        held = np.abs(arb.value) <= ftype.largest
-        np.testing.assert_array_equal(ftype.round(fast.value[~held]), ftype.round(arb.value[~held]))
+        fast, arb = (oracle.truth(case, direction, x, fmt, fast=f) for f in (True, False))
+        held = np.abs(arb.value) <= fmt.largest
+        np.testing.assert_array_equal(fmt.round(fast.value[~held]), fmt.round(arb.value[~held]))
         fast, arb = fast[held], arb[held]
         np.testing.assert_array_equal(fast.ulp, arb.ulp)
         assert np.abs((fast.value - arb.value) / arb.ulp).max(initial=0) < 1e-4
         np.testing.assert_allclose(np.maximum(fast.sway, 1), np.maximum(arb.sway, 1), rtol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("name", NAMES)
 def test_ulp_offset_and_sway_agree_with_mpmath(name, dtype):
-    ftype = TYPES[dtype]
-    x = ftype.round([-9.7, -4.1, -2.3, -0.61, -1e-3, 0.013, 0.87, 2.2, 7.3])
+    fmt = FORMATS[dtype]
+    x = fmt.round([-9.7, -4.1, -2.3, -0.61, -1e-3, 0.013, 0.87, 2.2, 7.3])
     for direction in DIRECTIONS:
-        truth = oracle.truth(case_of(name), direction, x, ftype)
+        truth = oracle.truth(case_of(name), direction, x, fmt)
         for at, point in enumerate(x.tolist()):
             t, step = mp_reference.truth(name, direction, point), math.ulp(point)
             with mp.workprec(200):
@@ -135,7 +136,7 @@ def test_ulp_offset_and_sway_agree_with_mpmath(name, dtype):
             assert max(truth.sway[at], 1) == pytest.approx(max(sway, 1), rel=1e-3)
 
 
-@pytest.mark.parametrize("ftype", [FLOAT32, FLOAT64], ids=lambda ftype: ftype.name)
+@pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=lambda fmt: fmt.name)
 @pytest.mark.parametrize(
     ("name", "direction", "x", "below_one"),
     [
@@ -146,9 +147,9 @@ def test_ulp_offset_and_sway_agree_with_mpmath(name, dtype):
         ("hardsigmoid", "forward", [3.0, 1e30], False),
     ],
 )
-def test_a_truth_just_below_one_has_the_smaller_ulp(name, direction, x, below_one, ftype):
-    truth = oracle.truth(case_of(name), direction, ftype.round(x), ftype)
-    assert set(truth.ulp) == {2.0 ** (1 - ftype.precision - below_one)}
+def test_a_truth_just_below_one_has_the_smaller_ulp(name, direction, x, below_one, fmt):
+    truth = oracle.truth(case_of(name), direction, fmt.round(x), fmt)
+    assert set(truth.ulp) == {2.0 ** (1 - fmt.precision - below_one)}
 
 
 def test_the_oracle_leaves_arbs_precision_as_it_found_it():

@@ -5,9 +5,10 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from parity import UsageError, registry
-from parity.floats import FLOAT32, TYPES
-from parity.grading.grades import Note, Symptom, Tolerance
+from parity import UsageError
+from parity.core import registry
+from parity.core.format import FLOAT32, FORMATS
+from parity.core.grades import Note, Symptom, Tolerance
 from parity.grading.matching import matches
 from parity.grading.rule import Rule
 
@@ -18,10 +19,10 @@ BIG = FLOAT32.largest
 
 def graded(text, x, got, **tolerance):
     name, *rest = text.split()
-    ftype = TYPES[next((word for word in rest if word in TYPES), "float32")]
+    fmt = FORMATS[next((word for word in rest if word in FORMATS), "float32")]
     direction = "gradient" if "gradient" in rest else "forward"
-    rule = Rule(registry.find_case(name), ftype, direction, Tolerance(**tolerance))
-    return rule.grade(ftype.round([x]), ftype.round([got]))
+    rule = Rule(registry.find_case(name), fmt, direction, Tolerance(**tolerance))
+    return rule.grade(fmt.round([x]), fmt.round([got]))
 
 
 CLAUSES = [

@@ -67,7 +67,7 @@ def test_a_write_that_finds_no_room_keeps_the_old_file(tmp_path, command, kept):
     """The limit on a file's size stands in for a full disk. Workers share memory through a file."""
     (tmp_path / kept).write_text("old")
     script = (
-        "import resource, sys, parity.files as f, parity.cli as c\n"
+        "import resource, sys, parity.io.files as f, parity.cli as c\n"
         "def full(drafts=f._drafts):\n"
         f"    resource.setrlimit({resource.RLIMIT_FSIZE}, (512, 512)); return drafts()\n"
         "f._drafts = full; c.main()"

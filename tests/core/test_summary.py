@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parity
-from parity import registry
-from parity.floats import FLOAT32
-from parity.grading.grades import Tolerance
+from parity.core import registry
+from parity.core.format import FLOAT32
+from parity.core.grades import Tolerance
+from parity.core.summary import Summary
 from parity.grading.rule import Rule
-from parity.grading.summary import Summary
 
 
 @settings(max_examples=25)

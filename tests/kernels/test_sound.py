@@ -9,11 +9,12 @@ from scipy import special
 from sound_kernels import gelu, sigmoid, softplus, softrelu, wide
 
 import parity
-from parity import oracle, registry
-from parity.floats import TYPES
+from parity import oracle
+from parity.core import registry
+from parity.core.format import FORMATS
 from parity_cases.golden import golden_inputs
 
-ALL = list(TYPES)
+ALL = list(FORMATS)
 NARROW, C_TYPES = ALL[:3], ALL[2:]
 
 
@@ -125,14 +126,14 @@ def test_a_sound_kernel_is_not_flagged(name, dtypes, kernel, gradient):
 @pytest.mark.parametrize("name", mp_reference.FORMULAS)
 def test_a_correctly_rounded_kernel_is_within_half_an_ulp(name, dtype):
     """mpmath is slow, so the kernel meets a sample of the golden inputs, with every special one."""
-    ftype, case = TYPES[dtype], registry.find_case(name)
-    golden = ftype.unpack(golden_inputs(case, ftype))
-    marks = np.array([0.0, *map(ftype.nearest, case.kinks + case.landmarks)])
+    fmt, case = FORMATS[dtype], registry.find_case(name)
+    golden = fmt.unpack(golden_inputs(case, fmt))
+    marks = np.array([0.0, *map(fmt.nearest, case.kinks + case.landmarks)])
     x = np.concatenate(
         [
             np.random.default_rng(7).choice(golden[np.abs(golden) < 1e6], 120),
-            ftype.step(marks[:, None], np.arange(-2, 3)).ravel(),
-            [np.nan, np.inf, -np.inf, ftype.largest, -ftype.largest],
+            fmt.step(marks[:, None], np.arange(-2, 3)).ravel(),
+            [np.nan, np.inf, -np.inf, fmt.largest, -fmt.largest],
         ]
     )
 
@@ -140,7 +141,7 @@ def test_a_correctly_rounded_kernel_is_within_half_an_ulp(name, dtype):
         if math.isnan(value) or (math.isinf(value) and direction == "gradient"):
             return math.nan
         if math.isinf(value):
-            return float(ftype.round(mp_reference.LIMITS[name][value > 0]))
+            return float(fmt.round(mp_reference.LIMITS[name][value > 0]))
         return mp_reference.rounded(mp_reference.truth(name, direction, value), dtype)
 
     def kernel(direction):
@@ -158,4 +159,4 @@ def test_a_correctly_rounded_kernel_is_within_half_an_ulp(name, dtype):
     )
     assert [result.max_ulp <= 0.5001 for result in found.results] == [True, True]
     for value in x[np.isfinite(x) & (np.abs(x) < 50)][:30].tolist():
-        assert oracle.correctly_rounded(case, "forward", value, ftype) == rounded("forward", value)
+        assert oracle.correctly_rounded(case, "forward", value, fmt) == rounded("forward", value)

@@ -9,9 +9,9 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
-from parity.model import operators
-from parity.model.loading import load
-from parity.model.recognising import Survey
+from parity.commands.model import operators
+from parity.commands.model.loading import load
+from parity.commands.model.recognising import Survey
 
 
 def with_constants(body):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import parity
-from parity import registry
+from parity.core import registry
 from parity_reports.terminal import render
 
 

@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save as safetensors
 
 from parity import UsageError
-from parity.floats import FLOAT16, FLOAT32
-from parity.tensors.inputs import read_inputs
+from parity.core.format import FLOAT16, FLOAT32
+from parity.io.tensors.inputs import read_inputs
 
 
 def npy(array):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity import UsageError
-from parity.tensors import text as reader
-from parity.tensors.inputs import read_inputs
+from parity.io.tensors import text as reader
+from parity.io.tensors.inputs import read_inputs
 
 inf, nan = math.inf, math.nan
 CLEAN = [-20, 0.125, 1.5, 3]

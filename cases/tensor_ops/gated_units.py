@@ -1,0 +1,129 @@
+"""glu, swiglu and geglu: a * gate(b), where a and b are the first and second halves of x."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from parity.activation import Activation, Params
+from parity.core.format import Floats, Format
+from parity.core.problem import Attempt, Guess, Problem, TensorActivation, TensorMath, Tensors, Term
+
+from .parts import GELU, GELU_TANH, SIGMOID, SILU, bell, not_finite, stretches
+
+
+def _unit(name: str, gate: Activation) -> TensorActivation:
+    def value(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+        a, b = map(m.given, np.split(t.x, 2, p.axis))
+        return {"y": a * m.stored(m.apply(gate, b))}
+
+    def gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+        a, b, dy = map(m.given, (*np.split(t.x, 2, p.axis), t.dy))
+        da, db = dy * m.stored(m.apply(gate, b)), m.stored(dy * a) * m.apply(gate, b, "gradient")
+        return {"dx": m.join([da, db], p.axis)}
+
+    return TensorActivation(
+        name,
+        value=value,
+        gradient=gradient,
+        attributes={"axis": -1},
+        shapes=lambda t, p: {"y": np.split(t["x"], 2, p.axis)[0].shape},
+        position=_gate_inputs,
+        golden=_golden,
+        objection=_objection,
+        mistakes=lambda attempt: _mistakes(gate, attempt),
+    )
+
+
+def _gate_inputs(tensors: Tensors, p: Params, output: str) -> Floats:
+    b = np.split(tensors["x"], 2, p.axis)[1]
+    return b if output == "y" else np.concatenate([b, b], p.axis)
+
+
+def _objection(tensors: Tensors) -> str | None:
+    if not tensors["x"].ndim or tensors["x"].shape[-1] % 2:
+        return f"the last axis of x must have two halves, and its shape is {tensors['x'].shape}"
+    return not_finite(tensors)
+
+
+def _golden(fmt: Format) -> Iterator[Problem]:
+    for name, words, b in stretches(8, 67):
+        yield Problem(name, f"gates {words}", {"x": np.hstack([2 * bell(name, 8, 67), b])})
+    small, large = bell("small", 8, 67), 1000 * bell("large", 8, 67)
+    yield Problem("large-values", "values up to 3,000", {"x": np.hstack([large, np.abs(small)])})
+    yield Problem(
+        "large-gates", "gates up to 3,000", {"x": np.hstack([small, 200 + np.abs(large)])}
+    )
+    block = bell("block", 6, 10, 4) / 2
+    for axis, name in enumerate(("first", "middle", "last")):
+        about = f"the {name} axis of shape (6, 10, 4)"
+        yield Problem(f"axis-{name}", about, {"x": block}, {"axis": axis})
+
+
+def _mistakes(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
+    x, axis, forward = attempt.tensors["x"], attempt.attributes["axis"], "y" in attempt.got
+    half, own = x.shape[axis] // 2, _UNITS[gate]
+    evens_first = np.concatenate([np.arange(0, 2 * half, 2), np.arange(1, 2 * half, 2)])
+    cure = "the first half is the value, and the second goes through the gate"
+    for cause, words, order in (
+        (
+            "swapped_halves",
+            "the halves are swapped: it gates the first",
+            np.arange(2 * half) - half,
+        ),
+        ("interleaved", "it takes the gate from odd places, not the second half", evens_first),
+        ("interleaved", "it takes the gate from even places", np.roll(evens_first, half)),
+    ):
+        ((name, values),) = attempt.formula(own, x=x.take(order, axis)).items()
+        back = values if forward else values.take(np.argsort(order % (2 * half)), axis)
+        yield Guess(cause, words, cure, {name: back})
+    if not forward:
+        swapped = {"dx": np.roll(attempt.formula(own)["dx"], half, axis)}
+        yield Guess("swapped_halves", "the two halves of the gradient are swapped", cure, swapped)
+    (got,) = attempt.got.values()
+    for other, unit in _UNITS.items() if got.all() else ():  # Any gate's tail passes for zero.
+        if other is not gate:
+            words = f"its gate is {other.name}, not {gate.name}"
+            yield Guess("variant", words, f"use {gate.name}", attempt.formula(unit))
+    for fmt in attempt.types:
+        yield from _lost_digits(gate, attempt, fmt)
+
+
+def _lost_digits(gate: Activation, attempt: Attempt, fmt: Format) -> Iterator[Guess]:
+    """The usual ways to get the factor that lies between 0 and 1."""
+    axis, r = attempt.attributes["axis"], fmt.round
+    a, b = np.split(attempt.tensors["x"], 2, axis)
+    if gate is GELU:
+        from scipy.special import erf
+
+        forms = {"1 + erf": ("cancellation", r(1 + r(erf(b / np.sqrt(2)))) / 2)}
+    else:
+        forms = {
+            "1 / (1 + exp(-x))": ("overflow", r(1 / (1 + r(np.exp(-b))))),
+            "1 / (1 + exp(-x)), step by step": ("overflow", r(1 / r(1 + r(np.exp(-b))))),
+            "1 + tanh": ("cancellation", r(1 + r(np.tanh(b / 2))) / 2),
+        }
+    cure = f"see what `parity check -a {gate.name}` says of the gate alone"
+    for form, (cause, s) in forms.items():
+        value = s if gate is SIGMOID else b * s
+        if "y" in attempt.got:
+            yield Guess(cause, f"its gate behaves like {form}", cure, {"y": a * value}, True)
+            continue
+        dy, slope = attempt.tensors["dy"], s * (1 - s)
+        if gate is not SIGMOID:
+            slope = s + b * (slope if gate is SILU else np.exp(-b * b / 2) / np.sqrt(2 * np.pi))
+        if gate is not GELU and b.min() > 0:
+            cause, form = (
+                "gradient_from_output",
+                "y * (1 - y) in its slope, which cancels near y = 1",
+            )
+        dx = np.concatenate([dy * value, dy * a * slope], axis)
+        yield Guess(cause, f"its gate behaves like {form}", cure, {"dx": dx}, True)
+
+
+_NAMES = {SIGMOID: "glu", SILU: "swiglu", GELU: "geglu", GELU_TANH: "geglu_tanh"}
+_UNITS = {gate: _unit(name, gate) for gate, name in _NAMES.items()}
+
+ACTIVATIONS = tuple(_UNITS[gate] for gate in (SIGMOID, SILU, GELU))

@@ -1,0 +1,111 @@
+"""Binary cross-entropy on logits, for each element: softplus(x) - target * x."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from parity.activation import Params
+from parity.core.format import Floats, Format
+from parity.core.problem import Attempt, Guess, Problem, TensorActivation, TensorMath, Tensors, Term
+
+from .parts import SIGMOID, SOFTPLUS, even, not_finite, stretches
+
+_STABLE = "use max(x, 0) - x * target + log1p(exp(-abs(x)))"
+
+
+def _given(m: TensorMath, t: Any) -> tuple[Term, Term]:
+    # A hard target is exact. Moving 1 by a float would excuse any loss below abs(x) * 1e-7.
+    return m.given(t.x), m.given(t.target, moved=(t.target != 0) & (t.target != 1))
+
+
+def _loss(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+    x, target = _given(m, t)
+    return {"y": (1 - target) * m.apply(SOFTPLUS, x) + target * m.apply(SOFTPLUS, -x)}
+
+
+def _gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+    x, target = _given(m, t)
+    up, down = (m.stored(m.apply(SIGMOID, side)) for side in (x, -x))
+    return {"dx": m.given(t.dy) * ((1 - target) * up - target * down)}
+
+
+def _objection(tensors: Tensors) -> str | None:
+    x, target = tensors["x"], tensors["target"]
+    if x.shape != target.shape or not x.ndim:
+        return f"x and target must be arrays of one shape, not {x.shape} and {target.shape}"
+    inside = ((target >= 0) & (target <= 1)).all()
+    return not_finite(tensors) if inside else "each target must lie from 0 to 1"
+
+
+def _golden(fmt: Format) -> Iterator[Problem]:
+    for name, words, x in stretches(512):
+        right = (x > 0).astype(np.float64)
+        for kind, about, target in (
+            ("right", "hard targets that they predict", right),
+            ("missed", "hard targets that they miss", 1 - right),
+            ("soft", "soft targets", even(name, 512, low=0, high=1)),
+        ):
+            yield Problem(f"{name}-{kind}", f"logits {words}, {about}", {"x": x, "target": target})
+
+
+def _mistakes(attempt: Attempt) -> Iterator[Guess]:
+    x, t = attempt.tensors["x"], attempt.tensors["target"]
+    (name,) = attempt.got
+    flipped = attempt.formula(BCE, target=1 - t)
+    yield Guess("variant", "it takes 1 - target for the target", _STABLE, flipped)
+    for fmt in attempt.types:
+        r = fmt.round
+        for sigmoid in (r(1 / (1 + r(np.exp(-x)))), r(1 / r(1 + r(np.exp(-x))))):
+            yield from _through_sigmoid(attempt, sigmoid, r(1 - sigmoid))
+        if name == "y":
+            rest = np.maximum(x, 0) - x * t
+            for form, loss in {
+                "(1 - target) * x + softplus(-x)": r(r(1 - t) * x) + r(np.logaddexp(0, -x)),
+                "softplus(x) - target * x": r(np.logaddexp(0, x)) - r(t * x),
+                "log(1 + exp(-abs(x))) in place of log1p": rest + np.log(r(1 + np.exp(-np.abs(x)))),
+            }.items():
+                words = f"it behaves like {form}, which cancels for a confident prediction"
+                yield Guess("cancellation", words, _STABLE, {name: loss}, rounding=True)
+            words = "it takes exp of the logit as it is"
+            yield Guess("overflow", words, _STABLE, {name: np.log1p(r(np.exp(x))) - t * x}, True)
+    if name == "y":
+        got, true, grid = attempt.got[name], attempt.formula(BCE)[name], attempt.fmt.ulp(x) / 2
+        on_grid = (got % grid == 0) & (np.abs(got - true) <= 4 * grid)
+        words = "its small losses are multiples of the spacing near x, as a softplus that cancels"
+        cure = "see what `parity check -a softrelu` says of the softplus alone"
+        outputs = {name: np.where(on_grid, got, true)}
+        yield Guess("cancellation", f"{words} leaves them", cure, outputs, rounding=True)
+
+
+def _through_sigmoid(attempt: Attempt, yes: Floats, no: Floats) -> Iterator[Guess]:
+    t = attempt.tensors["target"]
+    if "dx" in attempt.got:
+        words = "it behaves like sigmoid(x) - target, which cancels for a confident prediction"
+        cure = "use (1 - target) * sigmoid(x) - target * sigmoid(-x)"
+        yield Guess("cancellation", words, cure, {"dx": (yes - t) * attempt.tensors["dy"]}, True)
+        return
+    for floor in (-inf, -100, np.log(1e-7), np.log(1e-12)):
+        logs = np.maximum(np.log([yes, no]), floor)
+        words = "it takes the logs of sigmoid(x) and 1 - sigmoid(x), which round to 0 and 1"
+        words += f", and cuts them off at {floor:.3g}" * bool(floor > -inf)
+        yield Guess("log_of_sigmoid", words, _STABLE, {"y": -t * logs[0] - (1 - t) * logs[1]}, True)
+
+
+BCE = TensorActivation(
+    "bce_with_logits",
+    value=_loss,
+    gradient=_gradient,
+    range=(0, inf),
+    aliases=("binary_cross_entropy_with_logits", "sigmoid_cross_entropy_with_logits"),
+    inputs=("x", "target"),
+    shapes=lambda t, p: {"y": t["x"].shape},
+    golden=_golden,
+    objection=_objection,
+    mistakes=_mistakes,
+)
+
+ACTIVATIONS = (BCE,)

@@ -1,0 +1,121 @@
+"""softmax, log_softmax and masked_softmax, of x / temperature along one axis."""
+
+from __future__ import annotations
+
+from math import inf, nan
+from typing import Any
+
+import numpy as np
+
+from parity.activation import Params
+from parity.core.format import Mask
+from parity.core.problem import TensorActivation, TensorMath, Tensors, Term
+
+from . import softmax_mistakes, softmax_rows
+from .parts import EXP
+
+
+class _Rows:
+    """With the axis last. A row with +inf has its limit, and one of -inf alone is all masked."""
+
+    def __init__(self, t: Any, p: Params) -> None:
+        self._axis, self._temperature = p.axis, p.temperature
+        self._x = x = self.turned(t.x)
+        valid = softmax_rows.valid(x, getattr(t, "lengths", None), p.axis)
+        tops = valid & (x == inf)
+        self.kept = np.where(tops.any(-1, keepdims=True), tops, valid & (x > -inf))
+        self._spoilt = valid & (valid & np.isnan(x)).any(-1, keepdims=True)
+        limit = (tops.any(-1) | ~self.kept.any(-1)) & valid.any(-1)
+        self.undefined: Mask = self.turned(valid & limit[..., None])
+
+    def turned(self, term: Term) -> Term:
+        return term.swapaxes(self._axis, -1)
+
+    def scaled(self, term: Term) -> Term:
+        return term if self._temperature == 1 else term / self._temperature
+
+    def logs(self, m: TensorMath) -> Term:
+        x = m.given(np.where(self.kept & np.isfinite(self._x), self._x, 0))
+        return m.log_shares(self.scaled(x), self.kept)
+
+    def exp(self, m: TensorMath, logs: Term) -> Term:
+        return m.where(self.kept, m.apply(EXP, logs), 0)
+
+    def done(self, m: TensorMath, term: Term) -> Term:
+        return self.turned(m.where(~self._spoilt, term, nan))
+
+
+def _softmax(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+    rows = _Rows(t, p)
+    return {"y": rows.done(m, rows.exp(m, rows.logs(m)))}
+
+
+def _softmax_gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+    rows = _Rows(t, p)
+    y, dy = m.stored(rows.exp(m, rows.logs(m))), m.given(rows.turned(t.dy))
+    dx = rows.scaled(y * (dy - m.total(y * dy)))
+    return {"dx": rows.done(m, m.where(rows.kept, dx, 0))}
+
+
+def _log_softmax(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+    rows = _Rows(t, p)
+    return {"y": rows.done(m, m.where(rows.kept, rows.logs(m), -inf))}
+
+
+def _log_softmax_gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
+    rows = _Rows(t, p)
+    shares, dy = rows.exp(m, m.stored(rows.logs(m))), m.given(rows.turned(t.dy))
+    return {"dx": rows.done(m, rows.scaled(dy - shares * m.total(dy)))}
+
+
+def _objection(tensors: Tensors) -> str | None:
+    x, lengths = tensors["x"], tensors.get("lengths")
+    if not x.ndim:
+        return "x must have an axis"
+    if lengths is None:
+        return None
+    if lengths.shape != x.shape[:-1]:
+        return f"lengths must have one entry a row, so shape {x.shape[:-1]}, not {lengths.shape}"
+    if not np.isin(lengths, np.arange(x.shape[-1] + 1)).all():
+        return f"lengths must be whole numbers from 0 to {x.shape[-1]}"
+    return None
+
+
+_SHARED: dict[str, Any] = {
+    "attributes": {"axis": -1, "temperature": 1.0},
+    "shapes": lambda t, p: {"y": t["x"].shape},
+    "undefined": lambda t, p: _Rows(Params(**t), p).undefined,
+    "objection": _objection,
+}
+
+ACTIVATIONS = (
+    TensorActivation(
+        "softmax",
+        value=_softmax,
+        gradient=_softmax_gradient,
+        range=(0, 1),
+        golden=softmax_rows.golden,
+        mistakes=softmax_mistakes.of_softmax,
+        **_SHARED,
+    ),
+    TensorActivation(
+        "log_softmax",
+        value=_log_softmax,
+        gradient=_log_softmax_gradient,
+        range=(-inf, 0),
+        golden=softmax_rows.golden,
+        mistakes=softmax_mistakes.of_log_softmax,
+        **_SHARED,
+    ),
+    TensorActivation(
+        "masked_softmax",
+        value=_softmax,
+        gradient=_softmax_gradient,
+        range=(0, 1),
+        inputs=("x", "lengths"),
+        whole=("lengths",),
+        golden=softmax_rows.golden_masked,
+        mistakes=softmax_mistakes.of_softmax,
+        **_SHARED,
+    ),
+)

@@ -1,0 +1,166 @@
+"""What goes wrong in a softmax. Each mistake is worked out in numpy, rounded as a kernel would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from parity.core.format import BFLOAT16, FLOAT16, Floats, Format
+from parity.core.problem import Attempt, Guess
+
+from .softmax_rows import valid
+
+_SUBTRACT = "subtract each row's maximum first"
+_SELECT = "select: where(valid, x, -inf) before the softmax, and where(valid, y, 0) after it"
+
+_Mistake = tuple[str, str, str, Floats]
+"""A cause, its explanation and cure, and the log of the shares that it gives, axis last."""
+
+
+def of_softmax(attempt: Attempt) -> Iterator[Guess]:
+    return _Softmax(attempt, logs=False).guesses()
+
+
+def of_log_softmax(attempt: Attempt) -> Iterator[Guess]:
+    return _Softmax(attempt, logs=True).guesses()
+
+
+class _Softmax:
+    def __init__(self, attempt: Attempt, *, logs: bool) -> None:
+        self._attempt, self._logs, self._ftype = attempt, logs, attempt.fmt
+        self._axis, self._temperature = (attempt.attributes[k] for k in ("axis", "temperature"))
+        self._raw = self._turned(attempt.tensors["x"]) / self._temperature
+        self._valid = valid(self._raw, attempt.tensors.get("lengths"), self._axis)
+        self._x = np.where(self._valid, self._raw, -inf)
+        self._gaps = self._x - self._x.max(-1, keepdims=True)
+
+    def guesses(self) -> Iterator[Guess]:
+        for find in (self._axes, self._masks, self._ranges, self._sums):
+            for cause, explanation, cure, logs in find():
+                rounding = find in (self._ranges, self._sums)
+                yield Guess(cause, explanation, cure, self._outputs(logs), rounding)
+                if not self._valid.all():  # It may zero the padding afterwards.
+                    yield Guess(
+                        cause, explanation, cure, self._outputs(self._masked(logs)), rounding
+                    )
+        ((name, got),) = self._attempt.got.items()
+        rows, padding = self._turned(got), np.where(self._valid, 0, self._raw)
+        filled = (~self._valid & (rows != 0)).any(-1, keepdims=True)
+        odd = ~(np.abs(padding) < 1e4 + np.abs(self._x.max(-1, keepdims=True)))
+        spoilt = np.isnan(rows) & odd.any(-1, keepdims=True)
+        for where, words in (
+            (filled, "masked places are not 0"),
+            (spoilt, "what lies in the padding turns the valid places to NaN"),
+        ):
+            if where.any():
+                true = self._turned(self._outputs(self._masked(_logs(self._x)))[name])
+                outputs = {name: self._turned(np.where(where, rows, true))}
+                yield Guess("mask_leak", words, _SELECT, outputs)
+
+    def _axes(self) -> Iterator[_Mistake]:
+        x, cure = self._turned(self._x), "reduce along the axis that is asked for"
+        own = self._axis % x.ndim
+        for axis in (*(other for other in range(x.ndim) if other != own), None):
+            where = "over the whole array" if axis is None else f"along axis {axis}"
+            words = f"it normalises {where}, not along axis {own}"
+            yield "wrong_axis", words, cure, self._masked(self._turned(_logs(x, axis)))
+        if (temperature := self._temperature) != 1:
+            for power, words in ((1, "it ignores"), (2, "it multiplies by")):
+                logs = self._masked(_logs(self._x * temperature**power))
+                yield "temperature", f"{words} the temperature", "divide the logits by it", logs
+
+    def _masks(self) -> Iterator[_Mistake]:
+        if self._valid.all():
+            return
+        raw, inside, rounded = self._raw, self._valid, self._ftype.round
+        longer = inside | np.roll(inside, 1, -1) | (np.arange(raw.shape[-1]) == 0)
+        found = {
+            "the lengths are ignored": _logs(raw),
+            "one place of the padding is counted": _logs(np.where(longer, raw, -inf)),
+            "the padding is zeroed after the softmax, so it still takes its share": self._masked(
+                _logs(raw)
+            ),
+            "the padding's logits are set to 0, so each still counts as exp(0)": _logs(
+                raw * inside
+            ),
+        }
+        for low in (-1e4, -1e9, -self._ftype.largest, -inf):
+            added = np.where(inside, raw, rounded(raw + low))
+            found[f"{low:.3g} is added to the padding, which does not remove it"] = _logs(added)
+            words = f"the padding is set to {low:.3g}, which can still get a share"
+            if low == -inf:
+                words = "a row of length 0 is all -inf, whose softmax is NaN"
+            found[words] = _logs(np.where(inside, raw, low))
+        for words, logs in found.items():
+            yield "mask_leak", words, _SELECT, logs
+        words = "the padding counts towards the maximum, so that the valid places underflow"
+        yield "mask_leak", words, _SELECT, self._naive(self._x - raw.max(-1, keepdims=True))
+
+    def _ranges(self) -> Iterator[_Mistake]:
+        for fmt in self._attempt.types:
+            words = f"it takes exp of the logits as they are, which leaves {fmt.name}'s range"
+            for logs in (self._naive(self._x, fmt), self._x - np.log(_total(self._x, fmt))):
+                yield "no_max_subtraction", words, _SUBTRACT, logs
+            words = "it subtracts the whole array's maximum, so that a lower row underflows"
+            logs = self._naive(self._x - np.nanmax(self._x), fmt)
+            yield "no_max_subtraction", words, _SUBTRACT, logs
+            if self._logs:
+                words = f"it takes the log of a softmax, whose small shares {fmt.name} loses"
+                logs = np.log(fmt.round(np.exp(_logs(self._x))))
+                yield "log_of_softmax", words, "use x - max - log(sum(exp(x - max)))", logs
+
+    def _sums(self) -> Iterator[_Mistake]:
+        for half in (FLOAT16, BFLOAT16) if self._ftype.bits > 16 else (self._ftype,):
+            words = f"the sum of the exponentials is kept in {half.name}"
+            for total in self._half_sums(half, np.exp(self._gaps)):
+                logs = self._masked(self._gaps - np.log(total))
+                yield "half_precision_sum", words, "accumulate in float32", logs
+
+    def _half_sums(self, half: Format, terms: Floats) -> Iterator[Floats]:
+        import ml_dtypes
+
+        dtype = ml_dtypes.bfloat16 if half is BFLOAT16 else np.float16
+        yield half.round(terms.sum(-1, keepdims=True))
+        for lanes in (1, 4, 8, 16, 32):
+            padded = np.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -terms.shape[-1] % lanes)])
+            columns = padded.reshape(*terms.shape[:-1], -1, lanes).astype(dtype)
+            yield np.cumsum(np.cumsum(columns, -2)[..., -1, :], -1)[..., -1:].astype(np.float64)
+        if self._ftype.bits > 16 and "y" in self._attempt.got:  # The outputs show the sum itself.
+            top = np.nanmax(self._turned(self._attempt.got["y"]), -1, keepdims=True, initial=-inf)
+            yield half.round(np.exp(-top) if self._logs else 1 / top)
+
+    def _naive(self, x: Floats, fmt: Format | None = None) -> Floats:
+        fmt = fmt or self._ftype
+        logs: Floats = np.log(fmt.round(np.exp(x)) / _total(x, fmt))
+        return logs
+
+    def _masked(self, logs: Floats) -> Floats:
+        return np.where(self._valid, logs, -inf)
+
+    def _outputs(self, logs: Floats) -> dict[str, Floats]:
+        """A gradient is taken to be the usual one, from the mistaken output."""
+        if self._attempt.direction == "forward":
+            return {"y": self._turned(logs if self._logs else np.exp(logs))}
+        y, dy = np.exp(logs), self._turned(self._attempt.tensors["dy"])
+        if self._logs:
+            dx = dy - y * dy.sum(-1, keepdims=True)
+        else:
+            dx = y * (dy - (y * dy).sum(-1, keepdims=True))
+        return {"dx": self._turned(dx / self._temperature)}
+
+    def _turned(self, array: Any) -> Floats:
+        turned: Floats = array.swapaxes(self._axis, -1)
+        return turned
+
+
+def _logs(x: Floats, axis: int | None = -1) -> Floats:
+    gaps = x - x.max(axis, keepdims=True)
+    logs: Floats = gaps - np.log(np.exp(gaps).sum(axis, keepdims=True))
+    return logs
+
+
+def _total(x: Floats, fmt: Format) -> Floats:
+    return fmt.round(fmt.round(np.exp(x)).sum(-1, keepdims=True))

@@ -1,0 +1,107 @@
+"""The golden problems of the softmax family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf, nan
+from typing import Any
+
+import numpy as np
+
+from parity.core.format import Floats, Format, Mask
+from parity.core.problem import Problem
+
+from .parts import bell, even
+
+
+def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
+    """The places before each row's padding. `rows` is x with `axis` and the last one swapped."""
+    if lengths is None:
+        return np.ones(rows.shape, bool)
+    ends = np.expand_dims(lengths, axis).swapaxes(axis, -1)
+    inside: Mask = np.arange(rows.shape[-1]) < ends
+    return inside
+
+
+def golden(fmt: Format) -> Iterator[Problem]:
+    for name, about, x, attributes in _rows(fmt):
+        yield Problem(name, about, {"x": x}, attributes)
+
+
+def golden_masked(fmt: Format) -> Iterator[Problem]:
+    def problem(name: str, about: str, x: Floats, lengths: Any, **attributes: Any) -> Problem:
+        return Problem(name, about, {"x": x, "lengths": np.array(lengths, np.int64)}, attributes)
+
+    x, lengths = 2 * bell("padded", 6, 19), [1, 2, 7, 8, 18, 19]
+    inside = valid(x, np.array(lengths), -1)
+    yield problem("padded", "ordinary numbers in the padding", x, lengths)
+    for name, fill in (("large", 6e4), ("largest", fmt.largest), ("inf", inf), ("nan", nan)):
+        about = f"{fill:.3g} in the padding"
+        yield problem(f"padding-{name}", about, np.where(inside, x, fill), lengths)
+    for name, level in (("low", -2e4), ("lowest", -fmt.largest / 2)):
+        about = f"valid places near {level:.3g}, and 0 in the padding"
+        yield problem(f"valid-{name}", about, np.where(inside, x + level, 0), lengths)
+    yield problem("empty", "rows of length 0 among others", x, [0, 3, 0, 19, 0, 1])
+    for name, about, x, attributes in _rows(fmt):
+        axis = attributes.get("axis", -1)
+        if (name != "all-minus-inf" and x.size > x.shape[axis]) or name == "length-131072":
+            width = x.shape[axis]
+            ends = even(name, *np.delete(x.shape, axis), low=0.5 * width + 1, high=width + 1)
+            yield problem(name, f"{about}, padded", x, np.minimum(ends, width), **attributes)
+
+
+def _rows(fmt: Format) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]:
+    yield "ordinary", "8 rows of 10 ordinary logits", 2 * bell("ordinary", 8, 10), {}
+    for length in (1, 2, 3, 8, 15, 16, 17, 33, 64, 129, 1000, 4099):
+        name = f"length-{length}"
+        yield name, f"3 rows of {length:,}", bell(name, 3, length), {}
+    yield "length-131072", "one row of 131,072", 2 * bell("widest", 1, 131072), {}
+    yield "zeros-70000", "one row of 70,000 zeros", np.zeros((1, 70000)), {}
+
+    few = bell("few", 4, 12)
+    for name, offset in (("high", 100), ("higher", 1e3), ("highest", 3e4)):
+        yield f"offset-{name}", f"logits near {offset:,g}", few + offset, {}
+        yield f"negative-{name}", f"logits all near {-offset:,g}", few - offset, {}
+    yield "negative-lowest", "logits all near the type's lowest", few - 0.9 * fmt.largest, {}
+    apart = few + np.array([[0], [800], [-800], [30]])
+    yield "rows-apart", "rows whose levels lie 800 apart", apart, {}
+    for gap in (10, 30, 100, 1000):
+        x = few + gap * (np.arange(12) == np.array([[0], [3], [8], [11]]))
+        yield f"gap-{gap}", f"one logit {gap:,} above the rest", x, {}
+    peaked = bell("peaked", 2, 4099) + 16 * (np.arange(4099) == np.array([[0], [4098]]))
+    yield "peaked", "rows of 4,099, with one logit 16 above the rest", peaked, {}
+    long, places = bell("blocks", 5, 1003), np.arange(1003)
+    towering = long + 800 * (places == np.array([[0], [40], [500], [999], [1002]]))
+    yield "towering", "rows of 1,003, with one logit 800 above the rest", towering, {}
+    runs = (places >= np.array([[256], [1002], [0], [0], [0]])) & (
+        places < np.array([[1003], [1003], [400], [1], [1003]])
+    )
+    yield (
+        "minus-inf-runs",
+        "rows of 1,003 that begin or end with a run of -inf",
+        np.where(runs, long, -inf),
+        {},
+    )
+    ties = np.rint(bell("ties", 4, 24)).clip(-1, 1) * np.array([[0], [0.7], [3], [20]])
+    yield "ties", "rows of three values, or one", ties, {}
+
+    holes = np.arange(12) % np.array([[2], [3], [5], [12]]) != np.array([[1], [0], [2], [7]])
+    holes[:2] = ~holes[:2]
+    yield "minus-inf", "-inf among the logits", np.where(holes, -inf, few), {}
+    lowest = np.where(holes, -fmt.largest, few)
+    yield "minus-largest", "the type's lowest number among the logits", lowest, {}
+    masked = np.where(np.array([[True], [False], [True], [False]]), -inf, few)
+    yield "all-minus-inf", "rows of -inf alone, among others", masked, {}
+    spoilt = np.where(np.arange(12) == np.array([[0], [-1], [5], [-1]]), nan, few)
+    yield "nan", "a NaN in some rows", spoilt, {}
+
+    block = 2 * bell("block", 5, 18, 7)
+    for axis, name in enumerate(("first", "middle", "last")):
+        yield f"axis-{name}", f"the {name} axis of shape (5, 18, 7)", block, {"axis": axis}
+    yield "axis-long", "the first axis of shape (4099, 2)", bell("long", 4099, 2), {"axis": 0}
+    # Offsets at which an unscaled maximum takes exp out of range, and x / temperature has digits.
+    for name, temperature, offset in (("cold", 0.07, 9), ("warm", 2.5, 200)):
+        offset *= 8 if fmt.bits == 64 else 1
+        yield name, f"a temperature of {temperature}", few, {"temperature": temperature}
+        about = f"a temperature of {temperature}, and logits near {offset:,}"
+        yield f"{name}-offset", about, few / 4 + offset, {"temperature": temperature}

@@ -1,0 +1,67 @@
+"""What there is to grade on this machine, found by running each kernel once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from parity.backend import Provenance
+from parity.core.format import FORMATS
+from parity.core.results import ERROR, NOT_RUN, Cell
+from parity.engine.plan import Plan
+from parity.engine.spec import catalogued
+
+
+@dataclass(frozen=True)
+class ActivationInfo:
+    name: str
+    params: Mapping[str, str]
+    aliases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    summary: str
+    options: Mapping[str, str]
+    status: str
+    """`ready`, `not_run` or `error`."""
+    detail: str
+    """The library and its version, or what went wrong."""
+    kernels: Mapping[Cell, Provenance]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What `parity list` found."""
+
+    activations: tuple[ActivationInfo, ...]
+    backends: tuple[BackendInfo, ...]
+    dtypes: tuple[str, ...]
+
+
+def take_inventory(
+    backends: Sequence[str], activations: Sequence[str], types: Sequence[str] = tuple(FORMATS)
+) -> Inventory:
+    plan = Plan(backends or catalogued(), activations, dtype=list(types), progress=True)
+    with plan.running(plan.rules) as (session, rules):
+        outcomes = {rule.cell: session.probe(rule) for rule in rules}
+
+    infos = []
+    for index, spec in enumerate(plan.specs):
+        own = {cell: found[index] for cell, found in outcomes.items()}
+        trouble = next((o for o in own.values() if o.status in (NOT_RUN, ERROR)), None)
+        ran = next(iter(own.values())).provenance
+        infos.append(
+            BackendInfo(
+                spec.text,
+                spec.backend.summary,
+                dict(spec.backend.options),
+                trouble.status if trouble else "ready",
+                trouble.reason if trouble else f"{ran.library} {ran.version}",
+                {cell: outcome.provenance for cell, outcome in own.items() if not outcome.status},
+            )
+        )
+    cases = dict.fromkeys(rule.case for rule in plan.rules)
+    entries = [ActivationInfo(c.name, c.spelled_params, c.activation.aliases) for c in cases]
+    return Inventory(tuple(entries), tuple(infos), tuple(types))

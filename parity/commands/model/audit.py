@@ -1,0 +1,205 @@
+"""`parity model`: runs each batch through the model, once exactly and once for each backend."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity import oracle
+from parity.core import registry
+from parity.core.format import FORMATS
+from parity.core.results import Audit, Result, Results, Use
+from parity.engine.examination import Examination, Paper
+from parity.engine.options import Options
+from parity.engine.plan import Plan
+from parity.engine.session import Session, in_vectors
+from parity.engine.spec import BackendLike, read_spec
+from parity.errors import UsageError
+from parity.grading.rule import Rule
+from parity.io.progress import Heartbeat
+from parity.runners.runner import Runner
+
+from . import graphs
+from .effects import Effects
+from .feeds import Batch, Feeds, names_in
+from .loading import Model, load
+from .made_up import made_up
+from .reach import Reach
+from .recognising import Site, Survey
+from .runtime import Untouched
+from .signature import expected_inputs
+from .staging import Staged, is_random
+
+UNTOUCHED = "the untouched model"
+
+
+def audit(
+    path: Path,
+    backends: Sequence[BackendLike],
+    names: Sequence[str],
+    inputs: Any,
+    batch_size: int | None,
+    options: Options,
+    heartbeat: Heartbeat,
+) -> Results:
+    specs = list(map(read_spec, backends))
+    for spec in (spec for spec in specs if spec.store):
+        raise UsageError(f"{spec.text} holds only some outputs, and a model needs a live backend")
+    model = load(path, names_in(inputs) if inputs is not None else ())
+    expected, survey = expected_inputs(model.proto.graph), Survey(model)
+    sites = _chosen(survey.sites, names)
+    kinds = list(dict.fromkeys(site.case.name for site in sites))
+    for spec in (spec for spec in specs if not spec.backend.catalogued and len(kinds) > 1):
+        raise UsageError(f"say with -a which of {', '.join(kinds)} is {spec.text}")
+    any_name = list(registry.elementwise())[:1]
+    plan = Plan(specs, kinds or any_name, **{**options, "conditions": False})  # type: ignore[arg-type]
+
+    feeds = Feeds(expected, inputs, batch_size)
+    batches: Iterable[Batch] = (
+        feeds if inputs is not None else [made_up(model.proto.graph, expected)]
+    )
+    advice = "the model fails on these inputs"
+    if inputs is None:
+        advice = f"give --inputs for {'; '.join(map(str, expected[:8]))}, as made-up ones fail"
+    with plan.session() as session:
+        run = _Run(model, sites, plan, session)
+        for number, batch in enumerate(batches):
+            heartbeat.doing = f"batch {number + 1:,}"
+            run.add(batch, advice + feeds.cutting)
+        heartbeat.doing = "naming causes"
+        results = run.results()
+    found = Audit(
+        str(path),
+        inputs is None and bool(expected),
+        run.batches,
+        tuple(map(run.use, sites)),
+        tuple(survey.unrecognised),
+        tuple(effect for own in run.effects if run.batches for effect in own.found),
+    )
+    remarks = [*feeds.remarks, *run.remarks()]
+    return replace(plan.conclude("model", results=results, remarks=remarks), audit=found)
+
+
+def _chosen(sites: Sequence[Site], names: Sequence[str]) -> list[Site]:
+    """A name without parameters stands for any."""
+    kept = []
+    for name in names:
+        case = registry.find_case(name)
+        own = [
+            s
+            for s in sites
+            if s.case == case or (s.case.activation is case.activation and ":" not in name)
+        ]
+        if not own:
+            has = ", ".join(dict.fromkeys(site.case.name for site in sites)) or "none"
+            raise UsageError(f"the model has no {case.name}; its activations are {has}")
+        kept += own
+    return [site for site in sites if site in kept or not names]
+
+
+@dataclass
+class _Seen:
+    """What has reached one site."""
+
+    rule: Rule
+    count: int = 0
+    low: float = math.nan
+    high: float = math.nan
+
+
+class _Run:
+    def __init__(self, model: Model, sites: Sequence[Site], plan: Plan, session: Session) -> None:
+        self._model, self._plan, self._session = model, plan, session
+        self._runners = session.runners
+        self._untouched: Untouched | None = Untouched(model)
+        self._operators = {site: self._untouched.operators(site) for site in sites}
+        self._staged = Staged(model, model.proto.graph, sites)
+        self._seen: dict[Site, _Seen] = {}
+        self._reaches: dict[Rule, Reach] = {}
+        self._stood_in: dict[str, dict[str, bool]] = {runner.text: {} for runner in self._runners}
+        outputs, self.batches = graphs.outputs(model.proto.graph), 0
+        self._effects = [Effects(name, outputs) for name in (*self._stood_in, UNTOUCHED)]
+
+    def add(self, batch: Batch, advice: str) -> None:
+        plain = self._untouched.run(batch, advice) if self._untouched else None
+        self._untouched = None  # It runs the first batch only, to hold the weights once less.
+        exact = self._staged.run(batch, self._measured)
+        if plain is not None:
+            self._effects[-1].add(exact, plain)
+        for runner, effects in zip(self._runners, self._effects, strict=False):
+            effects.add(exact, self._staged.run(batch, partial(self._by_backend, runner)))
+        self.batches += 1
+
+    @property
+    def effects(self) -> list[Effects]:
+        """A backend that never stood in has no effect to show, which is not an effect of 0."""
+        stood = [any(own.values()) for own in self._stood_in.values()]
+        return [own for own, did in zip(self._effects, [*stood, any(stood)], strict=True) if did]
+
+    def results(self) -> list[Result]:
+        """A second spelling of one activation is told from the first by its number."""
+        found, spellings = [], Counter[Any]()
+        for rule, reach in self._reaches.items():
+            spellings[rule.cell] += 1
+            origin = f" @spelling {spellings[rule.cell]}" * (spellings[rule.cell] > 1)
+            golden = self._plan.examination(self._session.started, rule).check()
+            own = reach.results(golden)
+            found += [replace(r, backend=r.backend + origin, origin=origin) for r in own]
+        return found
+
+    def use(self, site: Site) -> Use:
+        seen, nodes = self._seen.get(site), tuple(node.name for node in site.chain.nodes)
+        use = Use(site.case.name, site.name, nodes, site.chain.operators, self._operators[site])
+        if seen is None or not seen.count:
+            return use
+        return replace(
+            use, dtype=seen.rule.fmt.name, values=seen.count, range=(seen.low, seen.high)
+        )
+
+    def remarks(self) -> Iterable[str]:
+        for backend, own in self._stood_in.items():
+            if any(own.values()) and (lacking := [name for name, did in own.items() if not did]):
+                yield f"{backend} did not run {', '.join(lacking)}, so its effect leaves that out"
+        nodes = (n for graph in graphs.every_graph(self._model.proto.graph) for n in graph.node)
+        if any(map(is_random, nodes)):
+            yield "the model draws random numbers, so each effect includes its own noise"
+
+    def _rule(self, site: Site, x: NDArray[Any]) -> Rule:
+        if site not in self._seen:
+            alone = site.chain.alone(self._model.proto, x.dtype).SerializeToString()
+            rule = replace(self._plan.rules[0], case=site.case, fmt=FORMATS[x.dtype.name])
+            self._seen[site] = _Seen(replace(rule, graph=base64.b64encode(alone).decode()))
+        return self._seen[site].rule
+
+    def _measured(self, site: Site, x: NDArray[Any]) -> NDArray[Any]:
+        rule = self._rule(site, x)
+        if x.size:
+            seen = self._seen[site]
+            seen.count += x.size
+            seen.low = float(np.fmin(seen.low, np.fmin.reduce(x, None)))
+            seen.high = float(np.fmax(seen.high, np.fmax.reduce(x, None)))
+            if rule not in self._reaches:
+                paper = Paper(rule, (), False, self._plan.gate.witnesses(rule), conditions=False)
+                self._reaches[rule] = Reach(
+                    Examination(paper, self._runners, self._plan.gate.judge)
+                )
+            self._reaches[rule].add(site, x)
+        return oracle.rounded(rule.case, x, rule.fmt)
+
+    def _by_backend(self, runner: Runner, site: Site, x: NDArray[Any]) -> NDArray[Any]:
+        rule, stood = self._rule(site, x), self._stood_in[runner.text]
+        if x.size and stood.get(name := f"{rule.case.name} {rule.fmt.name}", True):
+            (outcome,) = in_vectors([runner], rule, x.ravel())
+            stood[name] = outcome.output is not None
+            if outcome.output is not None:
+                return outcome.output[: x.size].reshape(x.shape)
+        return oracle.rounded(rule.case, x, rule.fmt)

@@ -1,0 +1,147 @@
+"""A chain: element-wise nodes that between them compute a function of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from parity.core.format import FLOAT32, Floats, Format
+
+from . import graphs, operators
+from .constants import Constant, Constants
+
+_MOST_NODES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    start: str
+    nodes: Sequence[NodeProto]
+    constants: Mapping[str, Constant]
+
+    @property
+    def end(self) -> str:
+        return str(self.nodes[-1].output[0])
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return tuple(node.op_type for node in self.nodes)
+
+    @property
+    def bends(self) -> bool:
+        """Whether it is more than arithmetic, and takes x as a number and not as a mask."""
+        tests = (n for n in self.nodes if n.op_type in ("Where", "Not", "And", "Or", "Cast"))
+        if any(self.start == node.input[0] for node in tests):
+            return False
+        return any(name not in operators.ARITHMETIC for name in self.operators)
+
+    @property
+    def rejoins(self) -> bool:
+        """Whether two paths from x meet, as in x * gate(x)."""
+        return any(len({*filter(None, n.input)} - self.constants.keys()) > 1 for n in self.nodes)
+
+    @property
+    def numbers(self) -> list[tuple[float, Format]]:
+        """Its constants and attributes, each with the type that has rounded it."""
+        own = [(c.value, c.fmt or FLOAT32) for c in self.constants.values()]
+        settings = (value for node in self.nodes for value in operators.settings(node).values())
+        return own + [(value, FLOAT32) for value in settings if isinstance(value, float)]
+
+    @cached_property
+    def signature(self) -> str:
+        """The same for chains that differ in their names alone."""
+        return repr([(*step, self._values()) for step in self._steps()])
+
+    def __call__(self, x: Floats) -> Floats:
+        values: dict[str, Any] = {"": None, self.start: x}
+        values |= {name: constant.value for name, constant in self.constants.items()}
+        with np.errstate(all="ignore"):
+            for node in self.nodes:
+                made = operators.applied(node, *map(values.get, node.input))
+                values[node.output[0]] = np.asarray(made, np.float64)
+        return np.broadcast_to(values[self.end], x.shape)
+
+    def alone(self, like: ModelProto, dtype: np.dtype[Any]) -> ModelProto:
+        """A model of just these nodes, from x, in the opsets of another."""
+        nodes = [
+            helper.make_node(operator, inputs, [f"t{n}"], domain=domain, **own)
+            for n, (domain, operator, inputs, own) in enumerate(self._steps())
+        ]
+        numbers = [
+            numpy_helper.from_array(np.array(v, dtype), k) for k, v in self._values().items()
+        ]
+        kind = helper.np_dtype_to_tensor_dtype(dtype)
+        x, y = (
+            helper.make_tensor_value_info(name, kind, None) for name in ("x", nodes[-1].output[0])
+        )
+        graph = helper.make_graph(nodes, "activation", [x], [y], numbers)
+        return helper.make_model(
+            graph, opset_imports=like.opset_import, ir_version=max(like.ir_version, 4)
+        )
+
+    def _values(self) -> dict[str, float]:
+        return {f"c{n}": constant.value for n, constant in enumerate(self.constants.values())}
+
+    def _steps(self) -> Iterator[tuple[str, str, list[str], dict[str, Any]]]:
+        names = {"": "", self.start: "x", **dict(zip(self.constants, self._values(), strict=True))}
+        names |= {node.output[0]: f"t{n}" for n, node in enumerate(self.nodes)}
+        for node in self.nodes:
+            yield node.domain, node.op_type, [names[i] for i in node.input], graphs.attributes(node)
+
+
+class Chains:
+    """Those of one graph, whose nodes are in order."""
+
+    def __init__(self, nodes: Sequence[NodeProto], constants: Constants) -> None:
+        self._constants = constants
+        self._makers: dict[str, tuple[int, NodeProto]] = {}
+        self._sources: dict[str, list[str]] = {}
+        """For each tensor, those that alone determine it, the nearest first."""
+        for number, node in enumerate(nodes):
+            if self._is_elementwise(node) and (inputs := self._variables(node)):
+                first, *rest = ([name, *self._sources.get(name, ())] for name in inputs)
+                shared = [name for name in first if all(name in other for other in rest)]
+                self._sources[node.output[0]] = shared[:_MOST_NODES]
+                self._makers[node.output[0]] = number, node
+
+    def ending_at(self, end: str) -> list[Chain]:
+        """The shortest first."""
+        found = []
+        for start in self._sources.get(end, ()):
+            own, waiting = {}, [end]
+            while waiting:
+                if (name := waiting.pop()) != start and name not in own:
+                    own[name] = self._makers[name]
+                    waiting += self._variables(own[name][1])
+            if len(own) > _MOST_NODES:
+                break
+            nodes = [node for _, node in sorted(own.values(), key=lambda pair: pair[0])]
+            used = (name for node in nodes for name in node.input if name in self._constants)
+            constants = {name: self._constants[name] for name in used}
+            # A constant in the shape of some other tensor could broadcast x.
+            alike = {start, *own, *self._sources.get(start, ())}
+            if all(constant.like <= alike for constant in constants.values()):
+                found.append(Chain(start, nodes, constants))
+        return found
+
+    def selects_by_value(self, node: NodeProto) -> bool:
+        """As Where(x > 0, x, ...) does, or Max(x, slopes * x)."""
+        if node.op_type == "Where":
+            return not set(node.input[1:]).isdisjoint(self._sources.get(node.input[0], ()))
+        made = (self._makers[name][1] for name in node.input if name in self._makers)
+        from_x = any(set(maker.input) & set(self._variables(node)) for maker in made)
+        return node.op_type in ("Max", "Min") and from_x
+
+    def _variables(self, node: NodeProto) -> list[str]:
+        return [name for name in node.input if name and name not in self._constants]
+
+    def _is_elementwise(self, node: NodeProto) -> bool:
+        """A cast counts only for a test's result: between float types it would change the cell."""
+        if node.op_type == "Cast" and (maker := self._makers.get(node.input[0])):
+            return maker[1].op_type in operators.TESTS
+        return operators.function_of(node) is not None and len(node.output) == 1

@@ -1,0 +1,66 @@
+"""Walking ONNX graphs: subgraphs, what a node reads, and the order of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from onnx import GraphProto, NodeProto, helper
+
+from parity.errors import UsageError
+
+CONTRIB = "com.microsoft"
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def every_graph(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from every_graph(inner)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Its inputs, and the outer tensors that its subgraphs use."""
+    names = list(filter(None, node.input))
+    for graph in subgraphs(node):
+        own = given(graph) | {name for inner in graph.node for name in inner.output}
+        used = [*(name for inner in graph.node for name in reads(inner)), *outputs(graph)]
+        names += [name for name in used if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def given(graph: GraphProto) -> set[str]:
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return {item.name for items in (graph.input, graph.initializer, sparse) for item in items}
+
+
+def outputs(graph: GraphProto) -> list[str]:
+    return [output.name for output in graph.output]
+
+
+def in_order(graph: GraphProto) -> list[NodeProto]:
+    """Each after those that it reads. Files should be so already, and runtimes do not insist."""
+    makers = {name: n for n, node in enumerate(graph.node) for name in node.output if name}
+    needs = {
+        n: [makers[i] for i in reads(node) if i in makers] for n, node in enumerate(graph.node)
+    }
+    if all(earlier < n for n, own in needs.items() for earlier in own):
+        return list(graph.node)
+    try:
+        return [graph.node[n] for n in TopologicalSorter(needs).static_order()]
+    except CycleError:
+        raise UsageError("the model is damaged: its nodes form a cycle") from None
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
+
+
+def is_standard(node: NodeProto) -> bool:
+    return node.domain in ("", "ai.onnx")

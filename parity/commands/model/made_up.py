@@ -1,0 +1,69 @@
+"""Inputs made from a model's signature, for a user who gave none."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto
+
+from parity.errors import UsageError
+
+from .signature import Expected
+
+_BATCH, _LENGTH, _MOST_VALUES = 2, 32, 1 << 27
+_PASSED_ON = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Transpose", "Flatten")
+
+
+def made_up(graph: GraphProto, inputs: list[Expected]) -> dict[str, NDArray[Any]]:
+    random, feeds, sizes = np.random.default_rng(0), {}, dict[str, int]()
+    for one in inputs:
+        axes = enumerate(("?", "?") if one.shape is None else one.shape)
+        shape = tuple(a if isinstance(a, int) else _size(a, at, sizes) for at, a in axes)
+        if math.prod(shape) > _MOST_VALUES:
+            raise UsageError(f"{one} is too large to make up: the limit is {_MOST_VALUES:,} values")
+        feeds[one.name] = np.asarray(_values(graph, one, shape, random)).astype(one.dtype)
+    return feeds
+
+
+def _size(name: str, at: int, sizes: dict[str, int]) -> int:
+    """Axes of one name have one size."""
+    if re.fullmatch(r"past\w*", name.lower()):  # a decoder's cache, which starts empty
+        return 0
+    size = _BATCH if "batch" in name.lower() or (not at and not is_time(name)) else _LENGTH
+    return size if name == "?" else sizes.setdefault(name, size)
+
+
+def is_time(axis: str) -> bool:
+    return bool(re.search(r"seq|time|len|step|frame|token|sample|^[tl]$", axis.lower()))
+
+
+def _values(
+    graph: GraphProto, one: Expected, shape: tuple[int, ...], random: np.random.Generator
+) -> Any:
+    name = one.name.lower()
+    if "mask" in name or one.dtype.kind == "b":
+        return np.ones(shape)
+    if one.dtype.kind == "f":
+        return random.normal(size=shape)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape)
+    if rows := _table_rows(graph, one.name):
+        return random.integers(0, min(rows, np.iinfo(one.dtype).max), shape)
+    if one.dtype == np.uint8:  # an image
+        return random.integers(0, 256, shape)
+    return np.full(shape, _LENGTH if "len" in name else 1)
+
+
+def _table_rows(graph: GraphProto, name: str) -> int:
+    """How many rows the smallest embedding has that this input indexes."""
+    same, tables, rows = {name}, {tensor.name: tensor.dims for tensor in graph.initializer}, []
+    for node in graph.node:
+        if node.op_type in _PASSED_ON and node.input[0] in same:
+            same.update(node.output)
+        elif node.op_type == "Gather" and node.input[1] in same and tables.get(node.input[0]):
+            rows.append(tables[node.input[0]][0])
+    return min(rows, default=0)

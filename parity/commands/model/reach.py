@@ -1,0 +1,70 @@
+"""Grades the values that reach the sites of one cell, and says which layers meet each finding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.core.grades import Symptom
+from parity.core.results import Finding, Layer, Result
+from parity.core.summary import Summary, bin_of
+from parity.engine.examination import Examination
+
+from .recognising import Site
+
+_BATCH = 1 << 17
+
+
+class Reach:
+    def __init__(self, examination: Examination) -> None:
+        self._examination = examination
+        self._waiting: dict[Site, list[NDArray[Any]]] = defaultdict(list)
+        self._counts: dict[Site, int] = defaultdict(int)
+        self._summaries: dict[tuple[int, Site], Summary] = {}
+
+    def add(self, site: Site, x: NDArray[Any]) -> None:
+        """A loop's many small arrays are gathered, since each grading has a fixed cost."""
+        self._waiting[site].append(x.ravel())
+        before, self._counts[site] = self._counts[site], self._counts[site] + x.size
+        if before // _BATCH != self._counts[site] // _BATCH:
+            self._grade(site)
+
+    def results(self, golden: Sequence[Result]) -> list[Result]:
+        """With each backend's findings on the `golden` inputs that the model does not reach."""
+        for site in list(self._waiting):
+            self._grade(site)
+        done = []
+        for side, (result, whole) in enumerate(zip(self._examination.check(), golden, strict=True)):
+            found = tuple(replace(f, layers=self._layers(side, f)) for f in result.findings)
+            missed = (f for f in whole.findings if not any(_meet(f, other) for other in found))
+            unreached = tuple(replace(f, standing=None) for f in missed) if result.graded else ()
+            done.append(replace(result, findings=found, unreached=unreached))
+        return done
+
+    def _grade(self, site: Site) -> None:
+        values = np.sort(np.concatenate(self._waiting.pop(site)))  # Binning is then far quicker.
+        for start in range(0, values.size, 4 * _BATCH):
+            for side, summary in self._examination.take(values[start : start + 4 * _BATCH]).items():
+                before = self._summaries.get((side, site))
+                self._summaries[side, site] = before.merge(summary) if before else summary
+
+    def _layers(self, side: int, finding: Finding) -> tuple[Layer, ...]:
+        (low, high), layers = bin_of(finding.region), []
+        for site, values in self._counts.items():
+            if summary := self._summaries.get((side, site)):
+                own = summary.tallies[
+                    summary.tallies["symptom"] == Symptom[finding.symptom.upper()]
+                ]
+                count = int(own["count"][(own["bin"] >= low) & (own["bin"] <= high)].sum())
+                layers += [Layer(site.name, count, values)] if count else []
+        return tuple(layers)
+
+
+def _meet(first: Finding, second: Finding) -> bool:
+    (low, high), (start, stop) = bin_of(first.region), bin_of(second.region)
+    return first.symptom == second.symptom and bool(low <= stop and start <= high)

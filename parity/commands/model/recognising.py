@@ -1,0 +1,151 @@
+"""Finds the activations in a model by what its chains compute, not by an exporter's pattern."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+from onnx import GraphProto, NodeProto
+
+from parity.activation import Activation, Case
+from parity.core import registry
+from parity.core.format import FLOAT32, Format
+from parity.core.results import Unrecognised
+from parity.errors import UsageError
+from parity.oracle import identifying
+from parity.oracle.identifying import Likeness
+
+from . import control, graphs, operators
+from .chains import Chain, Chains
+from .constants import Constants, constants_of
+from .loading import Model
+
+_NEARLY = 0.05
+_HOLDS_ONE = re.compile(r"[egR]e?lu|GLU|Sigmoid|Tanh|Softmax|Attention|LSTM|GRU|^RNN|MoE")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One place where the model applies an activation."""
+
+    case: Case
+    chain: Chain
+
+    @property
+    def name(self) -> str:
+        """That of its most telling node."""
+        nodes = self.chain.nodes
+        return str(next(filter(operators.is_activation, nodes), nodes[-1]).name)
+
+
+class Survey:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._likenesses: dict[str, Likeness] = {}
+        self.sites: list[Site] = []
+        self.unrecognised: list[Unrecognised] = []
+        try:
+            self._visit(model.proto.graph, {})
+        except UsageError:
+            raise
+        except (ValueError, TypeError, LookupError) as error:
+            raise UsageError(
+                f"{model.path} has a node or constant that is damaged: {error}"
+            ) from None
+        self.sites.reverse()
+        self.unrecognised.reverse()
+
+    def _visit(self, graph: GraphProto, outer: Constants, obstacle: str = "") -> None:
+        """From the outputs back, so that the longest chain wins and dead nodes are left out."""
+        constants, nodes = constants_of(self._model, graph, outer), list(graph.node)
+        chains, live, listed = Chains(nodes, constants), set(graphs.outputs(graph)), set[str]()
+        makers = {name: node.op_type for node in nodes for name in node.output}
+        readers = {(name, node.op_type) for node in nodes for name in node.input}
+        for node in reversed(nodes):
+            if live.isdisjoint(node.output) or node.output[0] in constants:
+                continue
+            own = [c for c in chains.ending_at(node.output[0]) if _may_be_one(c)]
+            if matches := [c for c in own if self._likeness(c).holds]:
+                self._add(matches[-1], obstacle or _quantised(matches[-1], makers, readers))
+                live.add(matches[-1].start)
+                continue
+            live.update(graphs.reads(node))
+            for inner in graphs.subgraphs(node):
+                self._visit(inner, constants, obstacle or control.obstacle(node))
+            if node.output[0] not in listed and (
+                doubt := self._doubt(node, own, chains, constants)
+            ):
+                names = tuple(one.name for one in doubt[0])
+                kinds = tuple(one.op_type for one in doubt[0])
+                self.unrecognised.append(Unrecognised(names, kinds, doubt[1]))
+                listed.update(one.output[0] for one in doubt[0])
+
+    def _add(self, chain: Chain, obstacle: str) -> None:
+        case, names = self._likeness(chain).case, tuple(node.name for node in chain.nodes)
+        if obstacle:
+            self.unrecognised.append(
+                Unrecognised(names, chain.operators, f"{case.name} {obstacle}")
+            )
+        else:
+            self.sites.append(Site(case, chain))
+
+    def _doubt(
+        self, node: NodeProto, chains: list[Chain], every: Chains, constants: Constants
+    ) -> tuple[list[NodeProto], str] | None:
+        """The nodes that look like an activation, and why they are not graded."""
+        if joined := [c for c in chains if c.rejoins]:
+            chain = min(joined, key=lambda c: self._likeness(c).distance)
+            if (near := self._likeness(chain)).distance < _NEARLY:
+                return list(
+                    chain.nodes
+                ), f"it is nearly {near.case.name}, but {near.distance:.1e} off"
+        if chains and (chains[0].rejoins or operators.is_activation(node)):
+            return list(chains[0].nodes), "no activation of the catalogue computes it"
+        if operators.is_activation(node):
+            if varying := [name for name in node.input[1:] if name and name not in constants]:
+                return [node], f"its parameter {varying[0]} is not one constant number"
+            return None
+        if not chains and every.selects_by_value(node):
+            return [node], "it selects by its input's value, with more than constant numbers"
+        if (named := _named(node)) and not named.is_elementwise:
+            return [node], f"it takes several numbers; `parity check -a {named.name}` grades it"
+        fused = any(a.name.startswith("activation") for a in node.attribute)
+        if fused or (_HOLDS_ONE.search(node.op_type) and not operators.function_of(node)):
+            return [node], "its activation lies inside the operator"
+        return None
+
+    def _likeness(self, chain: Chain) -> Likeness:
+        if chain.signature not in self._likenesses:
+            x = identifying.probes([value for value, _ in chain.numbers])
+            named = _named(chain.nodes[0]) if len(chain.nodes) == 1 else None
+            self._likenesses[chain.signature] = identifying.nearest(
+                x, chain(x), _narrowest(chain), chain.numbers, [named] if named else []
+            )
+        return self._likenesses[chain.signature]
+
+
+def _named(node: NodeProto) -> Activation | None:
+    with contextlib.suppress(UsageError):
+        return registry.find_case(node.op_type).activation
+    return None
+
+
+def _narrowest(chain: Chain) -> Format:
+    types = [constant.fmt for constant in chain.constants.values() if constant.fmt]
+    return min(types, key=lambda fmt: fmt.precision, default=FLOAT32)
+
+
+def _quantised(chain: Chain, makers: dict[str, str], readers: set[tuple[str, str]]) -> str:
+    between = (
+        makers.get(chain.start) == "DequantizeLinear" and (chain.end, "QuantizeLinear") in readers
+    )
+    return "lies between quantised tensors, where runtimes take an integer kernel" * between
+
+
+def _may_be_one(chain: Chain) -> bool:
+    """Arithmetic on shapes and indices has integer constants. So may a power."""
+    if not chain.bends or chain.operators[-1] in ("Identity", *operators.TESTS):
+        return False
+    used = (name for node in chain.nodes if node.op_type != "Pow" for name in node.input)
+    return all(chain.constants[name].fmt for name in used if name in chain.constants)

@@ -1,0 +1,96 @@
+"""onnxruntime's CPU provider, which runs all of a model but its activations."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from parity.errors import UsageError
+
+from . import graphs
+from .loading import Model
+from .recognising import Site
+
+Values = dict[str, Any]
+"""Tensors by name; a sequence is a list."""
+
+_FATAL = 4
+
+
+def session_of(
+    model: Model, part: onnx.ModelProto | None = None, optimised: Path | None = None
+) -> Any:
+    """For a part of the model, or else for its file as it stands."""
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(_FATAL)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL
+    # A part's arena would keep its peak, and so would every other part's beside it.
+    options.enable_cpu_mem_arena = False
+    options.intra_op_num_threads = 0 if part is None or len(part.graph.initializer) > 2 else 1
+    entries = {"intra_op.allow_spinning": "0"}
+    if optimised:
+        options.optimized_model_filepath = str(optimised)
+        entries["optimized_model_external_initializers_file_name"] = "weights"
+    if part is not None:
+        entries["model_external_initializers_file_folder_path"] = str(model.folder)
+    for key, value in entries.items():
+        options.add_session_config_entry(f"session.{key}", value)
+    source = str(model.path) if part is None else part.SerializeToString()
+    with refusals(f"onnxruntime cannot load {model.path}"):
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+@contextmanager
+def refusals(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # onnxruntime's exceptions share no base of their own
+        words = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/onnxruntime/\S+ ", "", str(error))
+        raise UsageError(f"{what}: {' '.join(words.split())[:500]}") from None
+
+
+class Untouched:
+    """The file as a user runs it. An inner tensor made an output would change what is fused."""
+
+    def __init__(self, model: Model) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "optimised.onnx")
+            self._session = session_of(model, optimised=path)
+            graph = onnx.load(path, load_external_data=False).graph
+        self._nodes = [node for inner in graphs.every_graph(graph) for node in inner.node]
+        # Two branches may use one name, which then says nothing.
+        counts = Counter(name for node in self._nodes for name in node.output)
+        self._makers = {n: node for node in self._nodes for n in node.output if counts[n] == 1}
+
+    def run(self, feeds: Mapping[str, Any], advice: str) -> Sequence[Any]:
+        with refusals(advice):
+            return list(self._session.run(None, dict(feeds)))
+
+    def operators(self, site: Site) -> tuple[str, ...]:
+        """Those that run for a site once the graph is optimised; none if it cannot be traced."""
+        tensors = [node.output[0] for node in site.chain.nodes]
+        nodes = [self._makers[name] for name in tensors if name in self._makers]
+        nodes = [self._makers.get(n.input[0], n) if n.op_type == "Cast" else n for n in nodes]
+        # The blocked layout of convolutions renames tensors, but names a node for its output.
+        nodes = [node for node in nodes if node.op_type != "ReorderOutput"] or [
+            node
+            for node in self._nodes
+            if node.name in (f"{t}_nchwc" for t in (*tensors, site.chain.start))
+        ]
+        names = {node.name for node in site.chain.nodes}
+        nodes = nodes or [node for node in self._nodes if node.name in names]
+        return tuple(
+            "+".join(filter(None, (node.op_type, graphs.attributes(node).get("activation"))))
+            for node in nodes
+        )

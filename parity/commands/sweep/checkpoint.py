@@ -1,0 +1,139 @@
+"""The file of `--resume`: the question, then a line for each finished shard.
+
+Lines are only ever appended, so a kill can spoil nothing but the last. docs/sweep.md gives the
+format.
+"""
+
+from __future__ import annotations
+
+import base64
+import fcntl
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parity.backend import Provenance
+from parity.core.summary import TALLY, Summary
+from parity.errors import UsageError
+from parity.io import files
+
+from .shard import Answer, Identity, Shard
+from .spans import Span
+
+FORMAT = 1
+_HEADER = b"activation-parity checkpoint, format "
+_STORED = TALLY.newbyteorder("<")
+_MOST_BYTES = 1 << 30
+
+
+class Checkpoint:
+    """Open and locked until `close`."""
+
+    def __init__(self, path: Path, question: Mapping[str, Any]) -> None:
+        files.require_writable(path)
+        if path.exists() and not path.is_file():
+            raise UsageError(f"the checkpoint {path} must be an ordinary file")
+        self.path = path
+        self.answers: dict[tuple[int, Span], Answer] = {}
+        try:
+            self._file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise UsageError(f"cannot open the checkpoint {path}: {error.strerror}") from None
+        try:
+            self._lock()
+            self._read(json.loads(json.dumps(question)))
+        except BaseException:
+            self.close()
+            raise
+
+    def add(self, shard: Shard, answer: Answer) -> None:
+        assert answer.summary is not None
+        tallies = zlib.compress(answer.summary.tallies.astype(_STORED).tobytes())
+        record = {
+            "job": shard.number,
+            "span": [shard.span.start, shard.span.stop],
+            **asdict(answer.identity),
+            "notes": answer.summary.notes,
+            "tallies": base64.b64encode(tallies).decode(),
+        }
+        self._append(_line(record))
+
+    def refusal(self, why: str) -> UsageError:
+        return UsageError(f"cannot resume from {self.path}: {why}. Delete it, or name another file")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another sweep is writing to {self.path}") from None
+        except OSError:  # a file system without locks
+            pass
+
+    def _read(self, question: dict[str, Any]) -> None:
+        opening = b"%s%d\n%s" % (_HEADER, FORMAT, _line(question))
+        self._file.seek(0)
+        if not _HEADER.startswith(self._file.read(len(_HEADER)).removeprefix(b"\xef\xbb\xbf")):
+            raise UsageError(f"{self.path} is not a checkpoint of a sweep; it was left as it is")
+        data = files.read_bytes(self.path, "checkpoint", _MOST_BYTES)
+        if opening.startswith(data):  # new, or killed before its first shard
+            return self._append(opening[len(data) :])
+
+        header, *lines = data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+        if (version := header.strip().removeprefix(_HEADER)) != b"%d" % FORMAT:
+            found = version[:20].decode(errors="replace")
+            raise self.refusal(f"this release reads format {FORMAT}, not {found!r}")
+        asked = None
+        for count, line in enumerate(lines, start=2):
+            try:
+                if line.strip() and asked is None:
+                    asked = dict(_record(line))
+                elif line.strip():
+                    self._take(_record(line))
+            except (ValueError, TypeError, KeyError, AttributeError, zlib.error):
+                if count <= len(lines) or asked is None:
+                    raise self.refusal(f"line {count} is damaged") from None
+                data = data[: -len(line)]  # cut short by a kill
+        for name, value in question.items():
+            if (was := (asked or {}).get(name)) != value:
+                raise self.refusal(f"it is of a sweep with other {name}: {_brief(was)}")
+        self._file.truncate(len(data))
+        self._append(b"" if data.endswith(b"\n") else b"\n")
+
+    def _take(self, record: Any) -> None:
+        tallies = np.frombuffer(zlib.decompress(base64.b64decode(record["tallies"])), _STORED)
+        identity = Identity(Provenance.of(record["provenance"]), record["outputs"], record["rule"])
+        summary = Summary(tallies.astype(TALLY), dict(record["notes"]))
+        self.answers[record["job"], Span(*record["span"])] = Answer(identity, summary)
+
+    def _append(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[os.write(self._file.fileno(), data) :]
+        except OSError as error:
+            raise UsageError(f"cannot write the checkpoint {self.path}: {error.strerror}") from None
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    text = json.dumps(record, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def _record(line: bytes) -> Any:
+    checksum, text = line.strip().split(b" ", 1)
+    if int(checksum, 16) != zlib.crc32(text):
+        raise ValueError("the checksum differs")
+    return json.loads(text)
+
+
+def _brief(value: object) -> str:
+    words = ", ".join(map(str, value)) if isinstance(value, list) else str(value or "")
+    return words[:197] + "..." if len(words) > 200 else words or "none"

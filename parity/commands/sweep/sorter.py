@@ -1,0 +1,58 @@
+"""Feeds the compiled loop: it holds the loop's buffers, and what the rule says of outputs."""
+
+from __future__ import annotations
+
+import threading
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.backend import Array
+from parity.core.format import FLOAT32
+from parity.grading.edges import output_edges
+from parity.grading.rule import Rule
+from parity.runners.stream import CHUNK, Ramp
+
+from . import grouping
+from .kinds import order_of
+from .pieces import Integers, Pieces
+from .spans import Span
+
+_NO_OUTPUTS = np.empty(0, np.int32)
+_kept = threading.local()
+
+
+class Sorter:
+    def __init__(self, rule: Rule, span: Span, pieces: Pieces) -> None:
+        normal = FLOAT32.to_bits(FLOAT32.smallest_normal)
+        subnormal = any(span.start < zero + normal and span.stop > zero for zero in (0, 1 << 31))
+        self._pieces, self._cuts = pieces, _cuts(rule, subnormal)
+        self._scratch = grouping.scratch(pieces.fits.shape[1])
+        if not hasattr(_kept, "rows"):  # for the worst case; untouched pages cost nothing
+            _kept.rows = np.empty(CHUNK, grouping.GROUP), np.empty((CHUNK, 2), np.int64)
+        self._groups, self._loose = _kept.rows
+        self._words = self._groups.view(np.int64).reshape(CHUNK, -1)  # numpy copies records slowly
+
+    def sort(self, chunk: Array | Ramp, first: int) -> tuple[Integers, Integers]:
+        """A row for each GROUP, and the bits of x and got for each output that is in none."""
+        if chunk.size > CHUNK:
+            raise ValueError(f"a chunk holds at most {CHUNK} outputs")
+        if isinstance(chunk, Ramp):
+            outputs = _NO_OUTPUTS, *chunk
+        else:
+            outputs = chunk.view(np.int32), 0, -1, chunk.size
+        pieces = self._pieces.first, self._pieces.fitted, self._pieces.fits
+        grouped, left = grouping.group(
+            outputs, first, pieces, self._cuts, self._groups, self._loose, self._scratch
+        )
+        return self._words[:grouped].copy(), self._loose[:left].copy()
+
+
+@lru_cache(maxsize=16)
+def _cuts(rule: Rule, subnormal: bool) -> NDArray[np.int32]:
+    """Where each zone of outputs begins. An output edge is a zone by itself."""
+    with np.errstate(all="ignore"):
+        edges = FLOAT32.pack(output_edges(rule, subnormal=subnormal))
+    orders = order_of(edges.view(np.int32))
+    return np.union1d(orders, orders + 1)

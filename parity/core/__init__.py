@@ -1,0 +1,1 @@
+"""The data model. Workers import some of it, so this file imports nothing."""

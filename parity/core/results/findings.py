@@ -1,0 +1,165 @@
+"""One graded output, and the runs of them that fail."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from parity.layout import Layout
+
+GRADES = ("accurate", "imprecise", "wrong")
+UNSUPPORTED, NOT_RUN, ERROR = "unsupported", "not_run", "error"
+NEW, WORSE, KNOWN, FIXED, NOT_RERUN = "NEW", "WORSE", "KNOWN", "FIXED", "NOT RUN"
+
+
+@dataclass(frozen=True, order=True)
+class Cell:
+    """One place in the matrix that every backend is run on."""
+
+    activation: str
+    dtype: str
+    direction: str
+
+    def __str__(self) -> str:
+        return f"{self.activation} {self.dtype} {self.direction}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an output lies, if x alone does not say."""
+
+    case: str
+    output: str
+    index: tuple[int, ...]
+    about: str
+    """The case in words."""
+    variable: str = "x"
+    """What a point's x is there."""
+
+    def __str__(self) -> str:
+        return f"{self.output}[{', '.join(map(str, self.index))}] of {self.case}"
+
+
+def scope_of(case: str, output: str) -> str:
+    """A scope is the part of a cell that baseline entries are kept for: "" for plain vectors, a
+    family of conditions, or one output of a case."""
+    return f"{case}/{output}"
+
+
+def case_in(scope: str) -> tuple[str, str] | None:
+    case, slash, output = scope.partition("/")
+    return (case, output) if slash else None
+
+
+@dataclass(frozen=True)
+class Point:
+    """One graded output."""
+
+    x: float
+    got: float
+    truth: str
+    """Certified by Arb to 25 digits."""
+    ulp: float
+    """The error in ULP of the truth. Infinite if a value is missing where one is due."""
+    absolute: float
+    grade: str
+    remark: str
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One call of a kernel, and the place of one output. Its arrays repeat these values."""
+
+    layout: Layout
+    x: tuple[float, ...]
+    dy: tuple[float, ...] = (1.0,)
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A place in a model where a finding is met: by `count` of its `values`."""
+
+    name: str
+    count: int
+    values: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A run of neighbouring bins that fail the same way."""
+
+    symptom: str
+    region: tuple[float, float]
+    count: int
+    worst: Point
+    """The input with the largest absolute error."""
+    cause: str = "unknown"
+    standing: str | None = None
+    """NEW, WORSE or KNOWN, if there is a baseline."""
+    reason: str = ""
+    """What the baseline says of it."""
+    explanation: str = ""
+    """The evidence for the cause, in a sentence."""
+    cure: str = ""
+    when: str = ""
+    """The family of conditions that it needs, if it does not show in a plain vector."""
+    condition: str = ""
+    """In words: the calls that show it or, without `when`, those that do not."""
+    index: int | None = None
+    """The worst output's place in its call, if it needs a condition."""
+    trial: Trial | None = field(default=None, repr=False, compare=False)
+    layers: tuple[Layer, ...] = ()
+
+    @property
+    def grade(self) -> str:
+        return self.worst.grade
+
+    @property
+    def scope(self) -> str:
+        place = self.worst.place
+        return scope_of(place.case, place.output) if place else self.when
+
+    @property
+    def urgency(self) -> tuple[bool, float, float]:
+        """Larger is listed earlier."""
+        return self.grade == "wrong", self.worst.absolute, self.worst.ulp
+
+
+@dataclass(frozen=True)
+class StaleEntry:
+    """A baseline entry that did not show in this run."""
+
+    standing: str
+    """FIXED if its witness was run again, else NOT RUN."""
+    symptom: str
+    region: tuple[float, float]
+    witness: float
+
+
+@dataclass(frozen=True)
+class Region:
+    """A stretch of a finding over which its error is even, as a baseline would record it."""
+
+    grade: str
+    symptom: str
+    low: float
+    high: float
+    ulps: float
+    absolute: float
+
+    def overlaps(self, low: float, high: float) -> bool:
+        """NaN is a place of its own, which overlaps only itself."""
+        return math.isnan(low) == math.isnan(self.low) and not (high < self.low or low > self.high)
+
+
+class Sample(NamedTuple):
+    """One point of a plot. The error and the allowance are in ULP."""
+
+    x: float
+    ulps: float
+    allowed: float
+    severity: int
+    """The index in GRADES."""

@@ -1,0 +1,239 @@
+"""The results of one cell, and of a whole run with its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from parity.backend import Provenance, Script
+
+from .audit import Audit
+from .findings import (
+    ERROR,
+    FIXED,
+    GRADES,
+    KNOWN,
+    NOT_RUN,
+    Cell,
+    Finding,
+    Point,
+    Region,
+    Sample,
+    StaleEntry,
+    Trial,
+)
+
+if TYPE_CHECKING:
+    from parity.core.summary import Summary
+
+
+@dataclass(frozen=True)
+class Change:
+    """A difference from an earlier run: NEW, WORSE, BETTER, FIXED, STATUS or VERSION."""
+
+    kind: str
+    backend: str
+    cell: Cell | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """One backend on one cell."""
+
+    backend: str
+    """As the user gave it."""
+    label: str
+    """As a baseline names it."""
+    cell: Cell
+    status: str
+    reason: str = ""
+    """Why it was not graded."""
+    provenance: Provenance = field(default_factory=Provenance)
+    inputs: int = 0
+    max_ulp: float | None = None
+    worst: Point | None = None
+    """Among the outputs of the worst grade, the one furthest off in ULP."""
+    findings: tuple[Finding, ...] = ()
+    notes: Mapping[str, int] = field(default_factory=dict)
+    stale: tuple[StaleEntry, ...] = ()
+    lost: bool = False
+    """The baseline had this cell, or a case of it, graded; now it is `unsupported` or `error`."""
+    regions: tuple[Region, ...] = field(default=(), repr=False)
+    curve: tuple[Sample, ...] = field(default=(), repr=False)
+    ns: float | None = None
+    """Nanoseconds per element, if the kernel was timed."""
+    exhaustive: bool = False
+    """Every value of the type was graded, or every one within a sweep's limits."""
+    calls: int = 0
+    """How many calls were graded beside plain vectors: under conditions, or on cases."""
+    untried: tuple[str, ...] = ()
+    """The conditions or cases that the kernel refused, each with its words."""
+    origin: str = ""
+    """What was added to `backend`, to tell it from another run's or another spelling's."""
+    unreached: tuple[Finding, ...] = field(default=(), repr=False)
+    """For a model: the findings on the golden inputs that its values do not meet."""
+    refused: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The names of the cases in `untried`."""
+    summary: Summary | None = field(default=None, repr=False, compare=False)
+    scoped: Mapping[str, tuple[Summary, frozenset[str]]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+    """For each further scope that ran, what fails in it alone, and in which calls."""
+
+    @property
+    def graded(self) -> bool:
+        return self.status in GRADES
+
+    @property
+    def given(self) -> str:
+        """The backend as on a command line."""
+        return self.backend[: len(self.backend) - len(self.origin)]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A finding of one side, over the inputs at which the two sides do not match."""
+
+    side: int
+    finding: Finding
+    other: Point
+    """The other side's output at the finding's worst input."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two backends on one cell."""
+
+    sides: tuple[Result, Result]
+    mismatches: tuple[Mismatch, ...] = ()
+    both_off: int = 0
+    """Inputs at which the two agree though neither is accurate."""
+
+    @property
+    def cell(self) -> Cell:
+        return self.sides[0].cell
+
+    @property
+    def verdict(self) -> str:
+        if not all(side.graded for side in self.sides):
+            return "not_compared"
+        return "mismatch" if self.mismatches else "match"
+
+    @property
+    def blame(self) -> list[str]:
+        return [self.sides[side].backend for side in sorted({m.side for m in self.mismatches})]
+
+
+@dataclass(frozen=True)
+class Value:
+    """One backend at one input, from `parity eval`. Without a point, `status` says why."""
+
+    backend: str
+    cell: Cell
+    x: float
+    truth: str
+    status: str
+    point: Point | None
+    reason: str
+    provenance: Provenance
+
+
+@dataclass(frozen=True)
+class Results:
+    """A whole run. It is true only if it passed, so `assert parity.check(...)` is safe."""
+
+    command: str
+    results: tuple[Result, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()
+    values: tuple[Value, ...] = ()
+    fail_on: str = "imprecise"
+    baseline: str | None = None
+    rule: tuple[str, ...] = ()
+    """The flags that set a tolerance other than the default."""
+    remarks: tuple[str, ...] = ()
+    """What was done to the user's inputs."""
+    golden: bool = True
+    """False if the user chose the inputs, and for a sweep."""
+    limits: tuple[str, str] | None = None
+    """The ends of a sweep's range, as written."""
+    strict: bool = False
+    """Whether a FIXED entry fails, so that the baseline stays tight."""
+    optional: tuple[str, ...] = ()
+    """The backends that may be absent."""
+    created: str = ""
+    earlier: str | None = None
+    """When the run was made that `changes` are measured from."""
+    changes: tuple[Change, ...] = ()
+    conditions: bool = False
+    """Whether kernels were also called in other ways than on a plain vector."""
+    audit: Audit | None = None
+
+    def fails(self, finding: Finding) -> bool:
+        """Whether a finding is grave and new enough to fail the run."""
+        return self._is_grave(finding.grade) and finding.standing != KNOWN
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those that bear on the verdict: for `compare`, only the mismatches."""
+        if self.command == "compare":
+            return [mismatch.finding for c in self.comparisons for mismatch in c.mismatches]
+        return [finding for result in self.results for finding in result.findings]
+
+    def outcome(self, result: Result) -> str:
+        """As a test runner would put it: passed, tolerated, skipped, failed or error."""
+        if result.status == ERROR or (
+            result.status == NOT_RUN and result.backend not in self.optional
+        ):
+            return "error"
+        stale = self.strict and any(entry.standing == FIXED for entry in result.stale)
+        faulty = self.command != "compare" and any(map(self.fails, result.findings))
+        if result.lost or stale or faulty:
+            return "failed"
+        if not result.graded:
+            return "skipped"
+        return "tolerated" if result.findings else "passed"
+
+    @property
+    def exit_status(self) -> int:
+        """0: passed. 1: failed. 2: the question could not be answered."""
+        statuses = {item.status for item in self.results} | {item.status for item in self.values}
+        answered = not statuses.isdisjoint(GRADES)
+        if self.command == "compare":
+            answered = any(c.verdict != "not_compared" for c in self.comparisons)
+        outcomes = set(map(self.outcome, self.results))
+        broken = any(value.status in (NOT_RUN, ERROR) for value in self.values)
+        if not answered or broken or "error" in outcomes:
+            return 2
+        return int(
+            any(map(self.fails, self.findings))
+            or "failed" in outcomes
+            or any(value.point and self._is_grave(value.status) for value in self.values)
+        )
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _is_grave(self, grade: str) -> bool:
+        return GRADES.index(grade) >= GRADES.index(self.fail_on)
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A finding, and the smallest call that was seen to show it."""
+
+    name: str
+    """Of its files, without a suffix."""
+    result: Result
+    finding: Finding
+    accepted: tuple[float, float]
+    """The least and the greatest output that would be accurate."""
+    trial: Trial | None
+    script: Script | None
+    attributes: Mapping[str, object] | None = None
+    """Of the call on whole tensors, which are saved in place of a script."""

@@ -1,0 +1,162 @@
+"""A tally for each bin of x and each symptom. Summaries merge in any order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .format import FLOAT64, Floats
+from .grades import Graded, Note
+
+# The lower edge of each bin of abs(x): a binade each, and eighths of one where networks live.
+_EDGES = np.array(
+    [
+        np.ldexp(1 + eighth / 8, exponent)
+        for exponent in range(-1074, 1024)
+        for eighth in range(8 if -8 <= exponent < 10 else 1)
+    ]
+)
+_INFINITY_BIN, _NAN_BIN = len(_EDGES) + 2, len(_EDGES) + 4  # nobody's neighbours
+
+OUTPUT = np.dtype(
+    [*((name, "f8") for name in ("x", "got", "ulps", "absolute", "allowed")), ("reading", "u1")]
+)
+"""An output picked as the worst. Its errors are -1 if there was nothing to measure."""
+
+TALLY = np.dtype(
+    [
+        ("bin", "i4"),
+        ("symptom", "u1"),
+        ("count", "i8"),
+        ("low", "f8"),
+        ("high", "f8"),
+        ("firm_low", "f8"),  # the extent of the failures that are more than marginal
+        ("firm_high", "f8"),
+        ("by_ulps", OUTPUT),
+        ("by_absolute", OUTPUT),
+    ]
+)
+Tallies = NDArray[np.void]
+
+
+def bin_of(x: ArrayLike) -> NDArray[np.int64]:
+    """Each input's bin. Bins ascend with x, and neighbours differ by one."""
+    size = np.where(np.isinf(x), _INFINITY_BIN, np.searchsorted(_EDGES, np.abs(x), side="right"))
+    return np.where(np.isnan(x), _NAN_BIN, np.where(np.signbit(x), -size, size))
+
+
+def bin_edges() -> Floats:
+    """The lowest abs(x) of each finite bin but zero's."""
+    return _EDGES
+
+
+def edge_between(bin_below: int) -> float:
+    """The x at which a bin meets the next one up."""
+    return float(_EDGES[bin_below] if bin_below >= 0 else -_EDGES[-bin_below - 1])
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Tallies in the order of (symptom, bin), and how often each note was made."""
+
+    tallies: Tallies
+    notes: Mapping[str, int]
+
+    @classmethod
+    def of(cls, graded: Graded, counts: NDArray[np.int64] | None = None) -> Summary:
+        """With `counts`, each output stands for so many that are graded as it is."""
+        if not graded.x.size:
+            return cls(np.zeros(0, TALLY), {})
+        x, measured, firm = graded.x, graded.measured, graded.firm
+        counts = np.ones(x.size, np.int64) if counts is None else counts
+        place = np.where(np.isnan(x), np.nan, x)  # one NaN for all, so that order cannot matter
+        outputs = {
+            "x": x,
+            "got": graded.got,
+            "ulps": np.where(measured, graded.ulps, -1),
+            "absolute": np.where(measured, graded.absolute, -1),
+            "allowed": graded.allowed,
+            "reading": graded.reading,
+        }
+        each = {
+            "bin": bin_of(x),
+            "symptom": graded.symptom,
+            "count": counts,
+            "low": place,
+            "high": place,
+            "firm_low": np.where(firm, place, np.inf),
+            "firm_high": np.where(firm, place, -np.inf),
+            "by_ulps": outputs,
+            "by_absolute": outputs,
+        }
+        noted = np.flatnonzero(graded.notes)
+        made = np.bincount(graded.notes[noted], counts[noted])
+        notes = (
+            (str(note.name).lower(), int(made[np.arange(made.size) & note.value != 0].sum()))
+            for note in (Note if noted.size else ())
+        )
+        return cls(_combine(each), {name: count for name, count in notes if count})
+
+    def merge(self, *others: Summary) -> Summary:
+        parts = (self, *others)
+        notes = sum((Counter(part.notes) for part in parts), Counter[str]())
+        return Summary(_combine(np.concatenate([part.tallies for part in parts])), dict(notes))
+
+    @property
+    def failing(self) -> Tallies:
+        failing: Tallies = self.tallies[self.tallies["symptom"] != 0]
+        return failing
+
+
+def _combine(rows: Any) -> Tallies:
+    """One tally for each (symptom, bin) among `rows`, which has TALLY's columns."""
+    key = rows["symptom"].astype(np.int64) * 4 * _NAN_BIN + rows["bin"]
+    order = np.argsort(key, kind="stable")
+    starts = np.flatnonzero(np.diff(key[order], prepend=-2 * _NAN_BIN))
+    tallies = np.zeros(starts.size, TALLY)
+    if not starts.size:
+        return tallies
+    for column in ("bin", "symptom"):
+        tallies[column] = rows[column][order[starts]]
+    for reduce, columns in (
+        (np.add, ["count"]),
+        (np.minimum, ["low", "firm_low"]),
+        (np.maximum, ["high", "firm_high"]),
+    ):
+        for column in columns:
+            tallies[column] = reduce.reduceat(rows[column][order], starts)
+    for error in ("ulps", "absolute"):
+        outputs = rows[f"by_{error}"]
+        worst = order[_largest(starts, outputs[error][order], _plainness(outputs["x"][order]))]
+        for column in OUTPUT.names or ():
+            tallies[f"by_{error}"][column] = outputs[column][worst]
+    return tallies
+
+
+def _plainness(x: Floats) -> Floats:
+    """Of equally bad inputs, the one to show is nearest to zero, or to the usual NaN."""
+    oddness = np.where(np.isnan(x), x.view(np.uint64) ^ np.uint64(FLOAT64.nan_bits), np.abs(x))
+    plainness: Floats = -oddness
+    return plainness
+
+
+def _largest(starts: NDArray[np.intp], score: Floats, tie_break: Floats) -> NDArray[np.intp]:
+    """For each group that begins at `starts`, the index of its largest score."""
+    sizes = np.diff(starts, append=score.size)
+    leads = score == np.repeat(np.maximum.reduceat(score, starts), sizes)
+    rest = np.where(leads, tie_break, -np.inf)
+    winners = np.flatnonzero(rest == np.repeat(np.maximum.reduceat(rest, starts), sizes))
+    return winners[np.searchsorted(winners, starts)]
+
+
+def runs(tallies: Tallies, *same: ArrayLike) -> list[NDArray[np.intp]]:
+    """Indices of each run of neighbouring bins with one symptom, and one value of each `same`."""
+    breaks = np.diff(tallies["bin"]) != 1
+    for column in map(np.asarray, (tallies["symptom"], *same)):
+        breaks |= column[1:] != column[:-1]
+    return np.split(np.arange(tallies.size), np.flatnonzero(breaks) + 1) if tallies.size else []

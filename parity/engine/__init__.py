@@ -1,0 +1,1 @@
+"""Plans a run, and takes each backend through each of its cells."""

@@ -1,0 +1,86 @@
+"""The baselines of one run: that which it is judged by, and that which it saves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity import baseline
+from parity.core.grades import Tolerance
+from parity.core.results import Result
+from parity.errors import UsageError
+from parity.grading.rule import Rule
+from parity.io import files
+
+from .judge import Judge
+from .options import Options, path_of
+from .spec import Spec, require_own_labels
+
+
+class Gate:
+    def __init__(self, specs: list[Spec], tolerance: Tolerance, options: Options) -> None:
+        self._specs, self._flags = specs, tolerance.flags
+        self._path = path_of(options.get("baseline"))
+        self._save_path = path_of(options.get("save_baseline"))
+        self._known = None
+        if path := self._path:
+            about_to_be_made = self._save_path and self._save_path.resolve() == path.resolve()
+            self._known = (
+                baseline.Baseline() if about_to_be_made and not path.exists() else self._read(path)
+            )
+        self.judge, self.strict = Judge(self._known), options.get("strict", False)
+        if self.strict and self._known is None:
+            raise UsageError("strict fails on a baseline's stale entries, so it needs a baseline")
+        self._every = [self._known] if self._known else []
+        if self._save_path:
+            files.require_writable(self._save_path)
+            require_own_labels(specs)
+            self._every.append(self._to_update(self._save_path))
+
+    @property
+    def name(self) -> str | None:
+        if (path := self._path) is None:
+            return None
+        here = Path.cwd()
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+    def witnesses(self, rule: Rule) -> NDArray[Any]:
+        """The bits of the witnesses for this cell."""
+        witnesses = [
+            entry.witness
+            for known in self._every
+            for spec in self._specs
+            for entry in known.entries.get((spec.label, rule.cell), ())
+        ]
+        return np.unique(rule.fmt.pack(witnesses).view(rule.fmt.unsigned))
+
+    def save(self, results: Sequence[Result], *, complete: bool, swept: bool) -> list[str]:
+        """If that was asked for. Returns remarks."""
+        if not (path := self._save_path) or not any(result.graded for result in results):
+            return []
+        with files.turn_at(path):  # Another run may have saved since this one began.
+            old = replace(self._to_update(path), rule=self._flags)
+            new = baseline.updated(old, results, complete=complete, swept=swept)
+            baseline.write(path, new)
+        gone = sorted(old.graded.keys() - new.graded.keys())
+        return [
+            f"saved the baseline {path}",
+            *(f"the baseline no longer expects {label} to have {cell}" for label, cell in gone),
+        ]
+
+    def _to_update(self, path: Path) -> baseline.Baseline:
+        return self._read(path) if path.is_file() else self._known or baseline.Baseline()
+
+    def _read(self, path: Path) -> baseline.Baseline:
+        if not path.exists():
+            raise UsageError(f"cannot read the baseline {path}: make it with --save-baseline")
+        known = baseline.read(path)
+        if known.graded and known.rule != self._flags:
+            saved, now = (" ".join(flags) or "the default" for flags in (known.rule, self._flags))
+            raise UsageError(f"the baseline was graded with {saved} as its tolerance, not {now}")
+        return known

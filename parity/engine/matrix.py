@@ -1,0 +1,77 @@
+"""From a repository's `[tool.parity]` table, and what the command line adds, to a Plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from parity.activation import Case
+from parity.core import registry
+from parity.errors import UsageError
+from parity.io.project import Project
+
+from .options import Options
+from .plan import Plan
+from .spec import Spec, catalogued, read_spec, require_own_labels
+
+_TOLERANCE = {"ulps", "rtol", "atol"}
+
+
+def project_plan(
+    project: Project,
+    backends: Sequence[str] = (),
+    activations: Sequence[str] = (),
+    require: Sequence[str] = (),
+    **options: Unpack[Options],
+) -> Plan:
+    """The arguments take the place of the table's settings, except that `require` adds to them.
+
+    A backend may be absent unless it is required, or named in `backends`.
+    """
+    names = dict.fromkeys(backends or [*project.backends, *project.kernels] or catalogued())
+    specs = [
+        read_spec(n, Path() if backends and n not in project.kernels else project.folder)
+        for n in names
+    ]
+    required = set(backends)
+    for text in (*require, *(() if backends else project.require)):
+        matching = [spec for spec in specs if text in (spec.text, spec.label)]
+        specs += [] if matching else [read_spec(text)]
+        required |= {spec.text for spec in matching} or {text}
+
+    asked = list(map(registry.find_case, activations))
+    cases = [_cases(spec, project, asked) for spec in specs]
+    if options.get("inputs") is not None and not asked:
+        cases = [[case for case in own if case.activation.is_elementwise] for own in cases]
+    if not any(cases):
+        wanted = activations[0] if activations else "an element-wise activation, as --inputs needs"
+        raise UsageError(f"none of the kernels in {project.file} computes {wanted}")
+    replaced = _TOLERANCE if _TOLERANCE & options.keys() else set()
+    merged: Any = {key: value for key, value in project.options.items() if key not in replaced}
+    if "baseline" in merged | options:
+        require_own_labels(specs)
+    return Plan(
+        [
+            replace(spec, cases=frozenset(own))
+            for spec, own in zip(specs, cases, strict=True)
+            if own
+        ],
+        [case.name for own in cases for case in own],
+        [spec.text for spec in specs if spec.backend.catalogued and spec.text not in required],
+        **merged | options,
+    )
+
+
+def _cases(spec: Spec, project: Project, asked: list[Case]) -> list[Case]:
+    if project.kernels.get(spec.text):
+        own = map(registry.find_case, project.kernels[spec.text])
+        return [case for case in own if not asked or case in asked]
+    if asked or project.activations:
+        return asked or list(map(registry.find_case, project.activations))
+    if spec.store:
+        return list(map(registry.find_case, dict.fromkeys(c.activation for c in spec.store.cells)))
+    if not spec.backend.catalogued:
+        raise UsageError(f"say which activation {spec.text} computes: with -a, or under `kernels`")
+    return [activation.case() for activation in registry.activations().values()]

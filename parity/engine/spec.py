@@ -1,0 +1,115 @@
+"""From what a user calls a backend to a runner for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.activation import Case
+from parity.backend import Absent, Backend
+from parity.core import registry
+from parity.errors import UsageError, unknown
+from parity.io.tensors import Address
+from parity.io.tensors.source import Source
+from parity.recordings.outputs import OutputsFile
+from parity.recordings.recording import Recording, is_recording
+from parity.recordings.store import Replay, Store
+from parity.runners.function import Function, FunctionBackend, name_of
+from parity.runners.runner import LocalRunner, Runner, WorkerRunner
+
+BackendLike = str | Function | tuple[Function, Function | None]
+"""A backend as on the command line, a function, or a function and its gradient."""
+
+# These say where a library is or which CPU it acts as, so one baseline serves all their values.
+_NOT_IN_LABEL = {"python", "lib", "isa", "device"}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A backend that has been named and understood, but not yet started."""
+
+    text: str
+    label: str
+    backend: type[Backend]
+    options: Mapping[str, str]
+    functions: tuple[Function, Function | None] | None = None
+    cases: frozenset[Case] | None = None
+    """The functions that it is to be graded on, if not all of the run's."""
+    store: Store | None = None
+
+    def start(self, timeout: float) -> Runner:
+        if self.store:
+            return Replay(self.text, self.store)
+        if self.functions:
+            kinds = {
+                name: registry.load("arrays", name) for name in registry.entry_points("arrays")
+            }
+            try:
+                return LocalRunner(self.text, FunctionBackend(*self.functions, kinds, self.options))
+            except Absent as error:
+                raise UsageError(str(error)) from None
+        return WorkerRunner(self.text, self.label, self.backend, self.options, timeout)
+
+
+def backends() -> dict[str, type[Backend]]:
+    return {name: registry.load("backends", name) for name in registry.entry_points("backends")}
+
+
+def catalogued() -> list[str]:
+    return sorted(name for name, backend in backends().items() if backend.catalogued)
+
+
+def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
+    """Understand a backend. Its paths are relative to `folder`."""
+    if isinstance(given, Spec):
+        return given
+    if not isinstance(given, str):
+        function, gradient = given if isinstance(given, tuple) else (given, None)
+        if not callable(function) or not (gradient is None or callable(gradient)):
+            raise UsageError(f"a backend is a name or a function, not {given!r}")
+        name = name_of(function)
+        return Spec(name, name, FunctionBackend, {}, (function, gradient))
+
+    written, _, rest = given.partition(":")
+    name = written.strip().lower().replace("_", "-")
+    if name not in catalogued():
+        for backend in backends().values():
+            if claimed := backend.claim(given, folder):
+                return Spec(given, claimed[0], backend, claimed[1])
+        return _stored(given, written, folder)
+
+    backend, options = backends()[name], registry.split_options(rest, given)
+    for key in options.keys() - backend.options.keys():
+        raise unknown(f"option of {name}", key, backend.options)
+    for key, path in options.items():
+        if key == "lib" or (key == "python" and "/" in path):
+            options[key] = str(folder.absolute() / Path(path).expanduser())
+    named = [f"{key}={options[key]}" for key in sorted(options.keys() - _NOT_IN_LABEL)]
+    return Spec(given, name + (":" + ",".join(named) if named else ""), backend, options)
+
+
+def _stored(given: str, written: str, folder: Path) -> Spec:
+    address = Address.of(given, folder)
+    if not os.path.exists(address.path):
+        if "." in written or "/" in written:
+            raise UsageError(f"there is no file {folder / written}")
+        raise unknown("backend", written, sorted(backends()))
+    store: Store = OutputsFile(address)
+    if address.path.is_file() and is_recording(source := Source.open(address.path)):
+        if address.name or address.options:
+            raise UsageError(f"{address.path} is a recording, which takes no options")
+        store = Recording(source)
+    return Spec(given, store.label, Backend, {"file": str(address.path)}, store=store)
+
+
+def require_own_labels(specs: list[Spec]) -> None:
+    """One kernel's faults, saved under another's label, would excuse the other's."""
+    texts: dict[str, str] = {}
+    for spec in specs:
+        if not spec.backend.catalogued and texts.setdefault(spec.label, spec.text) != spec.text:
+            raise UsageError(
+                f"a baseline would call both {texts[spec.label]} and {spec.text} {spec.label}: "
+                "rename a file or a function"
+            )

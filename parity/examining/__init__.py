@@ -1,1 +1,0 @@
-"""Takes running backends through one cell, from its inputs to a Result."""

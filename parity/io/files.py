@@ -1,0 +1,122 @@
+"""Reads text as people save it, and writes files so that a killed run leaves the old one whole."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from parity.errors import UsageError
+
+
+def read_bytes(path: Path, kind: str, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    if len(data) > most:
+        raise UsageError(f"the {kind} {path} is over the limit of {most >> 20} MiB")
+    return data
+
+
+def decode(data: bytes, path: Path) -> list[str]:
+    """The lines of UTF-8 text, or of the UTF-16 that PowerShell writes."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def require_writable(path: Path) -> None:
+    """Refuse before the work is done, not after."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if (path.is_file() or not path.exists()) and not os.access(path.resolve().parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: its folder is read-only")
+
+
+def require_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def turn_at(path: Path) -> Iterator[None]:
+    """Waits for other runs that are updating a file. Its folder is locked, since it is replaced."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Some network file systems have no such lock.
+            folder = os.open(path.resolve().parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+
+
+def write_texts(texts: Mapping[Path, str]) -> None:
+    """Write every file aside, and only then put them in place, each in one step."""
+    with _drafts() as drafts:
+        for path, text in texts.items():
+            with _draft_of(path, drafts) as file:
+                file.write(text.encode("utf-8", "backslashreplace"))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes `path`'s place if the block ends well."""
+    with _drafts() as drafts, _draft_of(path, drafts) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _drafts() -> Iterator[dict[Path, Path]]:
+    drafts: dict[Path, Path] = {}
+    try:
+        yield drafts
+        for target, draft in drafts.items():
+            with _writing(target):
+                draft.replace(target)
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path, drafts: dict[Path, Path]) -> Iterator[IO[bytes]]:
+    """A link is followed; a device or pipe is written to."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            with path.open("wb") as file:
+                yield file
+            return
+        target = path.resolve()
+        drafts[target] = draft = target.with_name(
+            f".{target.name[:200]}.{secrets.token_hex(4)}.tmp"
+        )
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

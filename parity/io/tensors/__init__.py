@@ -1,0 +1,70 @@
+"""Reads and writes users' numbers: .npy, .npz, .safetensors, raw binary, CSV and plain text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from parity.core import registry
+from parity.core.format import Format
+from parity.errors import UsageError, unknown
+
+from . import binary, text
+from .source import Source
+from .tensor import MOST_VALUES, Tensor
+
+__all__ = ["MOST_VALUES", "Address", "Tensor", "read_tensors"]
+
+
+@dataclass(frozen=True)
+class Address:
+    """`FILE`, or `FILE:NAME` for one tensor or column; either may end in `key=value` options."""
+
+    path: Path
+    name: str = ""
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: str, folder: Path = Path()) -> Address:
+        """The longest start of `given` that names a file is the file."""
+        for end in [len(given), *(i for i in reversed(range(len(given))) if given[i] == ":")]:
+            path, rest = folder / Path(given[:end]).expanduser(), given[end + 1 :]
+            if end and _exists(path):
+                first = re.search(r"(?:^|,)\s*\w+\s*=", rest)
+                name, options = (
+                    (rest[: first.start()], rest[first.start() :]) if first else (rest, "")
+                )
+                return cls(path, name.strip(), registry.split_options(options.lstrip(","), given))
+        return cls(folder / Path(given).expanduser())
+
+
+def read_tensors(
+    address: Address, raw_type: Format | None, *, booleans: bool = False
+) -> tuple[list[Tensor], list[str]]:
+    """A file's tensors, and remarks on how it was read. Raw binary is taken as `raw_type`."""
+    for key in address.options.keys() - {"decimal"}:
+        raise unknown(f"option of {address.path}", key, ["decimal"])
+    source = Source.open(address.path)
+    remarks: list[str] = []
+    tensors = binary.read(source, raw_type, remarks, booleans=booleans)
+    if tensors is None:
+        tensors = [text.read(source, address.name, address.options.get("decimal"), remarks)]
+    elif address.name:
+        names = [tensor.name for tensor in tensors]
+        if address.name not in names:
+            raise unknown(f"tensor in {address.path}", address.name, filter(None, names[:50]))
+        tensors = [tensors[names.index(address.name)]]
+    if (count := sum(tensor.size for tensor in tensors)) > MOST_VALUES:
+        raise UsageError(f"{address.path} has {count:,} values; the limit is {MOST_VALUES:,}")
+    if not count:
+        raise UsageError(f"{address.path} holds no numbers")
+    return [replace(tensor, file=str(address.path)) for tensor in tensors], remarks
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except (OSError, ValueError):  # a name that is too long, or holds a NUL
+        return False

@@ -1,0 +1,189 @@
+"""The binary formats. A header is checked against the file's size before anything is read."""
+
+from __future__ import annotations
+
+import json
+import math
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from parity.core.format import BFLOAT16, FORMATS, Format, find_format
+from parity.errors import UsageError
+
+from .source import Source
+from .tensor import MOST_VALUES, ZIP_ERRORS, Tensor
+
+RAW_SUFFIXES = (".bin", ".raw", ".f16", ".bf16", ".f32", ".f64")
+
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_SAFETENSORS = {
+    **{f"F{bits}": (f"float{bits}", f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    "BOOL": ("bool", "?"),
+    "BF16": ("bfloat16", "<u2"),
+    "F8_E4M3": ("float8_e4m3fn", "u1"),
+    "F8_E5M2": ("float8_e5m2", "u1"),
+}
+_OTHER_FORMATS = {
+    b"\x1f\x8b\x08": "is compressed by gzip: unpack it",
+    b"\x89HDF": "is HDF5: save the tensor as .npy",
+    b"PAR1": "is Parquet: save the column as .npy or CSV",
+    b"\xd0\xcf\x11\xe0": "is a workbook: save the sheet as CSV",
+}
+_PICKLE = "is a pickle, which could run code: save the tensor as .npy or .safetensors"
+
+
+def read(
+    source: Source, raw_type: Format | None, remarks: list[str], *, booleans: bool
+) -> list[Tensor] | None:
+    """None if it can only be text."""
+
+    def real(found: Tensor | str) -> Tensor | str:
+        return found if booleans or isinstance(found, str) or found.type != "bool" else "bool"
+
+    def kept(found: dict[str, Tensor | str]) -> list[Tensor]:
+        return _kept({name: real(one) for name, one in found.items()}, source, remarks)
+
+    head, path, suffix = source.head(16), source.path, source.path.suffix.lower()
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        if isinstance(found := real(_npy("", source.reader, source.size, str(path))), str):
+            raise UsageError(f"{path} holds {found}, not real numbers")
+        return [found]
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return kept(_npz(source))
+    if suffix == ".safetensors" or (head[8:9] == b"{" and head[4:8] == bytes(4)):
+        return kept(_safetensors(source))
+    if suffix in RAW_SUFFIXES:
+        return [_raw(source, raw_type, remarks)]
+    for magic, words in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise UsageError(f"{path} {words}")
+    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        raise UsageError(f"{path} {_PICKLE}")
+    if suffix in (".npy", ".npz"):
+        raise UsageError(f"{path} is not a {suffix} file: it lacks the format's first bytes")
+    return None
+
+
+def _kept(found: dict[str, Tensor | str], source: Source, remarks: list[str]) -> list[Tensor]:
+    if others := [f"{name} ({kind})" for name, kind in found.items() if isinstance(kind, str)]:
+        remarks.append(f"{source.path}: left out {', '.join(others[:8])}, as not real numbers")
+    return [tensor for tensor in found.values() if isinstance(tensor, Tensor)]
+
+
+def _npy(name: str, opened: Callable[[], IO[bytes]], size: int, where: str) -> Tensor | str:
+    """The tensor, or the name of its type if that is not a real number's."""
+    npy = np.lib.format
+    try:
+        with opened() as file:
+            version = npy.read_magic(file)
+            if version[0] not in (1, 2, 3):
+                raise UsageError(f"{where} is in version {version[0]} of .npy; 1 to 3 are known")
+            header = npy.read_array_header_1_0 if version[0] == 1 else npy.read_array_header_2_0
+            shape, fortran, dtype = header(file)
+            start = file.tell()
+    except UsageError:
+        raise
+    except Exception as error:  # numpy's header parser raises half a dozen kinds
+        raise UsageError(f"{where} is damaged: {' '.join(str(error).split())[:200]}") from None
+    kind = dtype.name
+    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:  # how ml_dtypes saves it
+        kind, dtype = BFLOAT16.name, np.dtype("<u2")
+    elif dtype.kind not in "fiub":
+        return "pickled objects" if dtype.hasobject else str(dtype)
+    _require_room(where, shape, dtype, size - start)
+
+    def data() -> IO[bytes]:
+        file = opened()
+        file.read(start)
+        return file
+
+    return Tensor(name, tuple(shape), kind, dtype, data, fortran and len(shape) > 1)
+
+
+def _npz(source: Source) -> dict[str, Tensor | str]:
+    try:
+        archive = zipfile.ZipFile(source.reader())
+    except (*ZIP_ERRORS, ValueError) as error:
+        raise UsageError(f"{source.path} is damaged, or cut short: {error}") from None
+    names = archive.namelist()
+    if any(name.endswith("data.pkl") for name in names):
+        raise UsageError(f"{source.path} {_PICKLE}")
+    if "recording.json" in names:
+        raise UsageError(f"{source.path} is a recording: name it as a backend")
+    if "[Content_Types].xml" in names:
+        raise UsageError(f"{source.path} is a workbook: save the sheet as CSV")
+    return {
+        (name := member.filename.removesuffix(".npy")): _npy(
+            name, partial(archive.open, member), member.file_size, f"{source.path}:{name}"
+        )
+        for member in archive.infolist()
+        if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
+    }
+
+
+def _safetensors(source: Source) -> dict[str, Tensor | str]:
+    path, length = source.path, int.from_bytes(source.head(8), "little")
+    if length > min(source.size - 8, _MOST_HEADER_BYTES):
+        raise UsageError(
+            f"{path} is damaged: its header claims {length:,} bytes of {source.size:,}"
+        )
+    found: dict[str, Tensor | str] = {}
+    try:
+        header: dict[str, Any] = json.loads(source.head(8 + length)[8:])
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            if entry["dtype"] not in _SAFETENSORS:
+                found[name] = str(entry["dtype"])
+                continue
+            kind, stored = _SAFETENSORS[entry["dtype"]]
+            shape, (begin, end), dtype = (
+                tuple(entry["shape"]),
+                entry["data_offsets"],
+                np.dtype(stored),
+            )
+            if any(type(number) is not int or number < 0 for number in (*shape, begin, end)):
+                raise ValueError(f"the shape or offsets of {name} are not whole numbers")
+            _require_room(
+                f"{path}:{name}", shape, dtype, min(end, source.size - 8 - length) - begin
+            )
+            found[name] = Tensor(
+                name, shape, kind, dtype, partial(source.reader, 8 + length + begin)
+            )
+    except UsageError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged: its header is not safetensors' ({error})") from None
+    return found
+
+
+def _raw(source: Source, given: Format | None, remarks: list[str]) -> Tensor:
+    path, suffix = source.path, source.path.suffix.lower()[1:]
+    fmt = given if suffix in ("bin", "raw") else find_format(suffix)
+    if fmt is None:
+        raise UsageError(f"{path} is raw binary: give its one type with -d ({', '.join(FORMATS)})")
+    count, spare = divmod(source.size, fmt.dtype.itemsize)
+    if spare:
+        raise UsageError(
+            f"{path} has {source.size:,} bytes, which is no whole number of {fmt.name}"
+        )
+    remarks.append(f"{path} was read as raw little-endian {fmt.name}")
+    return Tensor("", (count,), fmt.name, fmt.dtype.newbyteorder("<"), source.reader)
+
+
+def _require_room(where: str, shape: tuple[int, ...], dtype: np.dtype[Any], room: int) -> None:
+    count = math.prod(shape)
+    if min(shape, default=0) < 0 or count * dtype.itemsize != room:
+        limit = f", and the limit is {MOST_VALUES:,} values" * (count > MOST_VALUES)
+        problem = (
+            "holds more than one array" if 0 <= count * dtype.itemsize < room else "is cut short"
+        )
+        raise UsageError(
+            f"{where} is damaged or {problem}: its header claims {count:,} values "
+            f"({count * dtype.itemsize:,} bytes), but {max(room, 0):,} bytes follow{limit}"
+        )

@@ -1,0 +1,113 @@
+"""A user's own inputs, from a file or an array, as batches of the type that is graded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from parity.activation import Case
+from parity.core import registry
+from parity.core.format import BFLOAT16, Format
+from parity.errors import UsageError
+
+from . import Address, Tensor, read_tensors
+from .tensor import BATCH
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tensors: Sequence[Tensor]
+    remarks: Sequence[str] = ()
+    """On how the file was read."""
+    others: Sequence[Tensor] = ()
+    """Whole numbers beside the floats: ids, masks, lengths or labels."""
+
+    @property
+    def every(self) -> list[Tensor]:
+        return [*self.tensors, *self.others]
+
+    @cached_property
+    def captured(self) -> dict[Case, list[Tensor]]:
+        """If `parity.capture` named every tensor, those that reached each activation."""
+        found: dict[Case, list[Tensor]] = {}
+        for tensor in self.tensors:
+            name, mark, _ = tensor.name.partition("@")
+            try:
+                found.setdefault(registry.find_case(name if mark else ""), []).append(tensor)
+            except UsageError:
+                return {}
+        return found
+
+    def in_type(self, fmt: Format, case: Case) -> Iterator[NDArray[Any]]:
+        tensors = self.captured.get(case, self.tensors)
+        return rebatched(batch for tensor in tensors for batch in tensor.in_type(fmt))
+
+    def choice_remark(self, taken: Collection[str] | None) -> str | None:
+        """Which tensors were used: those `taken` by name, or else the floats."""
+        used = self.tensors if taken is None else [t for t in self.every if t.name in taken]
+        if len(self.every) == 1 or self.captured or (taken and len(used) == len(self.every)):
+            return None
+        names = ", ".join(tensor.name for tensor in used[:8]) + ", ..." * (len(used) > 8)
+        if taken is not None:
+            return f"{used[0].file}: read only the tensors {names}"
+        return f"{used[0].file}: read the float tensors {names}; FILE:NAME reads one"
+
+    def rounding_remark(self, fmt: Format, noun: str = "inputs") -> str | None:
+        changed = overflowed = 0
+        for values in (v for t in self.tensors if t.fmt is not fmt for v in t.values()):
+            rounded = fmt.round(values)
+            changed += int(np.count_nonzero((rounded != values) & ~np.isnan(rounded)))
+            overflowed += int(np.count_nonzero(np.isinf(rounded) & np.isfinite(values)))
+        if not changed:
+            return None
+        count = sum(tensor.size for tensor in self.tensors)
+        remark = f"{changed:,} of {count:,} {noun} rounded to {fmt.name}"
+        return remark + (f", {overflowed:,} of them to infinity" if overflowed else "")
+
+
+def read_inputs(
+    source: str | os.PathLike[str] | ArrayLike | Address, raw_type: Format | None = None
+) -> Inputs:
+    if isinstance(source, str | os.PathLike):
+        source = Address.of(os.fspath(source))
+    if not isinstance(source, Address):
+        return Inputs([_of_array(source)])
+    tensors, remarks = read_tensors(source, raw_type, booleans=True)
+    if all(tensor.type == "bool" for tensor in tensors):
+        raise UsageError(f"{source.path} holds bool, not real numbers")
+    floats = [tensor for tensor in tensors if tensor.is_float and tensor.size]
+    kept = floats or [tensor for tensor in tensors if tensor.type != "bool"]
+    return Inputs(kept, remarks, [tensor for tensor in tensors if tensor not in kept])
+
+
+def rebatched(arrays: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """The same values in batches of one length, but for the last."""
+    waiting: list[NDArray[Any]] = []
+    count = 0
+    for array in arrays:
+        waiting.append(array)
+        count += array.size
+        while count >= BATCH:
+            joined = np.concatenate(waiting)
+            yield joined[:BATCH]
+            waiting, count = [joined[BATCH:]], count - BATCH
+    if count:
+        yield np.concatenate(waiting)
+
+
+def _of_array(source: ArrayLike) -> Tensor:
+    try:
+        array = np.asarray(source)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"the inputs are not an array that numpy can read: {error}") from None
+    if array.dtype.kind not in "fiu" and array.dtype.name != BFLOAT16.name:
+        raise UsageError(f"the array of inputs holds {array.dtype}, not real numbers")
+    if not array.size:
+        raise UsageError("the array of inputs holds no numbers")
+    return Tensor.of(array)

@@ -1,1 +1,0 @@
-"""The smaller things that are done with a Plan, beside checking and comparing."""

@@ -1,0 +1,117 @@
+"""A worker's main program: it hosts one backend and runs kernels until its runner hangs up.
+
+It is run by path, perhaps by an interpreter in which this project is not installed. So it
+imports the project's packages from the folders that the runner names.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from dataclasses import asdict
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_QUIET_SECONDS = 0.01
+
+
+def _import_from(name: str, file: str) -> None:
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"cannot import {name} from {file}")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
+    from parity.backend import Call
+    from parity.errors import UsageError
+    from parity.layout import Layout
+    from parity.runners import stream, wire
+    from parity.runners.calls import execute_each
+    from parity.runners.execute import Loaded, Outcome, execute, failure, keep, keep_heap, repeat
+    from parity.runners.tasks import Task, execute_task
+
+    def reply(outcome: Outcome) -> None:
+        header = {"status": outcome.status, "reason": outcome.reason, "seen": outcome.incidents}
+        tensors = {} if outcome.output is None else {"output": outcome.output}
+        wire.send(channel, {**header, "provenance": asdict(outcome.provenance)}, tensors)
+
+    spoke = time.monotonic()
+
+    def alive() -> None:
+        nonlocal spoke
+        if time.monotonic() - spoke > _QUIET_SECONDS:
+            wire.send(channel, {})
+            spoke = time.monotonic()
+
+    def sweep(loaded: Loaded, first: int, stop: int) -> None:
+        """Say when each slot is full, and fill it again only once the runner has freed it."""
+        for index, (bits, outputs) in enumerate(stream.chunks(slots, first, stop)):
+            if index >= stream.SLOTS:
+                wire.receive(channel)
+            try:
+                ramp = stream.fill(loaded.kernel, loaded.call, bits, outputs, alive)
+            except (Exception, SystemExit) as error:
+                return reply(failure(error, loaded.provenance))
+            wire.send(channel, {"filled": ramp})
+
+    try:
+        module = importlib.import_module(start["module"])
+        backend = getattr(module, start["class"])(start["options"])
+    except UsageError as error:
+        return wire.send(channel, {"usage": str(error)})
+    except (Exception, SystemExit) as error:
+        return reply(failure(error))
+    reply(Outcome(provenance=backend.provenance))
+
+    keep_heap()
+    slots = stream.ring(start["ring"])
+    loaded: Any = None
+    kept: dict[str, Loaded] = {}
+    while True:
+        try:
+            header, given = wire.receive(channel)
+        except EOFError:
+            return None
+        if "call" in header:
+            loaded = kept.get(header["key"]) or Loaded(backend, Call(**header["call"]))
+            if loaded.call.graph:
+                keep(kept, header["key"], loaded)
+        if "length" in header:
+            tensors = given
+            reply(execute(loaded, tensors, header["length"], alive))
+        elif "layouts" in header:
+            layouts = [Layout(tuple(a), tuple(b), *rest) for a, b, *rest in header["layouts"]]
+            reply(execute_each(loaded, given, layouts, lambda at: wire.send(channel, {"at": at})))
+        elif "task" in header:
+            reply(execute_task(loaded, given, Task(**header["task"])))
+        elif "again" in header:
+            reply(repeat(loaded, tensors, header["again"]))
+        elif "span" in header:
+            sweep(loaded, *header["span"])
+
+
+def main() -> None:
+    if sys.platform == "linux":  # A hung kernel never sees the runner hang up.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
+    start = json.loads(sys.argv.pop())
+    for name, file in start["packages"].items():
+        _import_from(name, file)
+    channel = socket.socket(fileno=start["channel"])
+    channel.set_inheritable(False)
+    channel.setblocking(True)
+    _serve(channel, start)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""The fast path against the pointwise path: Rule.grade on every output."""
+
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parity.activation import DIRECTIONS, Activation
+from parity.commands.sweep import fast, pieces
+from parity.core import registry
+from parity.core.format import FLOAT32
+from parity.core.grades import Symptom, Tolerance
+from parity.core.summary import Summary
+from parity.grading.rule import Rule
+from parity.runners.stream import Ramp
+
+NAMES = list(registry.elementwise())
+WITH_PARAMETERS = [
+    "elu:alpha=0.3",
+    "celu:alpha=-0.7",
+    "leaky_relu:slope=0",
+    "leaky_relu:slope=1e30",
+    "softplus:beta=-2.3",
+    "hardtanh:min=-1e-40,max=0.1",
+    "thresholded_relu:threshold=0.1",
+    "hardsigmoid:alpha=0.2",
+    "squareplus:b=0",
+]
+TOLERANCES = [
+    Tolerance(),
+    Tolerance(ulps=0),
+    Tolerance(ulps=1),
+    Tolerance(ulps=3000),
+    Tolerance(rtol=1e-6),
+    Tolerance(rtol=1.3e-6, atol=1e-5),
+]
+# Zero, the normal range's ends, where exp and x * x overflow or vanish, and the usual NaN.
+PLACES = [0, 2.0**-126, 2.0**-63, 1, 13.1, 17.3, 20, 87.33654, 88.72284, 103.97208, 2.0**64]
+PLACES += [np.inf, np.nan]
+
+
+def rule_of(name, direction="forward", tolerance=TOLERANCES[0]):
+    return Rule(registry.find_case(name), FLOAT32, direction, tolerance)
+
+
+def inputs(span):
+    return FLOAT32.unpack(np.arange(span.start, span.stop).astype(np.uint32))
+
+
+def around(x, width):
+    bits = FLOAT32.to_bits(float(np.float32(x)))
+    return range(max(0, bits - width), min(1 << 32, bits + width))
+
+
+def faulty(truth, random):
+    """The rounded truth, with stretches that are each off in one way, and stray faults."""
+    with np.errstate(all="ignore"):
+        exact, move = truth.value, np.maximum(truth.ulp, truth.move)
+        faults = [
+            lambda at: exact[at],
+            lambda at: exact[at] + move[at] * random.normal(0, 4, at.size),
+            lambda at: exact[at] + move[at] * random.uniform(-40, 40, at.size),
+            lambda at: exact[at] + truth.ulp[at] * random.choice([-16, -8, -4, 4, 5, 8, 16]),
+            lambda at: exact[at] + random.normal(0, 2e-6, at.size),
+            lambda at: exact[at] * (1 + 1e-3),
+            lambda at: -exact[at],
+            lambda at: random.choice([0.0, -0.0, 1.0, 0.5, np.inf, -np.inf, np.nan, 3e38]),
+            lambda at: random.integers(1 << 32, size=at.size, dtype=np.uint32).view(np.float32),
+        ]
+        got = np.empty(exact.size, np.float32)
+        ends = np.sort(random.integers(exact.size, size=4))
+        strays = [random.integers(exact.size, size=2) for _ in range(4)]
+        for at in [*np.split(np.arange(exact.size), ends), *strays]:
+            got[at] = faults[random.integers(len(faults))](at)
+    return got
+
+
+def assert_same(rule, span, got, truth=None, chunk=5000, runs=1):
+    asked = []
+
+    def outputs(span):
+        asked.append(span)
+        for part in (got[at : at + chunk] for at in range(0, got.size, chunk)):
+            yield Ramp.of(part) or part
+
+    quick = fast.summarise(rule, span, outputs)
+    plain = Summary.of(rule.grade(inputs(span), FLOAT32.unpack(got), truth))
+    where = f"{rule.cell} {rule.tolerance} {span}"
+    for column in ("bin", "symptom", "count", "low", "high", "firm_low", "firm_high"):
+        np.testing.assert_array_equal(quick.tallies[column], plain.tallies[column], where + column)
+    assert quick.notes == plain.notes, where
+    for error, unit in (("ulps", 1), ("absolute", None)):
+        found, worst = (summary.tallies[f"by_{error}"] for summary in (quick, plain))
+        with np.errstate(all="ignore"):
+            unit = unit or np.nan_to_num(worst["absolute"] / worst["ulps"])
+            room = 1e-6 * unit * np.maximum(1, worst["allowed"]) + 1e-14 * np.abs(worst[error])
+            near = np.abs(found[error] - worst[error]) <= room
+        assert (near | (found[error] == worst[error])).all(), where + error
+    assert len(asked) == runs, where
+    return quick
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", NAMES + WITH_PARAMETERS)
+def test_both_paths_agree_at_kinks_subnormals_and_overflow(name, direction):
+    rule = rule_of(name, direction)
+    random = np.random.default_rng(zlib.crc32(str(rule.cell).encode()))
+    # Beside a zero of the function each input needs Arb, so those spans are short.
+    spans = [around(float(mark), 600) for mark in rule.case.kinks + rule.case.landmarks]
+    spans += [around(sign * place, 2500) for place in PLACES for sign in (-1, 1)]
+    for span in spans:
+        truth = rule.truth(inputs(span))
+        assert_same(rule, span, faulty(truth, random), truth, chunk=3000)
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from(NAMES + WITH_PARAMETERS),
+    st.sampled_from(DIRECTIONS),
+    st.sampled_from(TOLERANCES),
+    st.integers(0, 2**32 - 1),
+)
+def test_both_paths_agree_anywhere_under_any_tolerance(name, direction, tolerance, seed):
+    rule, random = rule_of(name, direction, tolerance), np.random.default_rng(seed)
+    power = random.uniform(*[(-149, 128), (-30, 10), (1, 7)][seed % 3])
+    span = around(random.choice([-1, 1]) * 2.0**power, random.integers(1, 20_000))
+    truth = rule.truth(inputs(span))
+    assert_same(rule, span, faulty(truth, random), truth)
+
+
+@pytest.mark.parametrize(("name", "x"), [("gelu", -5), ("softplus", 0.3), ("tanh", 1e-3)])
+def test_both_paths_agree_over_long_pieces(name, x):
+    rule, span = rule_of(name), around(x, 1 << 19)
+    truth = rule.truth(inputs(span))
+    assert_same(rule, span, faulty(truth, np.random.default_rng(1)), truth, chunk=1 << 19)
+
+
+@pytest.mark.parametrize(("floats", "symptom"), [(4, 0), (5, 1), (-4, 0), (40, 2)])
+def test_an_error_of_exactly_the_allowance_is_accurate(floats, symptom):
+    span = around(1.5, 9000)
+    got = (np.arange(span.start, span.stop, dtype=np.int32) + floats).view(np.float32)
+    assert assert_same(rule_of("relu"), span, got).tallies["symptom"].tolist() == [symptom] * 2
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", NAMES)
+def test_nearly_all_inputs_take_the_fast_path(name, direction):
+    cut = pieces.cut(rule_of(name, direction), range(1 << 32))
+    assert np.diff(cut.first)[~cut.fitted].sum() < 1 << 21
+
+
+def test_a_jump_that_is_no_declared_kink_is_not_fitted_over():
+    step = Activation(
+        "step",
+        value=lambda m, x, p: m.tanh(x) + m.if_positive(x - m.number("0.7"), m.number("1e-6"), 0),
+        gradient=lambda m, x, p: 1 - m.tanh(x) * m.tanh(x),
+    )
+    rule, span = replace(rule_of("tanh"), case=step.case()), around(0.70003, 1 << 16)
+    summary = assert_same(rule, span, np.tanh(inputs(span)).astype(np.float32))
+    assert summary.failing["low"].tolist() == [np.nextafter(np.float32(0.7), np.float32(1))]
+
+
+def test_a_threshold_that_the_edges_lack_sends_the_piece_to_the_pointwise_path():
+    @dataclass(frozen=True)
+    class Stricter(Rule):
+        def grade(self, x, got, truth=None):
+            graded = super().grade(x, got, truth)
+            graded.symptom[graded.ulps > 2] = Symptom.FAR_OFF
+            return graded
+
+    rule, span = Stricter(**vars(rule_of("relu"))), around(1.3, 3000)
+    got = np.arange(span.start, span.stop, dtype=np.int32)
+    got[1234] += 3
+    assert assert_same(rule, span, got.view(np.float32), runs=2).failing["count"].tolist() == [1]
+
+
+@pytest.mark.parametrize("count", [999, 1001])
+def test_a_missing_or_extra_output_is_never_a_pass(count):
+    with pytest.raises(ValueError, match=r"counted once|more outputs"):
+        fast.summarise(rule_of("relu"), range(1000), lambda span: [Ramp(0, 1, count)])

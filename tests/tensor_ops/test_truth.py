@@ -1,0 +1,119 @@
+"""The truths, held to mpmath formulas written separately; and the fast path held to Arb."""
+
+import mpmath as mp
+import numpy as np
+import pytest
+
+from parity.core import registry
+from parity.core.format import FLOAT32, FLOAT64
+from parity.core.grades import Tolerance
+from parity.engine import samples as posing
+from parity.grading.rule import Rule
+from parity.oracle.reference import Solution
+
+SEVERAL = {name: a for name, a in registry.activations().items() if not a.is_elementwise}
+
+
+def solutions(name, direction, fmt):
+    rule = Rule(registry.find_case(name), fmt, direction, Tolerance())
+    return {
+        p.name: Solution(SEVERAL[name], direction, p, fmt) for p in posing.golden_problems(rule)
+    }
+
+
+def sigmoid(x):
+    return 1 / (1 + mp.exp(-x))
+
+
+def softmax(row, t):
+    terms = [mp.exp(x / t.get("temperature", 1)) for x in row[: t.get("length", len(row))]]
+    return [term / sum(terms) for term in terms] + [mp.mpf(0)] * (len(row) - len(terms))
+
+
+def unit(gate):
+    return lambda row, t: [a * gate(b) for a, b in zip(row, row[len(row) // 2 :], strict=False)]
+
+
+ROWS = {
+    "softmax": ("warm", softmax),
+    "log_softmax": ("gap-30", lambda row, t: list(map(mp.log, softmax(row, t)))),
+    "masked_softmax": ("padding-nan", softmax),
+    "glu": ("low-tail", unit(sigmoid)),
+    "swiglu": ("low-body", unit(lambda b: b * sigmoid(b))),
+    "geglu": ("low-shoulder", unit(lambda b: b * mp.ncdf(b))),
+}
+
+
+def agrees(solution, at, expected):
+    return abs(mp.mpf(solution.digits(at)) - expected) <= 1e-22 * abs(expected)
+
+
+@pytest.mark.parametrize("name", ROWS)
+@mp.workdps(80)
+def test_a_row_and_its_vector_jacobian_product_agree_with_mpmath(name):
+    case, function = ROWS[name]
+    forward, gradient = (solutions(name, way, FLOAT64)[case] for way in ("forward", "gradient"))
+    tensors, settings = gradient.problem.tensors, dict(forward.problem.attributes)
+    settings |= {"length": tensors["lengths"][2]} if "lengths" in tensors else {}
+    row, dy = (list(map(mp.mpf, tensors[key][2])) for key in ("x", "dy"))
+    for at, y in enumerate(function(row, settings)):
+        assert agrees(forward, 2 * len(dy) + at, y)
+    for at in (0, 5, len(row) - 1)[: 3 - ("lengths" in tensors)]:
+
+        def loss(x, at=at):
+            return mp.fdot(dy, function([*row[:at], x, *row[at + 1 :]], settings))
+
+        assert agrees(gradient, 2 * len(row) + at, mp.diff(loss, row[at]))
+
+
+@pytest.mark.parametrize("case", ["low-tail-right", "high-far-right", "low-body-soft"])
+@mp.workdps(80)
+def test_the_loss_agrees_with_mpmath(case):
+    forward, gradient = (
+        solutions("bce_with_logits", way, FLOAT64)[case] for way in ("forward", "gradient")
+    )
+    x, t, dy = (mp.mpf(gradient.problem.tensors[key][7]) for key in ("x", "target", "dy"))
+    assert agrees(forward, 7, -t * mp.log(sigmoid(x)) - (1 - t) * mp.log(1 - sigmoid(x)))
+    assert agrees(gradient, 7, dy * (sigmoid(x) - t))
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+@mp.workdps(60)
+def test_a_recurrence_agrees_with_mpmath(name):
+    solution = solutions(name, "forward", FLOAT64)["short"]
+    t = solution.problem.tensors
+    h, c = (list(map(mp.mpf, t.get(key, t["h0"])[0])) for key in ("h0", "c0"))
+    for x in t["x"][:, 0]:
+        fed = [mp.fdot(w, x) + b for w, b in zip(t["w_ih"], t["b_ih"], strict=True)]
+        back = [mp.fdot(w, h) + b for w, b in zip(t["w_hh"], t["b_hh"], strict=True)]
+        s = [sigmoid(a + b) for a, b in zip(fed, back, strict=True)]
+        if name == "lstm":
+            c = [s[5 + k] * c[k] + s[k] * mp.tanh(fed[10 + k] + back[10 + k]) for k in range(5)]
+            h = [s[15 + k] * mp.tanh(c[k]) for k in range(5)]
+        else:
+            new = [mp.tanh(fed[10 + k] + s[k] * back[10 + k]) for k in range(5)]
+            h = [s[5 + k] * h[k] + (1 - s[5 + k]) * new[k] for k in range(5)]
+    assert all(agrees(solution, solution.parts["h"].start + k, h[k]) for k in range(5))
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_float64_is_within_a_thousandth_of_a_float32_allowance_of_arb(name):
+    for direction in SEVERAL[name].directions:
+        for solution in solutions(name, direction, FLOAT32).values():
+            if solution.x.size > 5000:
+                continue
+            fast, exact = (
+                solution.truth,
+                Solution(SEVERAL[name], direction, solution.problem, FLOAT64),
+            )
+            exact, finite = exact.truth.value, np.isfinite(fast.value)
+            assert np.array_equal(fast.value[~finite], exact[~finite], equal_nan=True)
+            error = np.abs(fast.value[finite] - exact[finite])
+            assert (error <= 1e-3 * np.maximum(fast.move, fast.ulp)[finite]).all()
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_cells_allowance_stays_small_to_the_end_of_the_longest_sequence(name):
+    for case, solution in solutions(name, "forward", FLOAT32).items():
+        relative = 4 * solution.truth.move / np.maximum(1, np.abs(solution.truth.value))
+        assert relative.max() < (1e-3 if case == "memory" else 5e-5), case
