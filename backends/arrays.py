@@ -1,18 +1,54 @@
-"""Hands a user's function torch tensors or JAX arrays, on any device."""
+"""Hands a user's function numpy arrays, torch tensors or JAX arrays, on any device."""
 
 from __future__ import annotations
 
 import importlib
 import re
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from parity.backend import Absent, Array, Call, Failed, Provenance, Unsupported
+from parity.backend import Absent, Array, Call, Failed, Function, Provenance, Unsupported
 from parity.errors import UsageError
 from parity.layout import Layout
-from parity.runners.function import Arrays, Function
+
+
+class Arrays:
+    """What a function takes and returns: here numpy's arrays, in a subclass a framework's."""
+
+    module: ClassVar[str] = "numpy"
+
+    def __init__(self, device: str | None) -> None:
+        if device not in (None, "cpu"):
+            raise UsageError(f"device={device} needs a function of torch or JAX arrays")
+        self.provenance = Provenance("a Python function on numpy", np.__version__)
+
+    def given(self, array: Array, call: Call) -> Any:
+        """One of the harness's arrays, as the function takes it."""
+        return array if array.dtype.kind == "i" else array.view(call.numpy_type())
+
+    def taken(self, result: Any, call: Call) -> Array:
+        """One of the function's results, as an array of the harness."""
+        if isinstance(result, np.generic):
+            result = np.asarray(result)
+        if not isinstance(result, np.ndarray):
+            raise Failed(f"wrong type: it returned {type(result).__name__}, not a numpy array")
+        if result.size and result.dtype != call.numpy_type():
+            raise Failed(
+                f"wrong type: it returned dtype {result.dtype} for an input of dtype {call.dtype}"
+            )
+        stored = call.zeros().dtype
+        return result.view(stored) if result.size else np.empty(result.shape, stored)
+
+    def copy(self, x: Any) -> Any:
+        return x.copy("K")
+
+    def differentiated(self, function: Function, x: Any, dy: Any) -> Any:
+        raise Unsupported("no gradient was given: add grad=g, for a function g(x, y, dy)")
+
+    def setting(self, call: Call) -> AbstractContextManager[Any]:
+        return nullcontext()
 
 
 def to_tensor(torch: Any, array: Array, dtype: str, device: Any) -> Any:
@@ -127,6 +163,9 @@ class JaxArrays(Arrays):
         jax = self._jax
         switch = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
         return switch(True) if call.dtype == "float64" else nullcontext()
+
+
+FRAMEWORKS: dict[str, type[Arrays]] = {"jax": JaxArrays, "torch": TorchArrays}
 
 
 def _imported(name: str, requirement: str) -> Any:

@@ -17,8 +17,17 @@ from typing import Any
 
 import numpy as np
 
-from parity.backend import Array, Backend, Call, Failed, Kernel, Provenance, Script, Unsupported
-from parity.core.registry import split_options
+from parity.backend import (
+    Array,
+    Backend,
+    Call,
+    Failed,
+    Kernel,
+    Provenance,
+    Script,
+    Unsupported,
+    split_options,
+)
 from parity.errors import UsageError, unknown
 from parity.layout import ALIGNMENT, Layout, poisoned
 

@@ -1,4 +1,4 @@
-"""Activations that a backend has no operator for, built on one of its own kernels.
+"""Ops that a backend has no operator for, built on one of its own kernels.
 
 The arithmetic around that kernel is numpy's, in float64 and rounded once. So what is found is the
 kernel's fault, and shows what it does to the whole.
@@ -6,101 +6,145 @@ kernel's fault, and shows what it does to the whole.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import textwrap
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from parity.backend import Array, Backend, Call, Kernel, Provenance
-from parity.core.format import FORMATS, Floats
-from parity.layout import aligned_copy
-from parity.runners.execute import padded
+from parity.backend import Backend, Call, Kernel, Provenance, Script
+from parity.layout import VECTOR, Layout
 
-from .numpy_tensors import within
+from . import source
 
-Part = Callable[..., Floats]
-"""The backend's kernel on float64 arrays: `part(x)`, or `part(x, dy)` for its gradient."""
-
-
-def _unit(gate: Part, x: Floats, dy: Floats | None = None, axis: int = -1) -> Floats:
-    a, b = np.split(x, 2, axis)
+# `part(x)` is the backend's kernel on float64 arrays, and `part(x, dy)` its gradient.
+_UNIT = """\
+def recipe(x, dy=None):
+    a, b = np.split(x, 2, {axis})
     if dy is None:
-        return a * gate(b)
-    return np.concatenate([dy * gate(b), dy * a * gate(b, np.ones_like(b))], axis)
-
-
-def _bce(softrelu: Part, x: Floats, target: Floats, dy: Floats | None = None) -> Floats:
+        return a * part(b)
+    return np.concatenate([dy * part(b), dy * a * part(b, np.ones_like(b))], {axis})
+"""
+_BCE = """\
+def recipe(x, target, dy=None):
     if dy is None:
-        return np.maximum(x, 0) - x * target + softrelu(-np.abs(x))
-    slope = softrelu(-np.abs(x), np.ones_like(x))
+        return np.maximum(x, 0) - x * target + part(-np.abs(x))
+    slope = part(-np.abs(x), np.ones_like(x))
     return dy * np.where(x > 0, 1 - target - slope, slope - target)
+"""
+_TEMPERED = """\
+def recipe(x, dy=None):
+    return part(x / {temperature}, dy) / (1 if dy is None else {temperature})
+"""
+_MASKED = """\
+def recipe(x, lengths, dy=None):
+    valid = np.indices(x.shape, sparse=True)[{axis}] < np.expand_dims(lengths, {axis})
+    got = part(np.where(valid, x, -np.inf) / {temperature}, dy)
+    return np.where(valid, got / (1 if dy is None else {temperature}), 0)
+"""
+_AROUND = """
+
+def part(*arrays):
+    given = [np.ascontiguousarray(rounded(a)) for a in arrays if a is not None]
+    if {length}:  # An element-wise kernel gets whole vectors, as when it is graded itself.
+        given = [np.resize(a, {length}) for a in given]
+    got = (gradient if len(given) > 1 else forward)(*given)
+    return widened(got).ravel()[: arrays[0].size].reshape(arrays[0].shape)
 
 
-def _masked(
-    softmax: Part, x: Floats, lengths: Array, dy: Floats | None = None, **attributes: Any
-) -> Floats:
-    valid = within(lengths, x.shape, attributes.get("axis", -1))
-    return np.where(valid, softmax(np.where(valid, x, -np.inf), dy, **attributes), 0)
-
+def run(*arrays):
+    return rounded(recipe(*(a if a.dtype.kind == "i" else widened(a) for a in arrays)))"""
+_FROM_BYTES = "lambda *a: np.frombuffer(run(*(bytearray(b.tobytes()) for b in a)), a[0].dtype)"
 
 # For each: the kernel that it is built on, how, and in words.
-_RECIPES: dict[str, tuple[str, Callable[..., Floats], str]] = {
-    "glu": ("sigmoid", _unit, "a * sigmoid(b)"),
-    "swiglu": ("silu", _unit, "a * silu(b)"),
-    "geglu": ("gelu", _unit, "a * gelu(b)"),
-    "bce_with_logits": ("softrelu", _bce, "max(x, 0) - x * target + softrelu(-abs(x))"),
-    "masked_softmax": ("softmax", _masked, "a softmax with -inf in the padding, which is zeroed"),
+_RECIPES = {
+    "glu": ("sigmoid", _UNIT, "a * sigmoid(b)"),
+    "swiglu": ("silu", _UNIT, "a * silu(b)"),
+    "geglu": ("gelu", _UNIT, "a * gelu(b)"),
+    "bce_with_logits": ("softrelu", _BCE, "max(x, 0) - x * target + softrelu(-abs(x))"),
+    "masked_softmax": ("softmax", _MASKED, "a softmax with -inf in the padding, which is zeroed"),
 }
 
 
-def serves(call: Call) -> bool:
-    return call.activation in _RECIPES
+class Composing(Backend):
+    """A subclass gives its own operators, and gets the ops that can be built on them."""
+
+    scripts_tensor_ops = True
+
+    def own_kernel(self, call: Call) -> Kernel:
+        raise NotImplementedError
+
+    @classmethod
+    def own_script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script | None:
+        raise NotImplementedError
+
+    def kernel(self, call: Call) -> Kernel:
+        if (recipe := _recipe(call)) is None:
+            return self.own_kernel(call)
+        parts = {way: self.own_kernel(own) for way, own in _parts(call).items()}
+        runs: Any = {way: _by_position(kernel) for way, kernel in parts.items()}
+        length = f"-(-arrays[0].size // {VECTOR}) * {VECTOR}"
+        names = source.executed(_source(call, length), call, np=np, **runs)
+
+        def described(ran: Provenance) -> Provenance:
+            words = [f"no such operator, so built as {recipe[2]}"] if recipe[2] else []
+            return replace(ran, details=(*ran.details, *words))
+
+        own, latest = parts[call.direction], parts[call.direction].latest
+        run = source.by_name(names["run"], call)
+        return Kernel(run, described(own.provenance), latest and (lambda: described(latest())))
+
+    @classmethod
+    def script(
+        cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
+    ) -> Script | None:
+        if _recipe(call) is None:
+            return cls.own_script(call, options, layout, ran)
+        length, setups = -(-layout.size // VECTOR) * VECTOR, [source.conversions(call)]
+        shape = layout.shape if part_of(call).inputs else (length,)
+        for way, own in _parts(call).items():
+            script = cls.own_script(own, options, Layout.dense(*shape, threads=layout.threads), ran)
+            if script is None:
+                return None
+            run = _FROM_BYTES if script.arrays == "bytes" else "run"
+            body = textwrap.indent(f"{script.setup}\n\nreturn {run}", "    ")
+            setups.append(f"def own_{way}():\n{body}\n\n\n{way} = own_{way}()\n")
+        assert script is not None
+        return Script(
+            "\n\n".join([*setups, _source(call, str(length))]), "numpy", script.environment
+        )
 
 
 def part_of(call: Call) -> Call:
-    """The call of the kernel that it is built on."""
-    name = _RECIPES[call.activation][0]
-    return replace(call, activation=name, name=name, inputs=("x",) * (name == "softmax"))
+    """The call of the kernel that it is built on; or itself, if it is not built on one."""
+    if (recipe := _recipe(call)) is None:
+        return call
+    own = replace(call, activation=recipe[0], name=recipe[0], passed={}, shapes={})
+    if "temperature" not in call.values:
+        return replace(own, inputs=(), attributes={})
+    return replace(own, inputs=("x",), attributes={**call.values, "temperature": 1.0})
 
 
-def kernel(backend: Backend, call: Call) -> Kernel:
-    _, recipe, words = _RECIPES[call.activation]
-    own, fmt = backend.kernel(part_of(call)), FORMATS[call.dtype]
-    forward = own
-    if call.direction == "gradient":
-        forward = backend.kernel(replace(part_of(call), direction="forward"))
-
-    def part(x: Floats, dy: Floats | None = None, **attributes: Any) -> Floats:
-        given = {name: fmt.pack(a) for name, a in (("x", x), ("dy", dy)) if a is not None}
-        if not part_of(call).inputs:  # in full vectors, as that kernel is graded itself
-            given = {name: padded(array.ravel()) for name, array in given.items()}
-        run = partial((forward if dy is None else own).run, **attributes)
-        got = run(**{name: aligned_copy(array) for name, array in given.items()})
-        return fmt.unpack(got).ravel()[: x.size].reshape(x.shape)
-
-    def run(**given: Any) -> Array:
-        for name in given.keys() & {"x", "target", "dy"}:
-            given[name] = fmt.unpack(given[name])
-        return fmt.pack(fmt.round(recipe(part, **given)))
-
-    def described(ran: Provenance) -> Provenance:
-        return replace(ran, details=(*ran.details, f"no such operator, so built as {words}"))
-
-    latest = own.latest
-    return Kernel(run, described(own.provenance), latest and (lambda: described(latest())))
+def _recipe(call: Call) -> tuple[str, str, str] | None:
+    """No library's softmax has a temperature, so x is divided before it, and dx after it."""
+    if call.activation in ("softmax", "log_softmax") and call.values["temperature"] != 1:
+        return call.activation, _TEMPERED, ""
+    return _RECIPES.get(call.activation)
 
 
-def tempered(run: Callable[..., Array], call: Call) -> Callable[..., Array]:
-    """For a softmax that has no temperature: x is divided before it, and dx after it."""
-    fmt = FORMATS[call.dtype]
+def _parts(call: Call) -> dict[str, Call]:
+    return {way: replace(part_of(call), direction=way) for way in (call.direction, "forward")}
 
-    def divided(array: Array, by: float) -> Array:
-        return array if by == 1 else aligned_copy(fmt.pack(fmt.round(fmt.unpack(array) / by)))
 
-    def outer(x: Array, temperature: float = 1, **rest: Any) -> Array:
-        got = run(divided(x, temperature), **rest)
-        return divided(got, temperature) if "dy" in rest else got
+def _source(call: Call, length: str) -> str:
+    recipe = _recipe(call)
+    assert recipe is not None
+    length = "False" if part_of(call).inputs else length
+    return (recipe[1] + _AROUND).format(**source.fields(call), length=length)
 
-    return outer
+
+def _by_position(kernel: Kernel) -> Any:
+    return lambda x, dy=None: kernel.run(x=x) if dy is None else kernel.run(x=x, dy=dy)

@@ -6,14 +6,13 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from parity.backend import (
     Absent,
     Array,
-    Backend,
     Call,
     Failed,
     Kernel,
@@ -24,11 +23,12 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
-from . import composed
+from . import source
 from .arrays import jax_device, jax_platform
+from .composed import Composing
 from .host import PYTHON_OPTION, cpu_target, is_set, launch_python, target_of
 
-# nn is jax.nn. They are text, so that a reproducer runs the same.
+# nn is jax.nn.
 KERNELS = {
     "relu": "nn.relu(x)",
     "relu6": "nn.relu6(x)",
@@ -76,7 +76,7 @@ def run(*arrays):
 _CPU_FAMILIES = ("pre_avx2", "avx2", "avx2_vnni_2", "avx512", "avx512_fp16")
 
 
-class Jax(Backend):
+class Jax(Composing):
     summary = "jax.nn, compiled by XLA"
     options = {  # noqa: RUF012
         **PYTHON_OPTION,
@@ -96,7 +96,7 @@ class Jax(Backend):
         return replace(launch, environment={**launch.environment, **environment})
 
     @classmethod
-    def script(
+    def own_script(
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script:
         return Script(_source(call, options), "numpy", _environment(options))
@@ -120,13 +120,9 @@ class Jax(Backend):
             f"jaxlib {jaxlib.__version__}",
         )
 
-    def kernel(self, call: Call) -> Kernel:
-        if composed.serves(call):
-            return composed.kernel(self, call)
+    def own_kernel(self, call: Call) -> Kernel:
         self._jax.clear_caches()  # The last kernel left a program for each shape that it met.
-        names: dict[str, Any] = {}
-        exec(_source(call, self._options), names)
-        dtype = call.numpy_type()
+        names, dtype = source.executed(_source(call, self._options), call), call.numpy_type()
 
         def run(x: Array, dy: Array | None = None) -> Array:
             y: Array = names["run"](*(a.view(dtype) for a in (x, dy) if a is not None))
@@ -150,7 +146,7 @@ def _expression(call: Call) -> str:
         raise Unsupported(f"jax's {call.activation} has no parameters")
     if not np.isfinite(np.array(values).astype(call.numpy_type())).all():
         raise Unsupported(f"jax holds a parameter in {call.dtype}, which this one overflows")
-    return KERNELS[call.activation].format(**{k: repr(float(v)) for k, v in call.params.items()})
+    return KERNELS[call.activation].format(**source.fields(call))
 
 
 def _source(call: Call, options: Mapping[str, str]) -> str:
@@ -161,7 +157,7 @@ def _source(call: Call, options: Mapping[str, str]) -> str:
         x64=call.dtype == "float64",
         platform=platform,
         index=index,
-        decorator="@jax.jit\n" * _is_jitted(options),
+        decorator="@jax.jit\n" if _is_jitted(options) else "",
         arguments="x" if forward else "x, dy",
         body=expression if forward else f"jax.vjp(lambda x: {expression}, x)[1](dy)[0]",
     )

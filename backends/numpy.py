@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from parity.backend import Array, Backend, Call, Kernel, Provenance, Unsupported
-from parity.core.format import FORMATS
 
 from . import numpy_tensors
 
@@ -221,18 +220,15 @@ class Numpy(Backend):
         return Kernel(run, self._in(inner))
 
     def _on_tensors(self, call: Call) -> Kernel:
-        formula, fmt = (
-            _ON_TENSORS[call.activation][call.direction == "gradient"],
-            FORMATS[call.dtype],
-        )
+        formula = _ON_TENSORS[call.activation][call.direction == "gradient"]
         inner = np.dtype(np.longdouble if call.dtype == "float64" else np.float64)
 
         def run(**given: Any) -> tuple[Array, ...]:
             for name, array in given.items():
-                if isinstance(array, np.ndarray) and array.dtype == fmt.dtype:
-                    given[name] = fmt.unpack(array).astype(inner)
-            got = formula(**given)
-            return tuple(fmt.pack(fmt.round(y)) for y in (got if isinstance(got, tuple) else [got]))
+                if isinstance(array, np.ndarray) and array.dtype.kind != "i":
+                    given[name] = call.widened(array).astype(inner)
+            got = formula(**{**call.values, **given})
+            return tuple(map(call.rounded, got if isinstance(got, tuple) else [got]))
 
         return Kernel(run, self._in(inner))
 

@@ -1,4 +1,4 @@
-"""The reference for activations of several numbers. The caller widens and rounds."""
+"""The reference for tensor ops. The caller widens and rounds."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ def _softmax_gradient(x: Array, dy: Array, axis: int = -1, temperature: float = 
     return y * (dy - (y * dy).sum(axis, keepdims=True)) / temperature
 
 
-def within(lengths: Array, shape: tuple[int, ...], axis: int) -> Any:
+def _within(lengths: Array, shape: tuple[int, ...], axis: int) -> Any:
     """The places before each row's padding."""
     return np.indices(shape, sparse=True)[axis] < np.expand_dims(lengths, axis)
 
 
 def _masked(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(x: Array, lengths: Array, axis: int = -1, **rest: Any) -> Any:
-        valid = within(lengths, x.shape, axis)
+        valid = _within(lengths, x.shape, axis)
         return np.where(valid, function(np.where(valid, x, -np.inf), axis=axis, **rest), 0)
 
     return run

@@ -1,4 +1,4 @@
-"""Each activation as an ONNX model. Built in the grading process, so workers need no `onnx`."""
+"""Each op as an ONNX model. Built in the grading process, so workers need no `onnx`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ import onnx
 from onnx import helper
 
 from parity.backend import Call, Unsupported
-from parity.core.format import FORMATS
 
 from .dnnl import require_float32_params
 
@@ -31,35 +30,50 @@ ELEMENT_TYPES = {
 class Graph:
     """Collects nodes: `g("Mul", "x", 0.5)` adds one, and returns the name of its output."""
 
-    def __init__(self, dtype: str) -> None:
-        self._dtype = dtype
+    def __init__(self, call: Call, ranks: dict[str, int]) -> None:
+        self.call, self.ranks = call, ranks
         self.nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
-    def __call__(self, op: str, *inputs: str | float, **attributes: Any) -> str:
+    def __call__(self, op: str, *inputs: str | float, outputs: int = 1, **attributes: Any) -> str:
         names = [name if isinstance(name, str) else self._constant(name) for name in inputs]
-        self.nodes.append(helper.make_node(op, names, [f"t{len(self.nodes)}"], **attributes))
-        return f"t{len(self.nodes) - 1}"
+        made = [f"t{len(self.nodes)}{letter}" for letter in ("", "h", "c")[:outputs]]
+        self.nodes.append(helper.make_node(op, names, made, **attributes))
+        return made[0]
 
-    def model(self, opset: int, rank: int) -> bytes:
-        x, y = (
-            helper.make_tensor_value_info(name, ELEMENT_TYPES[self._dtype], list("abcd"[:rank]))
-            for name in ("x", self.nodes[-1].output[0])
-        )
-        graph = helper.make_graph(self.nodes, "activation", [x], [y], self._constants)
+    def model(self, opset: int) -> str:
+        """In base64. Its outputs are the last node's."""
+        element = ELEMENT_TYPES[self.call.dtype]
+        inputs = [
+            helper.make_tensor_value_info(name, element, [f"{name}{n}" for n in range(rank)])
+            for name, rank in self.ranks.items()
+        ]
+        outputs = [helper.make_tensor_value_info(y, element, None) for y in self.nodes[-1].output]
+        graph = helper.make_graph(self.nodes, "activation", inputs, outputs, self._constants)
         opsets = [helper.make_opsetid("", opset), helper.make_opsetid(_CONTRIB, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
-        return bytes(model.SerializeToString())
+        return base64.b64encode(model.SerializeToString()).decode()
 
     def _constant(self, value: float) -> str:
-        fmt = FORMATS[self._dtype]
-        rounded = fmt.round(value)
-        if np.isinf(rounded) or (value and not rounded):
-            raise Unsupported(f"a {self._dtype} constant cannot hold {value:g}")
+        dtype, bits = self.call.dtype, self.call.rounded(value)
+        if np.isinf(held := self.call.widened(bits)) or (value and not held):
+            raise Unsupported(f"a {dtype} constant cannot hold {value:g}")
         name = f"c{len(self._constants)}"
-        bits = fmt.pack(rounded).tobytes()
-        self._constants.append(helper.make_tensor(name, ELEMENT_TYPES[self._dtype], [], bits, True))
+        tensor = helper.make_tensor(name, ELEMENT_TYPES[dtype], [], bits.tobytes(), True)
+        self._constants.append(tensor)
         return name
+
+
+def _along(op: str) -> Callable[..., str]:
+    return lambda g, axis, temperature: g(op, "x", axis=axis % g.ranks["x"])
+
+
+def _cell(op: str, outputs: int, **attributes: Any) -> Callable[..., str]:
+    def build(g: Graph, batch_first: bool) -> str:
+        state, hidden = list(g.ranks)[4:], g.call.shapes["w_hh"][1]
+        return g(op, *"xwrb", "", *state, outputs=outputs, hidden_size=hidden, **attributes)
+
+    return build
 
 
 def _softplus(g: Graph, beta: float) -> str:
@@ -84,7 +98,7 @@ def _squared_relu(g: Graph) -> str:
     return g("Mul", positive, positive)
 
 
-# For each activation, the graphs to try: its operator, then what exporters write without one.
+# For each op, the graphs to try: its operator, then what exporters write without one.
 GRAPHS: dict[str, list[Callable[..., str]]] = {
     "relu": [lambda g: g("Relu", "x")],
     "relu6": [lambda g: g("Clip", "x", 0, 6)],
@@ -120,26 +134,39 @@ GRAPHS: dict[str, list[Callable[..., str]]] = {
         _gelu_tanh,
     ],
     "quick_gelu": [lambda g, alpha: g("Mul", "x", g("Sigmoid", g("Mul", "x", alpha)))],
+    "softmax": [_along("Softmax")],
+    "log_softmax": [_along("LogSoftmax")],
+    "lstm": [_cell("LSTM", 3)],
+    "gru": [_cell("GRU", 2, linear_before_reset=1)],
 }
 
 
 def candidates(call: Call) -> list[dict[str, Any]]:
-    """The models that could serve `call`, best first and each for ranks 0 to 4, as JSON."""
+    """The graphs that could serve `call`, best first, as JSON. Each has a model for each form."""
     if call.graph:
         return [_as_written(call.graph)]
     if call.activation not in GRAPHS:
         raise Unsupported("there is no ONNX graph for it")
     found = []
     for build in GRAPHS[call.activation]:
-        graph = Graph(call.dtype)
-        build(graph, **call.params)
-        if any(node.attribute for node in graph.nodes):
+        graphs = [Graph(call, ranks) for ranks in _forms(call)]
+        for graph in graphs:
+            build(graph, **call.values)
+        if any(node.attribute for node in graphs[0].nodes):
             require_float32_params(call)
-        operators = _operators(graph.nodes)
         for opset in OPSETS:
-            models = [base64.b64encode(graph.model(opset, rank)).decode() for rank in range(5)]
-            found.append({"models": models, "opset": opset, "operators": operators})
+            models = {" ".join(map(str, g.ranks.values())): g.model(opset) for g in graphs}
+            found.append({"models": models, "opset": opset, "operators": _operators(graph.nodes)})
     return found
+
+
+def _forms(call: Call) -> list[dict[str, int]]:
+    """The rank of each input. The DNNL provider takes a node only if it knows them."""
+    if "w_hh" in call.inputs:
+        fed = {"x": 3, "w": 3, "r": 3, "b": 2}
+        return [fed, fed | dict.fromkeys(call.inputs[5:], 3)]
+    others = {name: len(call.shapes[name]) for name in call.inputs[1:]}
+    return [{"x": rank, **others} for rank in (range(1, 9) if call.inputs else range(5))]
 
 
 def _as_written(graph: str) -> dict[str, Any]:
@@ -147,7 +174,7 @@ def _as_written(graph: str) -> dict[str, Any]:
     model = onnx.ModelProto.FromString(base64.b64decode(graph))
     model.graph.input[0].type.tensor_type.shape.dim.add().dim_param = "a"
     return {
-        "models": [None, base64.b64encode(model.SerializeToString()).decode()],
+        "models": {"1": base64.b64encode(model.SerializeToString()).decode()},
         "opset": next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")),
         "operators": _operators(model.graph.node),
         "own": True,

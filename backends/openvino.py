@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 from parity.backend import (
     Absent,
     Array,
-    Backend,
     Call,
     Failed,
     Kernel,
@@ -21,10 +20,11 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
-from . import composed
+from . import source
+from .composed import Composing
 from .host import PYTHON_OPTION, choice, cpu_target, launch_python, target_of
 
-# ops is the opset, and constant() has x's type. They are text, so that a reproducer runs the same.
+# ops is the opset, and constant() has x's type.
 KERNELS = {
     "relu": "ops.relu(x)",
     "relu6": "ops.clamp(x, 0.0, 6.0)",
@@ -98,7 +98,7 @@ def run(x):
     return infer(compile_for({shape}, {threads}).create_infer_request(), x)"""
 
 
-class OpenVino(Backend):
+class OpenVino(Composing):
     summary = "OpenVINO's CPU plug-in"
     options = {  # noqa: RUF012
         **PYTHON_OPTION,
@@ -120,7 +120,7 @@ class OpenVino(Backend):
         return replace(launch, environment={**launch.environment, **_OPT_OUT})
 
     @classmethod
-    def script(
+    def own_script(
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script:
         run = _RUN.format(shape=_model_shape(layout.shape, options), threads=layout.threads)
@@ -139,11 +139,8 @@ class OpenVino(Backend):
     def use_threads(self, count: int) -> None:
         self._threads = count
 
-    def kernel(self, call: Call) -> Kernel:
-        if composed.serves(call):
-            return composed.kernel(self, call)
-        names = dict(self._names)
-        exec(_source(call, self._options), names)
+    def own_kernel(self, call: Call) -> Kernel:
+        names = source.executed(_source(call, self._options), call, **self._names)
 
         @lru_cache(maxsize=64)
         def compiled(shape: tuple[int, ...], threads: int) -> Any:
@@ -197,7 +194,7 @@ def _expression(call: Call) -> str:
         raise Unsupported(f"OpenVINO cannot hold so large a parameter in a {call.dtype} model")
     if call.activation == "hardsigmoid" and values == [1 / 6, 0.5]:
         return "ops.hsigmoid(x)"
-    return KERNELS[call.activation].format(**{k: repr(float(v)) for k, v in call.params.items()})
+    return KERNELS[call.activation].format(**source.fields(call))
 
 
 def _source(call: Call, options: Mapping[str, str]) -> str:

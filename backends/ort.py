@@ -8,7 +8,6 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ import numpy as np
 from parity.backend import (
     Absent,
     Array,
-    Backend,
     Call,
     Failed,
     Kernel,
@@ -26,10 +24,10 @@ from parity.backend import (
     Script,
     Unsupported,
 )
-from parity.core.rnn_weights import convert_weights
 from parity.layout import Layout, poisoned
 
-from . import composed
+from . import source
+from .composed import Composing, part_of
 from .host import PYTHON_OPTION, choice, cpu_target, launch_python
 
 OPTIONS = {
@@ -45,26 +43,46 @@ _LEVELS = {
     "none": "ORT_DISABLE_ALL",
 }
 _SCRIPT = """\
+import numpy as np
 import onnxruntime as ort
 
-# {operators}, at opset {opset}
-model = bytes.fromhex(
-{model}
-)
+# {operators}, at opset {opset}; by the ranks of the inputs
+models = {{
+{models}
+}}
 options = ort.SessionOptions()
 options.intra_op_num_threads = {threads}
 options.graph_optimization_level = ort.GraphOptimizationLevel.{level}
-session = ort.InferenceSession(model, options, providers=["{provider}"])
-assert "{provider}" in session.get_providers()
 
 
-def run(x):
-    return session.run(None, {{"x": x}})[0]"""
+def infer(**feeds):
+    model = bytes.fromhex(models[" ".join(str(array.ndim) for array in feeds.values())])
+    session = ort.InferenceSession(model, options, providers=["{provider}"])
+    assert "{provider}" in session.get_providers()
+    return session.run(None, feeds)
+
+
+"""
+_PLAIN = """\
+def run({inputs}):
+    return infer({feeds})[0]"""
+_CELL = """\
+def run(x, w_ih, w_hh, b_ih, b_hh, *state):
+    w, r, *biases = (
+        np.concatenate([np.split(array, len({order}))[gate] for gate in {order}])[None]
+        for array in (w_ih, w_hh, b_ih, b_hh)  # from torch's order of the gates to ONNX's
+    )
+    # onnxruntime refuses layout=1, so a batch-major x is transposed, as exporters do.
+    time = int({batch_first})
+    state = {{name: part[None] for name, part in zip(("h0", "c0"), state) if part is not None}}
+    y, *final = infer(x=x.swapaxes(0, time), w=w, r=r, b=np.concatenate(biases, 1), **state)
+    return y[:, 0].swapaxes(0, time), *(part[0] for part in final)"""
+_GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
 _BFLOAT16 = 16  # in ONNX's TensorProto.DataType
 _FATAL = 4
 
 
-class Ort(Backend):
+class Ort(Composing):
     summary = "onnxruntime's CPU provider"
     options = {**PYTHON_OPTION, **OPTIONS}  # noqa: RUF012
     runs_models = True
@@ -78,32 +96,33 @@ class Ort(Backend):
 
     @classmethod
     def prepare(cls, call: Call) -> Any:
-        from . import onnx_graphs, onnx_tensors
+        from . import onnx_graphs
 
         if call.direction != "forward":
             raise Unsupported("onnxruntime computes no gradients")
-        call = composed.part_of(call) if composed.serves(call) else call
-        if call.activation in onnx_tensors.OPERATORS:
-            return onnx_tensors.models(call)
-        return onnx_graphs.candidates(call)
+        return onnx_graphs.candidates(part_of(call))
 
     @classmethod
-    def script(
+    def own_script(
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script | None:
         if call.dtype == "bfloat16":  # numpy cannot hand it over
             return None
         (candidate, *_) = (c for c in call.prepared if _is_described(c, ran))
-        model = base64.b64decode(candidate["models"][len(layout.shape)]).hex()
+        lines = []
+        for ranks, model in candidate["models"].items():
+            if ranks.split()[0] == str(len(layout.shape)):
+                digits = textwrap.wrap(base64.b64decode(model).hex(), 88)
+                lines.append(f'    "{ranks}":\n' + "\n".join(f'    "{d}"' for d in digits) + ",")
         setup = _SCRIPT.format(
             operators=" ".join(candidate["operators"]),
             opset=candidate["opset"],
-            model="\n".join(f'    "{line}"' for line in textwrap.wrap(model, 88)),
+            models="\n".join(lines),
             threads=layout.threads,
             level=_LEVELS[choice(options, "opt", list(_LEVELS))],
             provider=cls.provider,
         )
-        return Script(setup)
+        return Script(setup + _source(call))
 
     def __init__(self, options: Mapping[str, str]) -> None:
         try:
@@ -124,98 +143,57 @@ class Ort(Backend):
     def use_threads(self, count: int) -> None:
         self._threads = count
 
-    def kernel(self, call: Call) -> Kernel:
-        if composed.serves(call):
-            return composed.kernel(self, call)
-        if call.inputs:
-            return self._on_tensors(call)
-        reason = f"onnxruntime has no {call.dtype} kernel for it"
-        for candidate in sorted(call.prepared, key=self._is_second_choice):
-            session, nodes = self._vector_session(candidate, call.zeros())
-            if session is not None:
-                run = self._by_rank(candidate, session)
-                return Kernel(
-                    run,
-                    self._heard(self._describe(candidate, nodes), call, partial(run, call.zeros())),
-                )
-            if nodes:
-                reason = f"{self.provider} leaves it to the CPU provider"
-        raise Unsupported(reason)
-
-    def _on_tensors(self, call: Call) -> Kernel:
-        """A session is made for each call, since the axis and the hidden size are attributes."""
-        written = {"operators": [call.prepared["operator"]], "opset": call.prepared["opset"]}
+    def own_kernel(self, call: Call) -> Kernel:
+        candidates = sorted(call.prepared, key=self._is_second_choice)
+        sessions: dict[tuple[str, int], tuple[Any, Provenance]] = {}
         ran = [self.provenance]
 
-        def infer(form: str, feeds: Mapping[str, Array]) -> list[Array]:
-            if call.dtype == "bfloat16" or form not in call.prepared["forms"]:
-                raise Unsupported(f"onnxruntime has no {call.dtype} kernel for it")
-            try:
-                session, nodes = self._profiled(
-                    call.prepared["forms"][form], lambda s: s.run(None, feeds)
-                )
-            except Exception as error:  # Its float64 cells load, and refuse only when run.
-                if "does not support double" not in str(error):
-                    raise
-                session, nodes = None, []
-            if session is None:
-                why = f"{self.provider} leaves it to the CPU provider"
-                raise Unsupported(
-                    why if nodes else f"onnxruntime has no {call.dtype} kernel for it"
-                )
-            ran[0] = self._heard(
-                self._describe(written, nodes), call, lambda: session.run(None, feeds)
-            )
-            return list(session.run(None, feeds))
+        def infer(**feeds: Array) -> list[Array]:
+            key = " ".join(str(array.ndim) for array in feeds.values()), self._threads
+            if key not in sessions:
+                sessions[key] = self._first_that_runs(candidates, key[0], feeds, call)
+            session, ran[0] = sessions[key]
+            return _run(session, feeds)
 
-        def softmax(x: Array, axis: int = -1) -> Array:
-            return infer(f"{x.ndim} {axis % x.ndim}", {"x": x})[0]
+        def trace(once: Callable[[], object]) -> Provenance:
+            return self._heard(once, lambda: ran[0], call)
 
-        def cell(x: Array, batch_first: bool = False, **t: Array) -> tuple[Array, ...]:
-            """onnxruntime refuses layout=1, so a batch-major x is transposed, as exporters do."""
-            w, r, b = convert_weights([t[name] for name in call.inputs[1:5]], "torch", "onnx")
-            state = {name: t[name][None] for name in call.inputs[5:] if name in t}
-            feeds = {"x": x.swapaxes(0, int(batch_first)).copy(), "w": w, "r": r, "b": b, **state}
-            y, *final = infer(f"{r.shape[2]} {int(bool(state))}", feeds)
-            return y[:, 0].swapaxes(0, int(batch_first)), *(part[0] for part in final)
+        run = source.executed(_source(call), call, infer=infer, np=np)["run"]
+        return source.traced_kernel(run, call, trace, self.provenance)
 
-        run = cell if "w_hh" in call.inputs else composed.tempered(softmax, call)
-        return Kernel(run, self.provenance, lambda: ran[0])
-
-    def _vector_session(self, candidate: Mapping[str, Any], sample: Array) -> tuple[Any, list[str]]:
-        return self._profiled(candidate["models"][sample.ndim], lambda s: _run(s, sample))
-
-    def _profiled(self, model: str, run: Callable[[Any], object]) -> tuple[Any, list[str]]:
-        """A session, if all its nodes run on the provider; and the nodes."""
-        with tempfile.TemporaryDirectory() as folder:
-            session = self._load(base64.b64decode(model), folder)
-            if session is None:
-                return None, []
-            run(session)
-            events = json.loads(Path(session.end_profiling()).read_text())
-        # get_providers() lists every provider either way; only the profile says who ran a node.
-        nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
-        own = {node["provider"] for node in nodes} == {self.provider}
-        return session if own else None, [node["op_name"] for node in nodes]
-
-    def _by_rank(self, candidate: Mapping[str, Any], first: Any) -> Callable[[Array], Array]:
-        sessions = {(1, 1): first}
-
-        def run(x: Array) -> Array:
-            if (key := (x.ndim, self._threads)) not in sessions:
-                sessions[key], _ = self._vector_session(candidate, np.zeros((2,) * x.ndim, x.dtype))
-            if sessions[key] is None:
-                raise Unsupported(f"{self.provider} does not take this rank")
-            return _run(sessions[key], x)
-
-        return run
+    def _first_that_runs(
+        self, candidates: list[Any], ranks: str, feeds: Mapping[str, Array], call: Call
+    ) -> tuple[Any, Provenance]:
+        """A session whose nodes all run on the provider. Its graph is then the only candidate."""
+        reason = f"onnxruntime has no {call.dtype} kernel for it"
+        for candidate in [candidate for candidate in candidates if ranks in candidate["models"]]:
+            with tempfile.TemporaryDirectory() as folder:
+                session = self._load(base64.b64decode(candidate["models"][ranks]), folder)
+                try:
+                    if session is None or not _run(session, feeds):
+                        continue
+                except Exception as error:  # Its float64 cells load, and refuse only when run.
+                    if "does not support double" not in str(error):
+                        raise
+                    break
+                events = json.loads(Path(session.end_profiling()).read_text())
+            # get_providers() lists every provider either way; only the profile says who ran a node.
+            nodes = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
+            if {node["provider"] for node in nodes} == {self.provider}:
+                candidates[:] = [candidate]
+                return session, self._describe(candidate, [node["op_name"] for node in nodes])
+            reason = f"{self.provider} leaves it to the CPU provider"
+        raise Unsupported(reason)
 
     def _is_second_choice(self, candidate: Mapping[str, Any]) -> bool:
         return self._contrib_first and not candidate["operators"][0].startswith("com.microsoft")
 
-    def _heard(self, ran: Provenance, call: Call, run: Callable[[], object]) -> Provenance:
-        """A last look at a kernel whose nodes all ran on the provider."""
-        return ran
+    def _heard(
+        self, once: Callable[[], object], ran: Callable[[], Provenance], call: Call
+    ) -> Provenance:
+        """Calls the kernel `once`, after which `ran` says which nodes served it."""
+        once()
+        return ran()
 
     def _load(self, model: bytes, folder: str) -> Any:
         """A session that profiles into `folder`, or None if this build cannot run the model."""
@@ -262,13 +240,21 @@ def _is_described(candidate: Mapping[str, Any], ran: Provenance) -> bool:
     return named and f"opset {candidate['opset']}" in ran.details
 
 
-def _run(session: Any, x: Array) -> Array:
-    if x.dtype != np.uint16:
-        y: Array = session.run(None, {"x": x})[0]
-        return y
-    x = np.require(x, requirements="C")  # as onnxruntime's own binding does
-    y, binding = poisoned(x.shape, x.dtype), session.io_binding()
-    binding.bind_input("x", "cpu", 0, _BFLOAT16, x.shape, x.ctypes.data)
+def _source(call: Call) -> str:
+    fields = source.fields(call)
+    if call.activation in _GATES:
+        return _CELL.format(order=_GATES[call.activation], **fields)
+    return _PLAIN.format(feeds=", ".join(f"{x}={x}" for x in source.tensors(call)), **fields)
+
+
+def _run(session: Any, feeds: Mapping[str, Array]) -> list[Array]:
+    if feeds["x"].dtype != np.uint16:
+        return list(session.run(None, feeds))
+    # numpy has no bfloat16, so it is bound by address. onnxruntime's own binding copies too.
+    dense = {name: np.require(array, requirements="C") for name, array in feeds.items()}
+    y, binding = poisoned(feeds["x"].shape, np.uint16), session.io_binding()
+    for name, array in dense.items():
+        binding.bind_input(name, "cpu", 0, _BFLOAT16, array.shape, array.ctypes.data)
     binding.bind_output(session.get_outputs()[0].name, "cpu", 0, _BFLOAT16, y.shape, y.ctypes.data)
     session.run_with_iobinding(binding)
-    return y
+    return [y]

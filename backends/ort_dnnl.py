@@ -48,10 +48,10 @@ class OrtDnnl(Ort):
         return replace(launch, environment={**launch.environment, _LIBRARY_VARIABLE: str(library)})
 
     @classmethod
-    def script(
+    def own_script(
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script | None:
-        if (script := super().script(call, options, layout, ran)) is None:
+        if (script := super().own_script(call, options, layout, ran)) is None:
             return None
         setup = (
             "import ctypes, os\n\n"
@@ -59,10 +59,7 @@ class OrtDnnl(Ort):
             f"onednn = {str(dnnl.find_library(options))!r}  # {ran.version}, in place of its own\n"
             "if os.path.exists(onednn):\n    ctypes.CDLL(onednn, os.RTLD_GLOBAL)\n\n"
         )
-        environment = {"OMP_NUM_THREADS": str(layout.threads)}
-        if isa := dnnl.named_isa(options):
-            environment["ONEDNN_MAX_CPU_ISA"] = isa.upper()
-        return Script(setup + script.setup, environment=environment)
+        return Script(setup + script.setup, environment=dnnl.environment(options, layout))
 
     def __init__(self, options: Mapping[str, str]) -> None:
         # Loaded first and globally, its symbols win over those of the provider's own oneDNN.
@@ -80,11 +77,13 @@ class OrtDnnl(Ort):
     def use_threads(self, count: int) -> None:
         self._library.use_threads(count)
 
-    def _heard(self, ran: Provenance, call: Call, run: Callable[[], object]) -> Provenance:
+    def _heard(
+        self, once: Callable[[], object], ran: Callable[[], Provenance], call: Call
+    ) -> Provenance:
         """Hear from the library itself that it, and not another oneDNN, runs the node."""
         self._library.call("set_verbose", 1)
         try:
-            heard = dnnl.traced(run)
+            heard = dnnl.traced(once)
         finally:
             self._library.call("set_verbose", 0)
         if not heard:
@@ -92,4 +91,4 @@ class OrtDnnl(Ort):
                 f"the provider ran, but not on the oneDNN {self._library.version} that was loaded "
                 "for it: name the build's own library with lib="
             )
-        return replace(ran, kernel=" ".join(heard), portable=call.dtype == "float32")
+        return replace(ran(), kernel=" ".join(heard), portable=call.dtype == "float32")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import importlib.util
+import inspect
 import re
 import sys
 from collections.abc import Mapping
@@ -12,22 +13,28 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-from parity.backend import Call, Launch, Provenance, Script
+from parity.backend import Call, Function, Launch, Provenance, Script, split_options
 from parity.errors import UsageError, unknown
 from parity.layout import Layout
-from parity.runners.function import Function, FunctionBackend
 
-from .arrays import JaxArrays, TorchArrays
+from . import source
+from .function import FunctionBackend, own_names
 from .host import cpu_target, launch_python
 
 _FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
 _FUNCTION = re.compile(r"\s*(\w+)\s*(?:,(.*))?", re.DOTALL)
 _OPTIONS = ("grad", "arrays", "device", "python")
-_FRAMEWORKS = {"torch": TorchArrays, "jax": JaxArrays}
+_NAMED = """\
+def named(function):  # the parameters, as it calls them
+    names, takes_any = own_names(function)
+    taken = [name for name in {values!r} if name in names or (takes_any and name in {passed!r})]
+    return {{names.get(name, name): {values!r}[name] for name in taken}}
+"""
 
 
 class PythonFile(FunctionBackend):
     summary = "your own function of an array; add ,grad=g for a gradient g(x, y, dy)"
+    scripts_tensor_ops = True
 
     @classmethod
     def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:
@@ -37,8 +44,6 @@ class PythonFile(FunctionBackend):
         name = _FUNCTION.fullmatch(form["rest"] or "")
         if name is None or (name[2] is not None and "=" not in name[2]):
             raise UsageError(f"write {text!r} as file.py:function or file.py:function,grad=g")
-        from parity.core.registry import split_options
-
         options = split_options(name[2] or "", text)
         for key in options.keys() - set(_OPTIONS):
             raise unknown("option of a file", key, _OPTIONS)
@@ -62,41 +67,45 @@ class PythonFile(FunctionBackend):
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script:
         file, kind = options["file"], ran.library.rpartition(" ")[2].lower()
-        lines = ["import runpy, sys", *[f"import {kind}"] * (kind != "numpy"), ""]
+        lines = ["import runpy, sys", *([] if kind == "numpy" else [f"import {kind}"]), ""]
         lines.append(f"sys.path.insert(0, {str(Path(file).parent)!r})")
         lines.append(f"kernels = runpy.run_path({file!r})")
-        f = f"kernels[{options['function']!r}]"
+        lines.append(
+            f"f, g = kernels[{options['function']!r}], kernels.get({options.get('grad')!r})"
+        )
         if kind == "torch" and "device" in options:
             lines.append(f"torch.set_default_device({options['device']!r})")
         if kind == "jax":
             platform = options.get("device", "cpu").partition(":")[0]
             lines.append(f'jax.config.update("jax_enable_x64", {call.dtype == "float64"})')
             lines.append(f"device = jax.devices({platform!r})[0]")
-        forward = call.direction == "forward"
-        lines += ["", "", "def run(x):" if forward else "def run(x, dy):"]
+        tensors, f, g = source.fields(call)["arguments"], "f({})", "g(x, {}, dy)"
+        if call.inputs:
+            text = inspect.getsource(own_names).replace(": Function", "")
+            named = _NAMED.format(values=call.values, passed=list(call.passed))
+            lines += ["\nimport inspect\n\n", text, "", named.rstrip()]
+            others = f"*(a for a in [{', '.join(call.inputs[1:])}] if a is not None)"
+            f, g = f"f({{}}, {others}, **named(f))", f"g(x, {others}, {{}}, dy, **named(g))"
+        lines += ["", "", f"def run({tensors}):"]
         if kind == "jax":
-            given = "x" if forward else "(x, dy)"
-            lines.append(f"    {given} = jax.device_put({given}, device)")
-        if forward:
-            result = f"{f}(x)"
+            lines.append(f"    ({tensors},) = jax.device_put(({tensors},), device)")
+        if call.direction == "forward":
+            result = f.format("x")
         elif "grad" in options:
             copy = {"numpy": "x.copy('K')", "torch": "x.clone()", "jax": "x"}[kind]
-            result = f"kernels[{options['grad']!r}](x, {f}({copy}), dy)"
+            result = g.format(f.format(copy))
         elif kind == "torch":
-            result = f"torch.autograd.grad({f}(x.requires_grad_().clone()), x, dy)[0]"
+            result = f"torch.autograd.grad({f.format('x.requires_grad_().clone()')}, x, dy)[0]"
         else:
-            result = f"jax.vjp({f}, x)[1](dy)[0]"
-        return Script(
-            "\n".join([*lines, f"    return {result}"]), "torch" if kind == "torch" else "numpy"
-        )
+            result = f"jax.vjp(lambda x: {f.format('x')}, x)[1](dy)[0]"
+        arrays = "torch" if kind == "torch" else "numpy"
+        return Script("\n".join([*lines, f"    return {result}"]), arrays)
 
     def __init__(self, options: Mapping[str, str]) -> None:
         path = Path(options["file"])
         module = _import(path)
         gradient = _function(module, options["grad"], path) if "grad" in options else None
-        super().__init__(
-            _function(module, options["function"], path), gradient, _FRAMEWORKS, options
-        )
+        super().__init__(options, _function(module, options["function"], path), gradient)
         self.provenance = replace(self.provenance, target=cpu_target(), source=_digest(path))
 
 

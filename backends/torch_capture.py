@@ -5,18 +5,26 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from parity.backend import Array
-from parity.core import registry
-from parity.core.format import FLOAT32
 from parity.errors import UsageError
-from parity.oracle import identifying
 
-Seen = Callable[[str, str, Array], None]
-"""Takes an activation, the path of the module that applies it, and its input."""
+
+class Witness(Protocol):
+    """What the core does for a watcher."""
+
+    def save(self, activation: str, path: str, x: Array) -> None:
+        """Keep what reached an activation in the module at `path`."""
+
+    def named(self, name: str, params: Mapping[str, Any]) -> str | None:
+        """An element-wise activation as -a takes it, if the catalogue has it."""
+
+    def identified(self, function: Callable[[Array], Array]) -> str | None:
+        """The same for a function of a float64 vector, by its values."""
+
 
 # torch's name for each, if it is not the catalogue's, and the arguments after x.
 _FUNCTIONS: dict[str, tuple[str, ...]] = {
@@ -34,7 +42,7 @@ _FUNCTIONS: dict[str, tuple[str, ...]] = {
 _OTHER_NAMES = {"threshold": "thresholded_relu", "special_expit": "sigmoid"}
 
 
-def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: Seen) -> None:
+def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], witness: Witness) -> None:
     """Runs it once, without gradients and in whatever mode it is in."""
     try:
         import torch
@@ -57,19 +65,19 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: S
 
     def note(name: str, x: Array) -> None:
         found.append(name)
-        seen(name, paths[-1] if paths else "", x)
+        witness.save(name, paths[-1] if paths else "", x)
 
     class Calls(torch.overrides.TorchFunctionMode):
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             x = args[0] if args else (kwargs or {}).get("input")
-            if is_float(x) and (name := _activation(func, args[1:], kwargs or {})):
+            if is_float(x) and (name := _activation(witness, func, args[1:], kwargs or {})):
                 note(name, array(x))  # before a call in place overwrites it
             return func(*args, **(kwargs or {}))
 
     def follow(stack: ExitStack, path: str, part: Any) -> None:
-        spelled = _spelled_out(torch, part)
+        spelled = _spelled_out(witness, torch, part)
         entered: list[tuple[Array | None, int]] = []
 
         def enter(_: Any, inputs: tuple[Any, ...]) -> None:
@@ -97,11 +105,13 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: S
             module(*args, **kwargs)
 
 
-def _activation(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+def _activation(
+    witness: Witness, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> str | None:
     """Its name and parameters as -a takes them, if the catalogue has it."""
     own = getattr(function, "__name__", "").partition(".")[0].strip("_")  # as aten's relu_.default
     name = _OTHER_NAMES.get(own, own.replace("log_sigmoid", "logsigmoid"))
-    if name not in registry.elementwise() or inspect.isclass(function):
+    if not witness.named(name, {}) or inspect.isclass(function):
         return None
     keys = _FUNCTIONS.get(own, ())
     given = dict(zip(keys, args, strict=False)) | {k: kwargs[k] for k in keys if k in kwargs}
@@ -111,28 +121,19 @@ def _activation(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
         return None
     if "weight" in given:  # With a slope for each channel, the default stands for them all.
         slopes = given.pop("weight").unique()
-        given |= {"weight": FLOAT32.text(float(slopes.float()))} if len(slopes) == 1 else {}
+        given |= {"weight": np.float32(float(slopes.float()))} if len(slopes) == 1 else {}
     if given == {"min_val": 0, "max_val": 6}:  # as nn.ReLU6 calls it
         return "relu6"
-    try:
-        return registry.elementwise()[name].case({k: str(v) for k, v in given.items()}).name
-    except UsageError:  # such as a bound of inf
-        return None
+    return witness.named(name, given)
 
 
-def _spelled_out(torch: Any, part: Any) -> str | None:
+def _spelled_out(witness: Witness, torch: Any, part: Any) -> str | None:
     """The activation that a module without weights computes, as GPT-2's own GELU does."""
     if type(part).__module__.startswith("torch.nn.") or part.state_dict() or list(part.children()):
         return None
-    x = np.append([-1.0, -1e4, 1e4], identifying.probes([]))
-    try:
+
+    def function(x: Array) -> Array:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            y = part.forward(torch.tensor(x)).numpy().reshape(x.shape).astype(np.float64)
-    except Exception:  # It wants other arguments or shapes, so it is not element-wise.
-        return None
-    if np.array_equal(x, y):
-        return None
-    with np.errstate(all="ignore"):
-        numbers = [(float(FLOAT32.round(value)), FLOAT32) for value in y[:3]]  # a slope, and bounds
-    likeness = identifying.nearest(x, y, FLOAT32, numbers)
-    return likeness.case.name if likeness.holds else None
+            return np.asarray(part.forward(torch.tensor(x)).numpy())
+
+    return witness.identified(function)

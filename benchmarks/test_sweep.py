@@ -16,8 +16,8 @@ from scipy import special
 
 from parity.commands.sweep import fast, spans
 from parity.core import registry
+from parity.core.contract import Contract
 from parity.core.format import FLOAT32
-from parity.core.grades import Tolerance
 from parity.grading.rule import Rule
 from parity.runners.execute import keep_heap
 from parity.runners.stream import CALL_LENGTH, CHUNK
@@ -55,11 +55,11 @@ def figures(benchmark, capsys, request):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_grading(benchmark, figures, case):
+def test_grading(benchmark, figures, instance):
     """torch's outputs for all 2**32 inputs, a shard a round. The plain ways get 1 in 64."""
-    name = "softplus" if case == "spoilt" else case
-    run = KERNELS["torch_spoilt"] if case == "spoilt" else KERNELS["kernel"]("torch", name)
-    rule = Rule(registry.find_case(name), FLOAT32, "forward", Tolerance())
+    name = "softplus" if instance == "spoilt" else instance
+    run = KERNELS["torch_spoilt"] if instance == "spoilt" else KERNELS["kernel"]("torch", name)
+    rule = Rule(Cell(registry.find_instance(name), FLOAT32, "forward"), Contract())
     shards = spans.shards(FLOAT32, spans.covered(FLOAT32, None))
     waiting, got = list(shards), np.empty(len(shards[0]), np.float32)
     seconds, failing = {numpy_way: 0.0, torch_way: 0.0}, []
@@ -87,7 +87,7 @@ def test_grading(benchmark, figures, case):
     for way, theirs in seconds.items():
         figures[f"{way.__name__} ns"] = theirs / 2**32 * 1e9
         figures[f"{way.__name__} / ours"] = theirs / ours
-    assert case != "spoilt" or sum(failing) > 1e9
+    assert instance != "spoilt" or sum(failing) > 1e9
 
 
 def timed(command, cores):
@@ -121,19 +121,21 @@ def peaks_under(pid):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("backend", ["onednn", "torch"])
-def test_whole_sweep(benchmark, figures, backend, case):
+def test_whole_sweep(benchmark, figures, backend, instance):
     """Whole processes, start-up included: the kernel alone, and the sweep on one core and two."""
     subject = (
-        [f"{FILE}:{backend}_spoilt", "-asoftplus"] if case == "spoilt" else [backend, "-a", case]
+        [f"{FILE}:{backend}_spoilt", "-asoftplus"]
+        if instance == "spoilt"
+        else [backend, "-a", instance]
     )
     command = [Path(sys.executable).with_name("parity"), "sweep", *subject, "--direction=forward"]
     timed([*command, "--range=1:1"], 2)  # compiles
-    alone, loop, (framework,) = timed([sys.executable, FILE, backend, case], 1)
+    alone, loop, (framework,) = timed([sys.executable, FILE, backend, instance], 1)
     one, _, _ = timed(command, 1)
     two, out, (grader, *workers) = benchmark.pedantic(timed, ([*command, "--json=-"], 2))
     (result,) = json.loads(out)["results"]
     assert result["inputs"] == 2**32
-    assert case != "spoilt" or sum(finding["count"] for finding in result["findings"]) > 1e9
+    assert instance != "spoilt" or sum(finding["count"] for finding in result["findings"]) > 1e9
     figures |= {
         "alone s": alone,
         "one core s": one,

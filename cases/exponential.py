@@ -2,7 +2,8 @@
 
 from math import inf
 
-from parity.activation import UNBOUNDED, Activation, Math, Params, Real
+from parity.activation import Activation, Math, Params, Real
+from parity.core.op import UNBOUNDED
 
 from .saturating import sigmoid
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.activation import Case
 from parity.core.format import FORMATS, Floats, Format
+from parity.core.op import Instance
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
 
@@ -26,15 +26,15 @@ _MIDDLE_BINADES = range(-56, 16)
 _NEIGHBOURS = 16
 
 
-def golden_inputs(case: Case, fmt: Format) -> NDArray[Any]:
+def golden_inputs(instance: Instance, fmt: Format) -> NDArray[Any]:
     """The inputs on which `case` is graded: an array of `fmt`, ascending, with NaNs last."""
     if fmt.bits == 16:
         every = np.arange(1 << 16, dtype=np.uint16).view(fmt.dtype)
         return every[np.argsort(fmt.unpack(every), kind="stable")]
-    parts = [_for_every_activation(fmt), _around(case.kinks + case.landmarks, fmt)]
-    if abs(case.scale) not in (0, 1):
-        parts.append(_around([edge / case.scale for edge in _exp_edges(fmt)], fmt))
-        stretch = fmt.nearest(1 / case.scale)
+    parts = [_for_every_activation(fmt), _around(instance.kinks + instance.landmarks, fmt)]
+    if abs(instance.scale) not in (0, 1):
+        parts.append(_around([edge / instance.scale for edge in _exp_edges(fmt)], fmt))
+        stretch = fmt.nearest(1 / instance.scale)
         with np.errstate(over="ignore", invalid="ignore"):
             parts.append(fmt.round(_lattice(24, 16, fmt) * stretch))
     values = np.unique(np.concatenate(parts))

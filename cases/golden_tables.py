@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from parity import oracle
-from parity.activation import DIRECTIONS, Case
 from parity.core.format import FORMATS, Format
+from parity.core.op import DIRECTIONS, Instance
 from parity.io.files import write_texts
 
 from . import ACTIVATIONS
@@ -37,19 +37,19 @@ _MAGNITUDES = (
 )
 
 
-def table(case: Case) -> str:
+def table(instance: Instance) -> str:
     """CSV whose numbers, read as doubles, are exactly the values of each row's type."""
     lines = ["dtype,x,value,gradient"]
     for fmt in FORMATS.values():
-        for x in _inputs(case, fmt):
-            truths = (oracle.correctly_rounded(case, way, x, fmt) for way in DIRECTIONS)
+        for x in _inputs(instance, fmt):
+            truths = (oracle.correctly_rounded(instance, way, x, fmt) for way in DIRECTIONS)
             lines.append(",".join([fmt.name, *map(repr, (x, *truths))]))
     return "\n".join(lines) + "\n"
 
 
-def _inputs(case: Case, fmt: Format) -> list[float]:
+def _inputs(instance: Instance, fmt: Format) -> list[float]:
     sizes = [*map(fmt.read, _MAGNITUDES), fmt.smallest, fmt.smallest_normal, fmt.largest]
-    marks = np.array([fmt.nearest(mark) for mark in case.kinks + case.landmarks])
+    marks = np.array([fmt.nearest(mark) for mark in instance.kinks + instance.landmarks])
     beside = fmt.step(marks[:, None], [-1, 0, 1]).ravel().tolist()
     finite = {sign * size for size in sizes for sign in (-1, 1)} | set(beside)
     return [-math.inf, *sorted((finite - {0}) | {0.0}), math.inf, math.nan]
@@ -58,9 +58,9 @@ def _inputs(case: Case, fmt: Format) -> list[float]:
 def main(folder: Path = FOLDER) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_texts(
-        {folder / f"{a.name}.csv": table(a.case()) for a in ACTIVATIONS if a.is_elementwise}
+        {folder / f"{a.name}.csv": table(a.instance()) for a in ACTIVATIONS if a.elementwise}
     )
-    print(f"wrote {len(ACTIVATIONS)} tables to {folder}")
+    print(f"wrote {len(list(folder.glob('*.csv')))} tables to {folder}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 from math import inf
 
-from parity.activation import UNBOUNDED, Activation, Math, Real
+from parity.activation import Activation, Math, Real
+from parity.core.op import UNBOUNDED
 
 
 def clamp(m: Math, x: Real, low: Real, high: Real) -> Real:

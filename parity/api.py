@@ -1,23 +1,21 @@
-"""The questions that can be asked, from Python and from the command line alike."""
+"""The Python API. The command line calls it too."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Unpack
 
+from parity.backend import Function
+from parity.commands import check as checking
 from parity.core import registry
-from parity.core.format import read_number
-from parity.core.results import Cell, Results
-from parity.engine import samples as posing
+from parity.core.results import CellKey, Results
 from parity.engine.options import Options, PathLike
 from parity.engine.plan import Plan
 from parity.engine.spec import BackendLike, backends, read_spec
 from parity.errors import UsageError
-from parity.io.progress import Heartbeat
-from parity.runners.execute import VECTOR
-from parity.runners.function import Function
+from parity.io.progress import Progress
+from parity.layout import VECTOR
 
 Activations = str | Sequence[str] | None
 
@@ -37,7 +35,7 @@ def check(
     A backend is a name as on the command line, or a function of a numpy array, whose gradient is
     `grad(x, y, dy)`. Without `activation`, the whole catalogue is graded.
     """
-    return Plan(_with_gradient(backend, grad), activation, **options).check()
+    return checking.check(Plan(_with_gradient(backend, grad), activation, **options))
 
 
 def compare(
@@ -47,7 +45,7 @@ def compare(
     **options: Unpack[Options],
 ) -> Results:
     """Find where two backends differ, and which is to blame. A pair (f, g) gives f a gradient."""
-    return Plan([first, second], activation, **options).compare()
+    return checking.compare(Plan([first, second], activation, **options))
 
 
 def sweep(
@@ -80,14 +78,12 @@ def sweep(
         raise UsageError(f"{spec.text} holds only some outputs, so it cannot be swept: use check")
     everything = all(spec.backend.catalogued for spec in specs) and not activation
     plan = Plan(specs, list(registry.elementwise()) if everything else activation, **options)
-    for rule in (rule for rule in plan.rules if not rule.is_elementwise):
+    for rule in (rule for rule in plan.rules if not rule.cell.op.elementwise):
         raise UsageError(
-            f"a sweep does not apply to {rule.case.name}: each output depends on several numbers, "
-            "so its inputs cannot be exhausted; use check"
+            f"a sweep does not apply to {rule.instance.name}: each output depends on several "
+            "numbers, so its inputs cannot be exhausted; use check"
         )
-    return sweep.sweep(
-        plan, limits, Path(resume) if resume else None, scheduler, jobs, plan.progress
-    )
+    return sweep.sweep(plan, limits, Path(resume) if resume else None, scheduler, jobs)
 
 
 def record(
@@ -97,7 +93,7 @@ def record(
     *,
     grad: Function | None = None,
     **options: Unpack[Options],
-) -> dict[Cell, str]:
+) -> dict[CellKey, str]:
     """Save a backend's outputs to a file, which can then stand wherever a backend does.
 
     Returns each cell's status: `recorded`, `unsupported` or `error`.
@@ -142,8 +138,8 @@ def audit(
     named = _with_gradient(backend, None) or [n for n, b in backends().items() if b.runs_models]
     names = [activation] if isinstance(activation, str) else list(activation or ())
     inputs, given["direction"] = given.pop("inputs", None), "forward"
-    with Heartbeat("reading the model", shown=given.pop("progress", False)) as heartbeat:
-        return audit(Path(model), named, names, inputs, batch_size, given, heartbeat)
+    with Progress("reading the model", shown=given.pop("progress", False)) as progress:
+        return audit(Path(model), named, names, inputs, batch_size, given, progress)
 
 
 def assert_accurate(
@@ -176,25 +172,12 @@ def evaluate(
     **options: Unpack[Options],
 ) -> Results:
     """Grade single inputs, each run as a vector of `length` copies; or one row of softmax."""
+    from parity.commands.evaluate import evaluate
+
     if not 1 <= length <= _LONGEST_VECTOR:
         raise UsageError(f"the length must be from 1 to {_LONGEST_VECTOR:,}")
-    exact = [None if "nan:" in number.lower() else read_number(number) for number in numbers]
     names = names or [name for name, backend in backends().items() if backend.reference]
-    plan = Plan(names, activation, **options)
-    values, remarks = [], []
-    with plan.session() as session:
-        for rule in plan.shared_rules:
-            row = list(map(rule.fmt.read, numbers))
-            for text, number, x in zip(numbers, exact, row, strict=True):
-                if isinstance(number, Fraction) and number not in (
-                    x,
-                    read_number(rule.fmt.text(x)),
-                ):
-                    remarks.append(f"{text.strip()} is {x!r} in {rule.fmt.name}")
-                values += session.evaluate(rule, x, length) if rule.is_elementwise else []
-            if not rule.is_elementwise:
-                values += session.evaluate_row(rule, posing.row_solution(rule, row))
-    return plan.conclude("eval", values=values, remarks=dict.fromkeys(remarks))
+    return evaluate(Plan(names, activation, **options), numbers, length)
 
 
 def _with_gradient(

@@ -1,7 +1,8 @@
-"""What a backend implements. Workers import this, so it needs nothing but numpy."""
+"""What a backend implements. This module is public, and workers import it: numpy only."""
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +12,14 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from parity.core.format import FORMATS, Floats
+from parity.errors import UsageError
 from parity.layout import Layout
 
 Array = NDArray[Any]
 """An array of the call's type, of any shape and strides. bfloat16 comes as uint16 bits."""
+
+Function = Callable[..., Any]
 
 
 class Absent(Exception):
@@ -35,6 +40,7 @@ class Call:
 
     activation: str
     params: dict[str, float]
+    """An element-wise op's parameters. A tensor op has `attributes` in their place."""
     dtype: str
     direction: str
     prepared: Any = None
@@ -42,11 +48,28 @@ class Call:
     name: str = field(default="", repr=False)
     """The activation with its parameters, as results spell it."""
     inputs: Sequence[str] = field(default=(), repr=False)
-    """For an activation of several numbers, the names of its input tensors."""
+    """The names of a tensor op's inputs. Empty for an element-wise op."""
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """And the default of each attribute. A call names only those that it sets."""
+    """A tensor op's parameters, as the cell has them."""
     graph: str = field(default="", repr=False)
     """In a model's audit, its own nodes for this activation: an ONNX model from x, in base64."""
+    passed: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The attributes that the cell or the sample sets. `run` gets these by name."""
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict, repr=False)
+    """Of the inputs that have no batch axis, such as weights."""
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every parameter, for any op."""
+        return {**self.params, **self.attributes, **self.passed}
+
+    def widened(self, array: Array) -> Floats:
+        """An Array as float64."""
+        return FORMATS[self.dtype].unpack(array)
+
+    def rounded(self, values: Any) -> Array:
+        """Any values, rounded once to an Array."""
+        return FORMATS[self.dtype].cast(values)
 
     def zeros(self) -> Array:
         """A full vector to try the kernel on."""
@@ -109,21 +132,21 @@ class Provenance:
 class Kernel:
     """A kernel ready to call: `run(x)` forward, `run(x, dy)` for the gradient.
 
-    For an activation of several numbers, `run` takes its tensors and attributes by name, and
-    returns a tuple if there are several outputs. It raises Unsupported for a call that it lacks.
+    `run` gets its tensors, and `Call.passed`, by name. It returns a tuple if there are several
+    outputs, and raises Unsupported for a call that it lacks.
     """
 
     run: Callable[..., Any]
     provenance: Provenance
     latest: Callable[[], Provenance] | None = None
-    """What served the last call on whole tensors, if that depends on their shapes."""
+    """What served the last call, if that depends on the tensors' shapes."""
 
 
 @dataclass(frozen=True)
 class Script:
     """Python source that runs a kernel with its framework alone, for a reproducer.
 
-    `setup` defines `run(x)`, or `run(x, dy)` for a gradient.
+    `setup` defines `run(x)`, or `run(x, dy)` for a gradient. A tensor op's other inputs follow x.
     """
 
     setup: str
@@ -157,6 +180,8 @@ class Backend:
     """Whether `parity model` uses it when no backend is named."""
     catalogued: ClassVar[bool] = True
     """False for a user's own kernel, which must be told its activation and is not listed."""
+    scripts_tensor_ops: ClassVar[bool] = False
+    """Whether `script` is asked for tensor ops too."""
 
     @classmethod
     def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:
@@ -197,3 +222,20 @@ class Backend:
 
     def use_threads(self, count: int) -> None:
         """Let kernels use so many threads from now on. A backend begins with one."""
+
+
+def split_options(options: str, whole: str) -> dict[str, str]:
+    """`key=value,...` as a dict. A comma that no `key=` follows belongs to the value."""
+    pairs: dict[str, str] = {}
+    for option in re.split(r",(?=\s*\w+\s*=)", options) if options.strip() else []:
+        key, _, value = (part.strip() for part in option.partition("="))
+        if not key or not value:
+            raise UsageError(f"in {whole!r}, write {option!r} as key=value")
+        if key in pairs:
+            raise UsageError(f"{whole!r} gives {key} twice")
+        pairs[key] = value
+    return pairs
+
+
+def name_of(function: Function) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))

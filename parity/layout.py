@@ -1,4 +1,4 @@
-"""How a call's arrays lie in memory. Workers import this, so it needs nothing but numpy."""
+"""How a call's arrays lie in memory. This module is public, and workers import it: numpy only."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
+VECTOR = 256
+"""A length that leaves no kernel a scalar tail."""
 
 # For each size of element, a quiet NaN that no arithmetic makes.
 POISON = {2: 0x7FDA, 4: 0x7FDA5A5A, 8: 0x7FFA5A5A5A5A5A5A}
@@ -26,6 +28,11 @@ def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     copy = aligned(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def padded(values: NDArray[Any]) -> NDArray[Any]:
+    """Flat, and repeated to a whole number of vectors."""
+    return np.resize(values, -(-values.size // VECTOR) * VECTOR)
 
 
 def poisoned(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
@@ -72,10 +79,6 @@ class Layout:
         """The elements from the boundary to the array's end."""
         last = sum((length - 1) * self.strides[axis] for axis, length in enumerate(self.shape))
         return self.offset + (last + 1 if self.size else 0)
-
-    @property
-    def is_vector(self) -> bool:
-        return self.strides == (1,) and not self.offset
 
     def place(self, values: NDArray[Any]) -> NDArray[Any]:
         """A copy of `values`, which are in row-major order. Poison fills the gaps around it."""

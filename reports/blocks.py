@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parity.core.results import Cell, Comparison, Finding, Point, Result, Results
+from parity.core.results import CellKey, Comparison, Finding, Point, Result, Results
 
 from . import audit, digest, text
 from .text import flat, paragraph, plural
@@ -74,7 +74,7 @@ class Block:
         return cls(comparison.verdict.upper(), statement, comparison.sides, rows)
 
     @property
-    def cell(self) -> Cell:
+    def cell(self) -> CellKey:
         return self.sides[0].cell
 
     @property

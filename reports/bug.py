@@ -36,12 +36,10 @@ def render(one: Reproducer) -> str:
         f"# {escaped(title)}",
         "\n".join(f"- **{name}:** {escaped(words)}" for name, words in facts.items() if words),
     ]
-    if one.attributes is not None:
-        named = ", ".join(f"{key}={value}" for key, value in one.attributes.items())
-        words = f"`{one.name}.npz` has the input tensors" + f", for a call with {named}" * bool(
-            named
-        )
-        return "\n\n".join([*parts, words + ".\n"])
+    if one.trial and one.trial.sample.name:
+        named = ", ".join(f"{key}={value}" for key, value in one.trial.sample.params.items())
+        call = f", for a call with {named}" if named else ""
+        parts.append(f"`{one.name}.npz` has the input tensors{call}.")
     if one.script is None:
         why = "no smaller call showed it again"
         if not result.provenance.repeatable:

@@ -16,7 +16,7 @@ from parity.core.results import (
     NOT_RUN,
     UNSUPPORTED,
     WORSE,
-    Cell,
+    CellKey,
     Finding,
     Result,
     Results,
@@ -36,9 +36,9 @@ def shortened(words: str, times: int = 1) -> str:
 def verdict(results: Results) -> str:
     if results.exit_status == 2:
         return "UNANSWERED"
-    if results.command == "compare" and not results.findings and results.passed:
+    if results.comparisons and not results.findings and results.passed:
         return "MATCH"
-    if results.command == "compare" and any(map(results.fails, results.findings)):
+    if results.comparisons and any(map(results.fails, results.findings)):
         return "MISMATCH"
     return "PASS" if results.passed else "FAIL"
 
@@ -47,7 +47,7 @@ def tallies(results: Results) -> list[str]:
     """How each backend did, or for `compare` how the two did."""
     if results.audit:
         return [audit.headline(results, results.audit)]
-    if results.command == "compare":
+    if results.comparisons:
         verdicts = Counter(comparison.verdict for comparison in results.comparisons)
         blamed = Counter(name for comparison in results.comparisons for name in comparison.blame)
         counts = _counted(verdicts, ("mismatch", "match", "not_compared")).replace("_", " ")
@@ -73,7 +73,7 @@ def terms(results: Results) -> list[str]:
         (results.baseline, f"against {results.baseline}: {standings}"),
         (results.limits, f"x from {' to '.join(results.limits or ())} only"),
         (
-            results.command not in ("sweep", "eval", "model") and not results.conditions,
+            not (results.swept or results.values or results.audit or results.conditions),
             "plain vectors only",
         ),
         (results.strict, "FIXED entries fail too"),
@@ -87,9 +87,9 @@ def headline(results: Results) -> str:
     """One sentence to follow the verdict."""
     graded = [result for result in results.results if result.graded]
     backends = text.plural(len({result.backend for result in graded}), "backend")
-    done = "swept" if results.command == "sweep" else "graded"
+    done = "swept" if results.swept else "graded"
     scope = f"{text.plural(len(graded), 'cell')} {done} on {backends}"
-    parts = tallies(results) if results.command in ("compare", "model") else [scope]
+    parts = tallies(results) if results.comparisons or results.audit else [scope]
     if not results.baseline and results.findings and not results.audit:
         parts.append(f"{text.plural(len(results.findings), 'finding')}, and no baseline")
     return shortened("; ".join([*parts, *terms(results)]), 4 if results.audit else 1)
@@ -99,7 +99,7 @@ def when(created: str) -> str:
     return shortened(created.replace("T", " ").replace("+00:00", " UTC"))
 
 
-def describe(finding: Finding, cell: Cell) -> str:
+def describe(finding: Finding, cell: CellKey) -> str:
     worst = finding.worst
     digits, (ulp, absolute) = text.digits_for(worst), text.error_texts(worst)
     size = "" if ulp == "-" else f" by {ulp} ULP ({absolute})"
@@ -118,8 +118,8 @@ def why(finding: Finding) -> str:
 
 
 def inputs(result: Result) -> str:
-    if result.worst and result.worst.place:
-        return f"{text.plural(result.inputs, 'output')} of {text.plural(result.calls, 'case')}"
+    if result.cases:
+        return f"{text.plural(result.inputs, 'output')} of {text.plural(result.cases, 'case')}"
     return "all " * (result.exhaustive and result.inputs > 1) + text.plural(result.inputs, "input")
 
 
@@ -135,7 +135,11 @@ def notes(result: Result) -> str:
 
 def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -> list[str]:
     """The command that shows the same again: at one input if that will do, else on the cell."""
-    x = None if not finding or finding.scope or finding.cause == "position" else finding.worst.x
+    x = (
+        None
+        if not finding or str(finding.scope) or finding.cause == "position"
+        else finding.worst.x
+    )
     if results.audit:
         return []  # It needs the model and its inputs.
     if any(side.provenance.in_process for side in sides):
@@ -146,7 +150,7 @@ def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -
         return []  # It needs the user's file.
     cell = sides[0].cell
     if x is None:
-        command = "sweep" if results.command == "sweep" else "check"
+        command = "sweep" if results.swept else "check"
         words = ["parity", command, *(side.given for side in sides), "-a", cell.activation]
         words += [f"--range={':'.join(results.limits)}"] if results.limits else []
     else:

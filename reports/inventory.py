@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from parity.core.results import Cell
+from parity.core.results import CellKey
 
 from .text import flat, paragraph, table
 
@@ -35,9 +35,9 @@ def render(inventory: Inventory) -> str:
 
 def _marks(backend: BackendInfo, activation: str, dtypes: tuple[str, ...]) -> str:
     def mark(dtype: str) -> str:
-        if Cell(activation, dtype, "gradient") in backend.kernels:
+        if CellKey(activation, dtype, "gradient") in backend.kernels:
             return "G"
-        return "F" if Cell(activation, dtype, "forward") in backend.kernels else "-"
+        return "F" if CellKey(activation, dtype, "forward") in backend.kernels else "-"
 
     return " ".join(map(mark, dtypes)) + " "
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from parity.backend import Provenance
 from parity.core.format import FORMATS
-from parity.core.results import Cell, Comparison, Finding, Point, Result, Results, Value
+from parity.core.results import CellKey, Comparison, Finding, Point, Result, Results, Value
 
 from . import audit
 
@@ -38,13 +38,13 @@ def render(results: Results) -> str:
     body: dict[str, Any] = {name: getattr(results, name) for name in RUN_FIELDS}
     body["exit_status"] = results.exit_status
     body["changes"] = list(map(asdict, results.changes))
-    if results.command == "eval":
+    if results.values:
         body["values"] = [_value(value) for value in results.values]
     else:
         body["results"] = [
             _result(r) | _reach(r) if results.audit else _result(r) for r in results.results
         ]
-    if results.command == "compare":
+    if results.comparisons:
         body["comparisons"] = [_comparison(comparison) for comparison in results.comparisons]
     return _dump(body | audit.fields(results.audit) if results.audit else body)
 
@@ -85,6 +85,7 @@ def _result(result: Result) -> dict[str, Any]:
         "findings": [_finding(finding, result.cell) for finding in result.findings],
         "notes": result.notes,
         "calls": result.calls,
+        "cases": result.cases,
         "untried": result.untried,
         "ran": _ran(result.provenance),
         "ns_per_element": result.ns,
@@ -123,7 +124,7 @@ def curve_text(result: Result) -> str:
     )
 
 
-def _finding(finding: Finding, cell: Cell) -> dict[str, Any]:
+def _finding(finding: Finding, cell: CellKey) -> dict[str, Any]:
     located = {"condition": finding.condition, "when": finding.when, "index": finding.index}
     return {
         "region": list(map(repr, finding.region)),
@@ -139,7 +140,7 @@ def _finding(finding: Finding, cell: Cell) -> dict[str, Any]:
     }
 
 
-def _point(point: Point, cell: Cell) -> dict[str, Any]:
+def _point(point: Point, cell: CellKey) -> dict[str, Any]:
     return {
         "grade": point.grade,
         "x": repr(point.x),
@@ -153,7 +154,7 @@ def _point(point: Point, cell: Cell) -> dict[str, Any]:
     }
 
 
-def _bits(x: float, cell: Cell) -> str:
+def _bits(x: float, cell: CellKey) -> str:
     """`x` alone cannot say which NaN it was."""
     fmt = FORMATS[cell.dtype]
     return f"0x{fmt.to_bits(x):0{fmt.bits // 4}x}"

@@ -20,9 +20,10 @@ from parity.core.results import (
     UNSUPPORTED,
     WORSE,
     Audit,
-    Cell,
+    CellKey,
     Change,
     Comparison,
+    CurvePoint,
     Effect,
     Finding,
     Layer,
@@ -32,7 +33,6 @@ from parity.core.results import (
     Region,
     Result,
     Results,
-    Sample,
     StaleEntry,
     Unrecognised,
     Use,
@@ -165,6 +165,7 @@ def _result(given: Any) -> Result:
         _strings(given["untried"]),
         origin,
         tuple(_finding(finding, cell) for finding in given.get("unreached", ())),
+        cases=given.get("cases", 0),
     )
 
 
@@ -194,7 +195,7 @@ def _comparison(given: Any, sides: tuple[Result, Result]) -> Comparison:
     return Comparison(sides, tuple(mismatches), int(given["both_off"]))
 
 
-def _finding(given: Any, cell: Cell) -> Finding:
+def _finding(given: Any, cell: CellKey) -> Finding:
     standing = _among(given["standing"], (None, NEW, WORSE, KNOWN))
     words: Any = {key: str(given[key] or "") for key in ("cause", "reason", "explanation", "cure")}
     words |= {key: str(given.get(key, "")) for key in ("when", "condition")}
@@ -213,7 +214,7 @@ def _finding(given: Any, cell: Cell) -> Finding:
     )
 
 
-def _point(given: Any, cell: Cell) -> Point:
+def _point(given: Any, cell: CellKey) -> Point:
     ulp, absolute = (
         math.inf if given[k] is None else float(given[k]) for k in ("ulp", "abs_error")
     )
@@ -234,13 +235,15 @@ def _region(grade: str, symptom: str, *numbers: str) -> Region:
     return Region(_among(grade, GRADES), symptom, *map(float, numbers))
 
 
-def _sample(x: str, ulps: str, allowed: str, severity: str) -> Sample:
-    return Sample(float(x), float(ulps), float(allowed), _among(int(severity), range(len(GRADES))))
+def _sample(x: str, ulps: str, allowed: str, severity: str) -> CurvePoint:
+    return CurvePoint(
+        float(x), float(ulps), float(allowed), _among(int(severity), range(len(GRADES)))
+    )
 
 
-def _cell(given: Any) -> Cell:
+def _cell(given: Any) -> CellKey:
     direction = _among(given["direction"], ("forward", "gradient"))
-    return Cell(str(given["activation"]), _among(given["dtype"], FORMATS), direction)
+    return CellKey(str(given["activation"]), _among(given["dtype"], FORMATS), direction)
 
 
 def _ends(given: Any) -> tuple[float, float]:

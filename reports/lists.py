@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, Cell, Finding, Result, Results
+from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, CellKey, Finding, Result, Results
 
 from . import audit, text
 from .digest import LOST, describe, shortened, when
@@ -20,7 +20,7 @@ class Item:
 
     tag: str
     backend: str
-    cell: Cell | None
+    cell: CellKey | None
     text: str
 
     @property
@@ -81,7 +81,7 @@ def closing(results: Results) -> list[str]:
 
 def attention(results: Results) -> list[Item]:
     """What fails, or has left the baseline behind; gravest first."""
-    findings: dict[tuple[str, Cell], list[Finding]] = defaultdict(list)
+    findings: dict[tuple[str, CellKey], list[Finding]] = defaultdict(list)
     for comparison in results.comparisons:
         for mismatch in comparison.mismatches:
             side = comparison.sides[mismatch.side]

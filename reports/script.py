@@ -5,119 +5,164 @@ from __future__ import annotations
 import math
 import struct
 import textwrap
-from collections.abc import Sequence
 
 import numpy as np
 
+from parity.backend import Array
 from parity.core.format import FORMATS, Format
 from parity.core.results import Reproducer
+from parity.core.sample import Sample
 from parity.layout import Layout
 
 from . import digest
-from .text import printable
+from .text import printable, where_text
 
-_PLACED = """\
+_HELPERS = {
+    "placed(": """\
 def placed(data):  # at the start of a page
     memory = mmap.mmap(-1, len(data) + 1024)
     memory.write(data)
     return memoryview(memory)[: len(data)]
 
-"""
+""",
+    "laid_out(": """\
+def laid_out(values, strides, offset, extent):  # in elements, with NaN or -1 in the gaps
+    memory = np.full(extent + values.size, -1 if values.dtype.kind == "i" else np.nan, values.dtype)
+    steps = [stride * values.itemsize for stride in strides]
+    array = np.lib.stride_tricks.as_strided(memory[offset:], values.shape, steps)
+    array[...] = values
+    return array
+
+""",
+    "outputs(": """\
+def outputs(y):  # as one flat list
+    return [z for part in y for z in outputs(part)] if isinstance(y, (tuple, list)) else [y]
+
+""",
+    "saved[": 'saved = np.load(__file__[: -len(".py")] + ".npz")',
+}
+_IMPORTS = {
+    "mmap.": "import mmap",
+    "struct.": "import struct",
+    "np.": "import numpy as np",
+    "ml_dtypes.": "import ml_dtypes",
+}
 _STRUCT_CODES = {"float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
+_LONGEST_PERIOD = 64
 
 
 def render(one: Reproducer) -> str:
     assert one.script is not None
-    assert one.trial is not None
-    result, finding, trial, kind = one.result, one.finding, one.trial, one.script.arrays
-    fmt, layout = FORMATS[result.cell.dtype], trial.layout
-    about = f"{result.backend} {result.cell}: {digest.describe(finding, result.cell)}."
+    result = one.result
+    about = f"{result.backend} {result.cell}: {digest.describe(one.finding, result.cell)}."
     # Python would read `coding=` in a user's path, on the first two lines, as an encoding.
     head = ["#!/usr/bin/env python3", "# This fails for as long as the fault is there."]
     head += [f"# {s}" for s in textwrap.wrap(printable(f"{about} Ran {result.provenance}."), 96)]
     if one.script.environment:
         head += ["import os", ""]
         head += [f"os.environ[{k!r}] = {v!r}" for k, v in one.script.environment.items()]
-
-    given = {"x": trial.x} | ({"dy": trial.dy} if result.cell.direction == "gradient" else {})
-    body = [f"{name} = {_array(kind, values, layout, fmt)}" for name, values in given.items()]
-    call = f"run({', '.join(given)})"
-    if finding.symptom == "call_failed":
-        body += [f"y = {call}"] + ["assert (y.shape, y.dtype) == (x.shape, x.dtype)"] * (
-            kind != "bytes"
-        )
-    elif finding.symptom == "input_altered":
-        state = (
-            "[bytes(a) for a in ({},)]" if kind == "bytes" else "repr([a.tolist() for a in ({},)])"
-        )
-        state = state.format(", ".join(given))
-        body += [f"before = {state}", call, f"assert {state} == before, 'it altered its input'"]
-    else:
-        low, high = (_literal(end, None) for end in one.accepted)
-        test = "got != got" if math.isnan(one.accepted[0]) else f"{low} <= got <= {high}"
-        shown = f"x = {fmt.text(finding.worst.x)}: got {{got!r}}, true {finding.worst.truth}"
-        body += [
-            f"got = {_element(kind, call, layout, trial.index, fmt)}",
-            f'print(f"{shown}")',
-            f"raise SystemExit(0 if {test} else 1)",
-        ]
-    text = "\n".join([_PLACED] * (kind == "bytes") + body)
-    needs = {
-        "mmap.": "import mmap",
-        "struct.": "import struct",
-        "np.": "import numpy as np",
-        "ml_dtypes.": "import ml_dtypes",
-    }
-    head += [line for word, line in needs.items() if word in text]
+    body = "\n".join(_body(one, one.script.arrays, FORMATS[result.cell.dtype]))
+    text = "\n".join([*(helper for word, helper in _HELPERS.items() if word in body), body])
+    head += [line for word, line in _IMPORTS.items() if word in text]
     return "\n".join([*head, one.script.setup, "", "", text, ""])
 
 
-def _array(kind: str, values: Sequence[float], layout: Layout, fmt: Format) -> str:
-    """The memory as a list, and then the view of it."""
-    size, plain = layout.size, Layout.dense(*layout.shape, threads=layout.threads)
-    if layout != plain and len(values) > 1:
-        memory = np.zeros(layout.extent)
-        steps = [8 * stride for stride in layout.strides]
-        view = np.lib.stride_tricks.as_strided(memory[layout.offset :], layout.shape, steps)
-        view[...] = np.resize(values, layout.shape)
-        values = memory.tolist()
-    count = size if layout == plain else layout.extent
-    words = [_literal(value, fmt) for value in values[:count]]
-    if kind == "bytes" and fmt.name == "bfloat16":
-        words = [hex(fmt.to_bits(value)) for value in values[:count]]
-    listed = (
-        "["
-        + "\n    ".join(
-            textwrap.wrap(", ".join(words), 80, break_long_words=False, break_on_hyphens=False)
+def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
+    assert one.trial is not None
+    sample, finding = one.trial.sample, one.finding
+    lines = [f"{name} = {_array(kind, sample, name, fmt)}" for name in sample.tensors]
+    call = f"run({', '.join(name if name in sample.tensors else 'None' for name in one.inputs)})"
+    if finding.symptom == "input_altered":
+        state = "bytes(a)" if kind == "bytes" else "repr(a.tolist())"
+        state = f"[{state} for a in ({', '.join(sample.tensors)},)]"
+        return [
+            *lines,
+            f"before = {state}",
+            call,
+            f"assert {state} == before, 'it altered its input'",
+        ]
+    if finding.symptom == "call_failed":
+        shapes = [(shape, True) for shape in sample.outputs.values()]
+        check = (
+            f"assert [(tuple(y.shape), y.dtype == x.dtype) for y in outputs({call})] == {shapes}"
         )
-        + "]"
-    )
-    if count > len(words):
-        listed += f" * {-(-count // len(words))}"
-        listed = f"({listed})[:{count}]" if count % len(words) else listed
+        return [*lines, call if kind == "bytes" else check]
 
+    output, index = sample.locate(one.trial.at)
+    for cut in sample.cuts:  # State is carried from one call to the next.
+        first, call = call.replace("(x", f"(x[:{cut}]", 1), call.replace("(x", f"(x[{cut}:]", 1)
+        if output not in sample.carried and index[0] < cut:
+            call = first
+            continue
+        index = index if output in sample.carried else (index[0] - cut, *index[1:])
+        names = (sample.carried.get(name, "_") for name in sample.outputs)
+        lines.append(f"{', '.join(names)} = outputs({first})")
+    if len(sample.outputs) > 1:
+        call = f"outputs({call})[{list(sample.outputs).index(output)}]"
+    low, high = (_literal(end, None) for end in one.accepted)
+    test = "got != got" if math.isnan(one.accepted[0]) else f"{low} <= got <= {high}"
+    where = f"{where_text(finding.worst, one.result.cell)}: got "
+    return [
+        *lines,
+        f"got = {_element(kind, call, sample.layout('x'), index, fmt)}",
+        f'print({where!r} + repr(got) + ", true {finding.worst.truth}")',
+        f"raise SystemExit(0 if {test} else 1)",
+    ]
+
+
+def _array(kind: str, sample: Sample, name: str, fmt: Format) -> str:
+    array, layout = sample.tensors[name], sample.layouts.get(name)
     if kind == "bytes":
-        packed = f'placed(struct.pack("{count}{_STRUCT_CODES[fmt.name]}", *{listed}))'
-        return packed + f"[{layout.offset * fmt.dtype.itemsize}:]" * bool(layout.offset)
+        return _memory(array, sample.layout(name), fmt)
+    dtype = "int64" if array.dtype.kind == "i" else fmt.name
+    values = f'saved["{name}"]' if sample.name else _listed(array, fmt)
     if kind == "torch":
-        array = f"torch.tensor({listed}, dtype=torch.{fmt.name})"
-        view_of = f"{array}.as_strided({layout.shape}, {layout.strides}, {layout.offset})"
+        text = f"torch.tensor({values}, dtype=torch.{dtype})"
     else:
-        array = f"np.array({listed}, {'ml_dtypes' if fmt.name == 'bfloat16' else 'np'}.{fmt.name})"
-        strides = tuple(stride * fmt.dtype.itemsize for stride in layout.strides)
-        view_of = (
-            f"np.lib.stride_tricks.as_strided({array}[{layout.offset}:], {layout.shape}, {strides})"
-        )
-    if layout != plain:
-        return view_of
-    return array if len(layout.shape) == 1 else f"{array}.reshape({layout.shape})"
+        text = f"np.array({values}, {'ml_dtypes' if dtype == 'bfloat16' else 'np'}.{dtype})"
+    if not sample.name and array.ndim != 1:
+        text += f".reshape({array.shape})"
+    if layout is None:
+        return text
+    if kind == "numpy":
+        return f"laid_out({text}, {layout.strides}, {layout.offset}, {layout.extent})"
+    gaps = -1 if dtype == "int64" else 'float("nan")'
+    memory = f"torch.full(({layout.extent + layout.size},), {gaps}, dtype=torch.{dtype})"
+    return f"{memory}.as_strided({layout.shape}, {layout.strides}, {layout.offset}).copy_({text})"
 
 
-def _element(kind: str, array: str, layout: Layout, index: int, fmt: Format) -> str:
-    place = tuple(map(int, np.unravel_index(index, layout.shape)))
+def _memory(array: Array, layout: Layout, fmt: Format) -> str:
+    """The bytes that it lies in. Its first value fills the gaps, which keeps the list short."""
+    memory = np.resize(array.ravel()[:1], layout.extent)
+    steps = [array.itemsize * stride for stride in layout.strides]
+    np.lib.stride_tricks.as_strided(memory[layout.offset :], layout.shape, steps)[...] = array
+    listed = _listed(memory, fmt, bits=fmt.name == "bfloat16")
+    packed = f'placed(struct.pack("{memory.size}{_STRUCT_CODES[fmt.name]}", *{listed}))'
+    return f"{packed}[{layout.offset * array.itemsize}:]" if layout.offset else packed
+
+
+def _listed(array: Array, fmt: Format, *, bits: bool = False) -> str:
+    """As a Python list, which is a short one repeated if the values repeat."""
+    flat = array.ravel().view(fmt.unsigned)
+    periods = range(1, min(flat.size, _LONGEST_PERIOD))
+    period = next((p for p in periods if (flat[p:] == flat[:-p]).all()), flat.size)
+    words = (
+        map(hex, flat[:period])
+        if bits
+        else (_literal(v, fmt) for v in fmt.unpack(flat[:period]).tolist())
+    )
+    lines = textwrap.wrap(", ".join(words), 80, break_long_words=False, break_on_hyphens=False)
+    listed = "[" + "\n    ".join(lines) + "]"
+    if period == flat.size:
+        return listed
+    listed += f" * {-(-flat.size // period)}"
+    return f"({listed})[:{flat.size}]" if flat.size % period else listed
+
+
+def _element(kind: str, array: str, layout: Layout, index: tuple[int, ...], fmt: Format) -> str:
     if kind != "bytes":
-        return f"float({array}[{', '.join(map(str, place)) or '()'}])"
-    at = sum(i * step for i, step in zip(place, layout.strides, strict=True)) * fmt.dtype.itemsize
+        return f"float({array}[{', '.join(map(str, index)) or '()'}])"
+    at = sum(i * step for i, step in zip(index, layout.strides, strict=True)) * fmt.dtype.itemsize
     if fmt.name == "bfloat16":
         return f'struct.unpack("<f", bytes(2) + bytes({array}[{at}:{at + 2}]))[0]'
     return f'struct.unpack_from("{_STRUCT_CODES[fmt.name]}", {array}, {at})[0]'

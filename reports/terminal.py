@@ -6,7 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from parity.core.results import FIXED, GRADES, KNOWN, NOT_RUN, Cell, Finding, Result, Results, Value
+from parity.core.results import (
+    FIXED,
+    GRADES,
+    KNOWN,
+    NOT_RUN,
+    CellKey,
+    Finding,
+    Result,
+    Results,
+    Value,
+)
 
 from . import audit, digest, text
 from .blocks import Block
@@ -16,7 +26,7 @@ _MOST_IN_FULL, _MOST_ROWS = 4, 12
 
 
 def render(results: Results, everything: bool = False) -> str:
-    if results.command == "eval":
+    if results.values:
         sections = [_headline(results), *_values(results.values)]
     else:
         blocks = _blocks(results, everything)
@@ -58,7 +68,7 @@ def _blocks(results: Results, everything: bool) -> list[Block]:
     def shown(findings: Sequence[Finding]) -> list[Finding]:
         return [finding for finding in findings if everything or finding.standing != KNOWN]
 
-    if results.command == "compare":
+    if results.comparisons:
         blocks = [
             Block.of_comparison(c, shown([m.finding for m in c.mismatches]))
             for c in results.comparisons
@@ -78,9 +88,9 @@ def _evidence(blocks: list[Block], results: Results, everything: bool) -> list[l
     else:
         sections = _overview(failing)
 
-    quiet: dict[str, list[Cell]] = defaultdict(list)
+    quiet: dict[str, list[CellKey]] = defaultdict(list)
     for block in blocks[len(failing) :]:
-        if results.command != "compare":
+        if not results.comparisons:
             quiet[f"{block.verdict.lower()} on {block.sides[0].backend}"].append(block.cell)
         elif block.verdict == "MATCH":
             quiet[block.statement.partition(" at ")[0]].append(block.cell)
@@ -119,7 +129,7 @@ def _stale(results: Results) -> list[str]:
 
 def _ungraded(results: Results) -> list[str]:
     """Each reason once, with the cells that it holds for."""
-    groups: dict[tuple[str, str, str, bool], list[Cell]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, bool], list[CellKey]] = defaultdict(list)
     for item in results.results or results.values:
         if item.status not in GRADES:
             lost = isinstance(item, Result) and item.lost
@@ -129,7 +139,7 @@ def _ungraded(results: Results) -> list[str]:
         lines += paragraph(f"{status.upper()}  ", f"{backend}: {reason}")
         if status != NOT_RUN:
             lines += paragraph("      ", _cells(cells) + ", which the baseline had graded" * lost)
-    refused: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    refused: dict[tuple[str, str], list[CellKey]] = defaultdict(list)
     for result in results.results:
         for words in result.untried:
             refused[result.backend, words + "; the baseline had more graded" * result.lost].append(
@@ -142,7 +152,7 @@ def _ungraded(results: Results) -> list[str]:
     return lines
 
 
-def _cells(cells: Sequence[Cell]) -> str:
+def _cells(cells: Sequence[CellKey]) -> str:
     """Cells in few words: activations that share their types and directions stand together."""
     places: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for cell in sorted(set(cells)):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from parity.core.format import FORMATS
-from parity.core.results import Cell, Finding, Point, case_in
+from parity.core.results import CellKey, Finding, Point, Scope
 
 WIDTH = 100
 _LONGEST_EXPONENT = 5
@@ -24,38 +24,38 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def x_text(x: float, cell: Cell) -> str:
+def x_text(x: float, cell: CellKey) -> str:
     """Enough digits to name this input exactly."""
     return FORMATS[cell.dtype].text(x)
 
 
-def where_text(point: Point, cell: Cell) -> str:
+def where_text(point: Point, cell: CellKey) -> str:
     if point.place is None:
         return f"x = {x_text(point.x, cell)}"
     return f"{point.place} ({point.place.variable} = {position_text(point, cell)})"
 
 
-def position_text(point: Point, cell: Cell) -> str:
+def position_text(point: Point, cell: CellKey) -> str:
     is_input = point.place is None or point.place.variable == "x"
     return x_text(point.x, cell) if is_input else f"{point.x:g}"
 
 
-def extent_text(finding: Finding, cell: Cell) -> str:
+def extent_text(finding: Finding, cell: CellKey) -> str:
     """How many fail, and where."""
     if (place := finding.worst.place) is None:
         return f"{plural(finding.count, 'input')} {region_text(finding.region, cell)}"
-    return f"{plural(finding.count, 'output')} of {place.case}: {place.about}"
+    return f"{plural(finding.count, 'output')} of the case {place.case}"
 
 
-def scope_text(symptom: str, region: tuple[float, float], cell: Cell) -> str:
+def scope_text(symptom: str, region: tuple[float, float], cell: CellKey) -> str:
     """A baseline entry in words. `symptom` may end in @scope."""
     word, _, scope = symptom.partition("@")
-    if place := case_in(scope):
-        return f"{word} in {place[1]} of {place[0]}"
+    if (own := Scope.read(scope)).case:
+        return f"{word}@{own.when}".removesuffix("@") + f" in {own.output} of {own.case}"
     return f"{symptom} {region_text(region, cell)}"
 
 
-def region_text(region: tuple[float, float], cell: Cell) -> str:
+def region_text(region: tuple[float, float], cell: CellKey) -> str:
     low, high = ("nan" if math.isnan(end) else x_text(end, cell) for end in region)
     return f"at {low}" if low == high else f"from {low} to {high}"
 

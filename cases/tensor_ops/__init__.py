@@ -1,4 +1,4 @@
-"""The activations of several numbers: their formulas, golden problems and common mistakes."""
+"""Ops whose outputs each depend on several inputs: formulas, golden samples and usual mistakes."""
 
 from . import cells, gated_units, losses, softmax
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from parity.activation import Params
 from parity.core.format import Floats, Format
-from parity.core.problem import Attempt, Guess, Problem, TensorActivation, TensorMath, Tensors, Term
+from parity.core.mistake import Mistake, Observation
+from parity.core.op import Op, TensorMath, Term
 from parity.core.rnn_weights import ORDERS, reordered
+from parity.core.sample import Batch, Sample, Tensors
 
 from .parts import SIGMOID, TANH, bell, even
 
@@ -72,7 +74,17 @@ def _steps(tensors: Tensors, p: Params, output: str) -> Floats:
     return steps[:, None] if p.batch_first else steps[:, None, None]
 
 
-def _golden(gates: int, names: str, fmt: Format) -> Iterator[Problem]:
+def _golden(gates: int, names: str, fmt: Format, p: Params) -> Iterator[Sample]:
+    """Only a sequence whose steps come first is cut into two calls."""
+    for sample in _samples(gates, names):
+        if not p.batch_first or sample.params:
+            yield sample
+        elif not sample.cuts:
+            turned = sample.tensors["x"].swapaxes(0, 1).copy()
+            yield replace(sample, tensors={**sample.tensors, "x": turned})
+
+
+def _samples(gates: int, names: str) -> Iterator[Sample]:
     def tensors(seed: str, steps: int, batch: int = 3, hidden: int = 5) -> dict[str, Floats]:
         rows, width = gates * hidden, 4
         # Within the usual 1 / sqrt(hidden): with larger weights, sound kernels drift apart.
@@ -81,68 +93,68 @@ def _golden(gates: int, names: str, fmt: Format) -> Iterator[Problem]:
         made |= {f"{name}0": even(seed + name, batch, hidden) for name in names}
         return {"x": bell(seed, steps, batch, width), **made}
 
-    yield Problem("short", "4 steps, with biases and an initial state", tensors("short", 4))
-    yield Problem("one-step", "1 step of a batch of 1", tensors("one", 1, 1))
-    yield Problem("wide", "6 steps of 37 hidden units", tensors("wide", 6, 2, 37))
-    yield Problem("long", "256 steps", tensors("long", 256, 1))
+    yield Sample("short", "4 steps, with biases and an initial state", tensors("short", 4))
+    yield Sample("one-step", "1 step of a batch of 1", tensors("one", 1, 1))
+    yield Sample("wide", "6 steps of 37 hidden units", tensors("wide", 6, 2, 37))
+    yield Sample("long", "256 steps", tensors("long", 256, 1))
     slow = tensors("slow", 128, 1)
     slow["w_hh"] /= 16
     slow["b_ih"][5:10] += 4  # the second block keeps the state in either cell
-    yield Problem("memory", "128 steps, with gates that keep 98% of the state", slow)
+    yield Sample("memory", "128 steps, with gates that keep 98% of the state", slow)
     for size in (12, 100):
         shut = tensors("shut", 8)
         shut["b_ih"] = size * np.sign(shut["b_ih"]) * (np.arange(gates * 5) % 3 > 0)
-        yield Problem(f"saturated-{size}", f"8 steps, with biases of {size} and -{size}", shut)
+        yield Sample(f"saturated-{size}", f"8 steps, with biases of {size} and -{size}", shut)
     if "c" in names:
         full = tensors("full", 4)
-        yield Problem(
+        yield Sample(
             "large-state",
             "4 steps from a cell state of up to 300",
             {**full, "c0": 300 * full["c0"]},
         )
     fresh = {k: v for k, v in tensors("fresh", 4).items() if not k.endswith("0")}
-    yield Problem("default-state", "4 steps, with no initial state given", fresh)
+    yield Sample("default-state", "4 steps, with no initial state given", fresh)
     turned = tensors("turned", 6, 4)
     turned["x"] = turned["x"].swapaxes(0, 1).copy()
-    yield Problem("batch-major", "6 steps, with the batch first", turned, {"batch_first": True})
-    yield Problem("carried", "12 steps in two calls of 5 and 7", tensors("carried", 12), split=5)
+    yield Sample("batch-major", "6 steps, with the batch first", turned, {"batch_first": True})
+    yield Sample("carried", "12 steps in two calls of 5 and 7", tensors("carried", 12), cuts=(5,))
 
 
-def _conventions(own: TensorActivation, tensors: Tensors) -> Iterator[tuple[Guess, Any, Any]]:
+def _conventions(own: Op, tensors: Tensors) -> Iterator[tuple[Mistake, Any, Any]]:
     """Each with the cell, and the changes to its tensors, that give it."""
-    yield Guess("", "", "", {}), own, {}
+    yield Mistake("", "", "", {}), own, {}
     for name in _WEIGHTS[2:]:
-        guess = Guess("bias_dropped", f"one bias dropped: {name}", "add both biases", {})
-        yield guess, own, {name: 0 * tensors[name]}
+        mistake = Mistake("bias_dropped", f"one bias dropped: {name}", "add both biases", {})
+        yield mistake, own, {name: 0 * tensors[name]}
     for dropped in dict.fromkeys((tuple(own.carried.values()), *zip(own.carried.values()))):
         words = f"the initial state {' and '.join(dropped)} is ignored"
-        guess = Guess("state_ignored", words, "start from the state that is given", {})
-        yield guess, own, {name: 0 * tensors[name] for name in dropped if name in tensors}
+        mistake = Mistake("state_ignored", words, "start from the state that is given", {})
+        yield mistake, own, {name: 0 * tensors[name] for name in dropped if name in tensors}
     if own is LSTM:
         bias = tensors["b_ih"] + (np.arange(tensors["b_ih"].size) // tensors["w_hh"].shape[1] == 1)
-        guess = Guess("forget_bias", "1 is added to the forget gate", "put it in the bias", {})
-        yield guess, own, {"b_ih": bias}
+        mistake = Mistake("forget_bias", "1 is added to the forget gate", "put it in the bias", {})
+        yield mistake, own, {"b_ih": bias}
         return
     cure = "compute r * (W h + b): Keras's reset_after=True, ONNX's linear_before_reset=1"
-    guess = Guess("reset_before_product", "reset applied before the product", cure, {})
-    yield guess, _variant(early=True), {}
+    mistake = Mistake("reset_before_product", "reset applied before the product", cure, {})
+    yield mistake, _variant(early=True), {}
     words = "the two biases are summed, so that the reset misses b_hh"
     summed = {"b_ih": tensors["b_ih"] + tensors["b_hh"], "b_hh": 0 * tensors["b_hh"]}
-    yield Guess("biases_summed", words, cure, {}), own, summed
+    yield Mistake("biases_summed", words, cure, {}), own, summed
     words, cure = "z and 1 - z are swapped", "use z * h + (1 - z) * candidate"
-    yield Guess("update_inverted", words, cure, {}), _variant(keep=-1), {}
+    yield Mistake("update_inverted", words, cure, {}), _variant(keep=-1), {}
 
 
-def _variant(**settings: Any) -> TensorActivation:
+def _variant(**settings: Any) -> Op:
     return replace(GRU, value=partial(_recurrence, partial(_gru_step, **settings), "h"))
 
 
-def _mistakes(own: TensorActivation, attempt: Attempt) -> Iterator[Guess]:
+def _mistakes(own: Op, seen: Observation) -> Iterator[Mistake]:
     """Each order of the gates with each convention, the simplest first."""
-    tensors, time = attempt.tensors, int(attempt.attributes["batch_first"])
+    tensors, time = seen.tensors, int(seen.params["batch_first"])
     first = np.arange(min(_FIRST_STEPS, tensors["x"].shape[time]))
-    x, got = tensors["x"].take(first, time), attempt.got["y"].take(first, time)
-    error = np.abs(attempt.formula(own, x=x)["y"] - got).max()
+    x, got = tensors["x"].take(first, time), seen.got["y"].take(first, time)
+    error = np.abs(seen.formula(own, x=x)["y"] - got).max()
     if not error > 1e-3:  # Every mistake here is gross.
         return
     true = ORDERS["torch"][own is GRU]
@@ -152,25 +164,25 @@ def _mistakes(own: TensorActivation, attempt: Attempt) -> Iterator[Guess]:
         product(orders, range(count)), key=lambda o: o[0] != true and o[1] > 0
     ):
         read = {**tensors, **{name: reordered(tensors[name], order, true) for name in _WEIGHTS}}
-        guess, cell, changes = next(islice(_conventions(own, read), number, None))
+        mistake, cell, changes = next(islice(_conventions(own, read), number, None))
         changes = {**read, **changes}
-        if np.abs(attempt.formula(cell, **{**changes, "x": x})["y"] - got).max() < error / 8:
-            guess = guess if order == true else _with_order(guess, order, true)
-            yield replace(guess, outputs=attempt.formula(cell, **changes))
+        if np.abs(seen.formula(cell, **{**changes, "x": x})["y"] - got).max() < error / 8:
+            mistake = mistake if order == true else _with_order(mistake, order, true)
+            yield replace(mistake, outputs=seen.formula(cell, **changes))
 
 
-def _with_order(guess: Guess, order: str, true: str) -> Guess:
+def _with_order(mistake: Mistake, order: str, true: str) -> Mistake:
     layouts = [name for name, orders in ORDERS.items() if order in orders]
     words = f"your gates are {' '.join(order)}" + f" (as in {', '.join(layouts)})" * bool(layouts)
     words += f", and the weights' are {' '.join(true)}"
     cure = "reorder the blocks of the weights"
     if layouts:
         cure += f', as parity.convert_weights(weights, "torch", "{layouts[0]}") does'
-    explanation = "; ".join(filter(None, (words, guess.explanation)))
-    return Guess("gate_order", explanation, "; ".join(filter(None, (cure, guess.cure))), {})
+    explanation = "; ".join(filter(None, (words, mistake.explanation)))
+    return Mistake("gate_order", explanation, "; ".join(filter(None, (cure, mistake.cure))), {})
 
 
-def _cell(name: str, step: Callable[..., State], gates: int, state: str) -> TensorActivation:
+def _cell(name: str, step: Callable[..., State], gates: int, state: str) -> Op:
     def shapes(t: Tensors, p: Params) -> dict[str, tuple[int, ...]]:
         (*leading, _), hidden = t["x"].shape, t["w_hh"].shape[1]
         return {
@@ -178,22 +190,24 @@ def _cell(name: str, step: Callable[..., State], gates: int, state: str) -> Tens
             **dict.fromkeys(state, (leading[not p.batch_first], hidden)),
         }
 
-    def no_gradient(m: TensorMath, t: Any, p: Params) -> Any:
-        raise NotImplementedError
+    def batch(t: Tensors, p: Params) -> Batch:
+        axes = dict.fromkeys((*state, *(f"{letter}0" for letter in state)), 0)
+        return Batch(axes | dict.fromkeys("xy", int(not p.batch_first)), any_rank=False)
 
-    cell = TensorActivation(
+    cell = Op(
         name,
         value=partial(_recurrence, step, state),
-        gradient=no_gradient,
         directions=("forward",),
         inputs=("x", *_WEIGHTS, *(f"{letter}0" for letter in state)),
-        attributes={"batch_first": False},
-        shapes=shapes,
+        params={"batch_first": "false"},
+        batch=batch,
+        probes=("wide", "batch-major"),
+        outputs=shapes,
         position=_steps,
         variable="step",
-        golden=partial(_golden, gates, state),
+        samples=partial(_golden, gates, state),
         carried={letter: f"{letter}0" for letter in state},
-        mistakes=lambda attempt: _mistakes(cell, attempt),
+        mistakes=lambda seen: _mistakes(cell, seen),
     )
     return cell
 

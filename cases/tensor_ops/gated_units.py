@@ -9,12 +9,26 @@ import numpy as np
 
 from parity.activation import Activation, Params
 from parity.core.format import Floats, Format
-from parity.core.problem import Attempt, Guess, Problem, TensorActivation, TensorMath, Tensors, Term
+from parity.core.mistake import Mistake, Observation
+from parity.core.op import Op, TensorMath, Term
+from parity.core.sample import Sample, Tensors
 
-from .parts import GELU, GELU_TANH, SIGMOID, SILU, bell, not_finite, stretches
+from .parts import (
+    GELU,
+    GELU_TANH,
+    SIGMOID,
+    SILU,
+    along,
+    bell,
+    lacks_axis,
+    not_finite,
+    refused_axis,
+    rows_across_axis,
+    stretches,
+)
 
 
-def _unit(name: str, gate: Activation) -> TensorActivation:
+def _unit(name: str, gate: Activation) -> Op:
     def value(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
         a, b = map(m.given, np.split(t.x, 2, p.axis))
         return {"y": a * m.stored(m.apply(gate, b))}
@@ -24,16 +38,21 @@ def _unit(name: str, gate: Activation) -> TensorActivation:
         da, db = dy * m.stored(m.apply(gate, b)), m.stored(dy * a) * m.apply(gate, b, "gradient")
         return {"dx": m.join([da, db], p.axis)}
 
-    return TensorActivation(
+    return Op(
         name,
         value=value,
         gradient=gradient,
-        attributes={"axis": -1},
-        shapes=lambda t, p: {"y": np.split(t["x"], 2, p.axis)[0].shape},
+        params={"axis": "-1"},
+        param_aliases={"dim": "axis"},
+        refuses=refused_axis,
+        integers=("axis",),
+        batch=rows_across_axis,
+        probes=("low-body", "low-end", "axis-middle"),
+        outputs=lambda t, p: {"y": np.split(t["x"], 2, p.axis)[0].shape},
         position=_gate_inputs,
-        golden=_golden,
+        samples=_golden,
         objection=_objection,
-        mistakes=lambda attempt: _mistakes(gate, attempt),
+        mistakes=lambda seen: _mistakes(gate, seen),
     )
 
 
@@ -42,28 +61,30 @@ def _gate_inputs(tensors: Tensors, p: Params, output: str) -> Floats:
     return b if output == "y" else np.concatenate([b, b], p.axis)
 
 
-def _objection(tensors: Tensors) -> str | None:
-    if not tensors["x"].ndim or tensors["x"].shape[-1] % 2:
-        return f"the last axis of x must have two halves, and its shape is {tensors['x'].shape}"
-    return not_finite(tensors)
+def _objection(tensors: Tensors, p: Params) -> str | None:
+    shape = tensors["x"].shape
+    if not lacks_axis(tensors, p) and shape[p.axis] % 2:
+        return f"axis {p.axis} of x must have two halves, and its shape is {shape}"
+    return lacks_axis(tensors, p) or not_finite(tensors)
 
 
-def _golden(fmt: Format) -> Iterator[Problem]:
+def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
+    def sample(name: str, about: str, a: Floats, b: Floats) -> Sample:
+        return Sample(name, about, {"x": along(p.axis, np.hstack([a, b]))})
+
     for name, words, b in stretches(8, 67):
-        yield Problem(name, f"gates {words}", {"x": np.hstack([2 * bell(name, 8, 67), b])})
+        yield sample(name, f"gates {words}", 2 * bell(name, 8, 67), b)
     small, large = bell("small", 8, 67), 1000 * bell("large", 8, 67)
-    yield Problem("large-values", "values up to 3,000", {"x": np.hstack([large, np.abs(small)])})
-    yield Problem(
-        "large-gates", "gates up to 3,000", {"x": np.hstack([small, 200 + np.abs(large)])}
-    )
+    yield sample("large-values", "values up to 3,000", large, np.abs(small))
+    yield sample("large-gates", "gates up to 3,000", small, 200 + np.abs(large))
     block = bell("block", 6, 10, 4) / 2
     for axis, name in enumerate(("first", "middle", "last")):
         about = f"the {name} axis of shape (6, 10, 4)"
-        yield Problem(f"axis-{name}", about, {"x": block}, {"axis": axis})
+        yield Sample(f"axis-{name}", about, {"x": block}, {"axis": axis})
 
 
-def _mistakes(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
-    x, axis, forward = attempt.tensors["x"], attempt.attributes["axis"], "y" in attempt.got
+def _mistakes(gate: Activation, seen: Observation) -> Iterator[Mistake]:
+    x, axis, forward = seen.tensors["x"], seen.params["axis"], "y" in seen.got
     half, own = x.shape[axis] // 2, _UNITS[gate]
     evens_first = np.concatenate([np.arange(0, 2 * half, 2), np.arange(1, 2 * half, 2)])
     cure = "the first half is the value, and the second goes through the gate"
@@ -76,25 +97,25 @@ def _mistakes(gate: Activation, attempt: Attempt) -> Iterator[Guess]:
         ("interleaved", "it takes the gate from odd places, not the second half", evens_first),
         ("interleaved", "it takes the gate from even places", np.roll(evens_first, half)),
     ):
-        ((name, values),) = attempt.formula(own, x=x.take(order, axis)).items()
+        ((name, values),) = seen.formula(own, x=x.take(order, axis)).items()
         back = values if forward else values.take(np.argsort(order % (2 * half)), axis)
-        yield Guess(cause, words, cure, {name: back})
+        yield Mistake(cause, words, cure, {name: back})
     if not forward:
-        swapped = {"dx": np.roll(attempt.formula(own)["dx"], half, axis)}
-        yield Guess("swapped_halves", "the two halves of the gradient are swapped", cure, swapped)
-    (got,) = attempt.got.values()
+        swapped = {"dx": np.roll(seen.formula(own)["dx"], half, axis)}
+        yield Mistake("swapped_halves", "the two halves of the gradient are swapped", cure, swapped)
+    (got,) = seen.got.values()
     for other, unit in _UNITS.items() if got.all() else ():  # Any gate's tail passes for zero.
         if other is not gate:
             words = f"its gate is {other.name}, not {gate.name}"
-            yield Guess("variant", words, f"use {gate.name}", attempt.formula(unit))
-    for fmt in attempt.types:
-        yield from _lost_digits(gate, attempt, fmt)
+            yield Mistake("variant", words, f"use {gate.name}", seen.formula(unit))
+    for fmt in seen.types:
+        yield from _lost_digits(gate, seen, fmt)
 
 
-def _lost_digits(gate: Activation, attempt: Attempt, fmt: Format) -> Iterator[Guess]:
+def _lost_digits(gate: Activation, seen: Observation, fmt: Format) -> Iterator[Mistake]:
     """The usual ways to get the factor that lies between 0 and 1."""
-    axis, r = attempt.attributes["axis"], fmt.round
-    a, b = np.split(attempt.tensors["x"], 2, axis)
+    axis, r = seen.params["axis"], fmt.round
+    a, b = np.split(seen.tensors["x"], 2, axis)
     if gate is GELU:
         from scipy.special import erf
 
@@ -108,10 +129,10 @@ def _lost_digits(gate: Activation, attempt: Attempt, fmt: Format) -> Iterator[Gu
     cure = f"see what `parity check -a {gate.name}` says of the gate alone"
     for form, (cause, s) in forms.items():
         value = s if gate is SIGMOID else b * s
-        if "y" in attempt.got:
-            yield Guess(cause, f"its gate behaves like {form}", cure, {"y": a * value}, True)
+        if "y" in seen.got:
+            yield Mistake(cause, f"its gate behaves like {form}", cure, {"y": a * value}, True)
             continue
-        dy, slope = attempt.tensors["dy"], s * (1 - s)
+        dy, slope = seen.tensors["dy"], s * (1 - s)
         if gate is not SIGMOID:
             slope = s + b * (slope if gate is SILU else np.exp(-b * b / 2) / np.sqrt(2 * np.pi))
         if gate is not GELU and b.min() > 0:
@@ -120,7 +141,7 @@ def _lost_digits(gate: Activation, attempt: Attempt, fmt: Format) -> Iterator[Gu
                 "y * (1 - y) in its slope, which cancels near y = 1",
             )
         dx = np.concatenate([dy * value, dy * a * slope], axis)
-        yield Guess(cause, f"its gate behaves like {form}", cure, {"dx": dx}, True)
+        yield Mistake(cause, f"its gate behaves like {form}", cure, {"dx": dx}, True)
 
 
 _NAMES = {SIGMOID: "glu", SILU: "swiglu", GELU: "geglu", GELU_TANH: "geglu_tanh"}

@@ -10,7 +10,9 @@ import numpy as np
 
 from parity.activation import Params
 from parity.core.format import Floats, Format
-from parity.core.problem import Attempt, Guess, Problem, TensorActivation, TensorMath, Tensors, Term
+from parity.core.mistake import Mistake, Observation
+from parity.core.op import Op, TensorMath, Term
+from parity.core.sample import Batch, Sample, Tensors
 
 from .parts import SIGMOID, SOFTPLUS, even, not_finite, stretches
 
@@ -33,7 +35,7 @@ def _gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
     return {"dx": m.given(t.dy) * ((1 - target) * up - target * down)}
 
 
-def _objection(tensors: Tensors) -> str | None:
+def _objection(tensors: Tensors, p: Params) -> str | None:
     x, target = tensors["x"], tensors["target"]
     if x.shape != target.shape or not x.ndim:
         return f"x and target must be arrays of one shape, not {x.shape} and {target.shape}"
@@ -41,7 +43,7 @@ def _objection(tensors: Tensors) -> str | None:
     return not_finite(tensors) if inside else "each target must lie from 0 to 1"
 
 
-def _golden(fmt: Format) -> Iterator[Problem]:
+def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
     for name, words, x in stretches(512):
         right = (x > 0).astype(np.float64)
         for kind, about, target in (
@@ -49,18 +51,18 @@ def _golden(fmt: Format) -> Iterator[Problem]:
             ("missed", "hard targets that they miss", 1 - right),
             ("soft", "soft targets", even(name, 512, low=0, high=1)),
         ):
-            yield Problem(f"{name}-{kind}", f"logits {words}, {about}", {"x": x, "target": target})
+            yield Sample(f"{name}-{kind}", f"logits {words}, {about}", {"x": x, "target": target})
 
 
-def _mistakes(attempt: Attempt) -> Iterator[Guess]:
-    x, t = attempt.tensors["x"], attempt.tensors["target"]
-    (name,) = attempt.got
-    flipped = attempt.formula(BCE, target=1 - t)
-    yield Guess("variant", "it takes 1 - target for the target", _STABLE, flipped)
-    for fmt in attempt.types:
+def _mistakes(seen: Observation) -> Iterator[Mistake]:
+    x, t = seen.tensors["x"], seen.tensors["target"]
+    (name,) = seen.got
+    flipped = seen.formula(BCE, target=1 - t)
+    yield Mistake("variant", "it takes 1 - target for the target", _STABLE, flipped)
+    for fmt in seen.types:
         r = fmt.round
         for sigmoid in (r(1 / (1 + r(np.exp(-x)))), r(1 / r(1 + r(np.exp(-x))))):
-            yield from _through_sigmoid(attempt, sigmoid, r(1 - sigmoid))
+            yield from _through_sigmoid(seen, sigmoid, r(1 - sigmoid))
         if name == "y":
             rest = np.maximum(x, 0) - x * t
             for form, loss in {
@@ -69,41 +71,44 @@ def _mistakes(attempt: Attempt) -> Iterator[Guess]:
                 "log(1 + exp(-abs(x))) in place of log1p": rest + np.log(r(1 + np.exp(-np.abs(x)))),
             }.items():
                 words = f"it behaves like {form}, which cancels for a confident prediction"
-                yield Guess("cancellation", words, _STABLE, {name: loss}, rounding=True)
+                yield Mistake("cancellation", words, _STABLE, {name: loss}, rounding=True)
             words = "it takes exp of the logit as it is"
-            yield Guess("overflow", words, _STABLE, {name: np.log1p(r(np.exp(x))) - t * x}, True)
+            yield Mistake("overflow", words, _STABLE, {name: np.log1p(r(np.exp(x))) - t * x}, True)
     if name == "y":
-        got, true, grid = attempt.got[name], attempt.formula(BCE)[name], attempt.fmt.ulp(x) / 2
+        got, true, grid = seen.got[name], seen.formula(BCE)[name], seen.fmt.ulp(x) / 2
         on_grid = (got % grid == 0) & (np.abs(got - true) <= 4 * grid)
         words = "its small losses are multiples of the spacing near x, as a softplus that cancels"
         cure = "see what `parity check -a softrelu` says of the softplus alone"
         outputs = {name: np.where(on_grid, got, true)}
-        yield Guess("cancellation", f"{words} leaves them", cure, outputs, rounding=True)
+        yield Mistake("cancellation", f"{words} leaves them", cure, outputs, rounding=True)
 
 
-def _through_sigmoid(attempt: Attempt, yes: Floats, no: Floats) -> Iterator[Guess]:
-    t = attempt.tensors["target"]
-    if "dx" in attempt.got:
+def _through_sigmoid(seen: Observation, yes: Floats, no: Floats) -> Iterator[Mistake]:
+    t = seen.tensors["target"]
+    if "dx" in seen.got:
         words = "it behaves like sigmoid(x) - target, which cancels for a confident prediction"
         cure = "use (1 - target) * sigmoid(x) - target * sigmoid(-x)"
-        yield Guess("cancellation", words, cure, {"dx": (yes - t) * attempt.tensors["dy"]}, True)
+        yield Mistake("cancellation", words, cure, {"dx": (yes - t) * seen.tensors["dy"]}, True)
         return
     for floor in (-inf, -100, np.log(1e-7), np.log(1e-12)):
         logs = np.maximum(np.log([yes, no]), floor)
         words = "it takes the logs of sigmoid(x) and 1 - sigmoid(x), which round to 0 and 1"
         words += f", and cuts them off at {floor:.3g}" * bool(floor > -inf)
-        yield Guess("log_of_sigmoid", words, _STABLE, {"y": -t * logs[0] - (1 - t) * logs[1]}, True)
+        yield Mistake(
+            "log_of_sigmoid", words, _STABLE, {"y": -t * logs[0] - (1 - t) * logs[1]}, True
+        )
 
 
-BCE = TensorActivation(
+BCE = Op(
     "bce_with_logits",
     value=_loss,
     gradient=_gradient,
     range=(0, inf),
     aliases=("binary_cross_entropy_with_logits", "sigmoid_cross_entropy_with_logits"),
     inputs=("x", "target"),
-    shapes=lambda t, p: {"y": t["x"].shape},
-    golden=_golden,
+    batch=lambda t, p: Batch({"x": 0, "target": 0, "y": 0}),
+    probes=("low-body-soft", "high-end-missed"),
+    samples=_golden,
     objection=_objection,
     mistakes=_mistakes,
 )

@@ -1,4 +1,4 @@
-"""What the families here are made of: element-wise activations, and repeatable noise."""
+"""What the families here share: element-wise activations, repeatable noise, and an axis."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.core.format import Floats
-from parity.core.problem import Tensors
+from parity.core.op import Params
+from parity.core.sample import Batch, Tensors
 
 from .. import exponential, gated, saturating
 from ..golden import noise
@@ -26,6 +27,7 @@ _STRETCHES = {
     "far": (16, 40),
     "end": (40, 120),
 }
+_MOST_AXES = 6
 
 
 def even(seed: str, *shape: int, low: float = -1, high: float = 1) -> Floats:
@@ -50,3 +52,31 @@ def stretches(*shape: int) -> Iterator[tuple[str, str, Floats]]:
 def not_finite(tensors: Tensors) -> str | None:
     names = [name for name, values in tensors.items() if not np.isfinite(values).all()]
     return f"{names[0]} must be finite" if names else None
+
+
+def refused_axis(p: Params) -> str | None:
+    return None if -_MOST_AXES <= p.axis < _MOST_AXES else f"a tensor has up to {_MOST_AXES} axes"
+
+
+def lacks_axis(tensors: Tensors, p: Params) -> str | None:
+    rank = tensors["x"].ndim
+    return (
+        None if -rank <= p.axis < rank else f"x must have an axis {p.axis}, and its rank is {rank}"
+    )
+
+
+def along(axis: int, rows: Floats) -> Floats:
+    """Rows that were written along the last axis, along `axis` instead."""
+    rank = max(axis + 1, -axis, rows.ndim)
+    return np.moveaxis(np.expand_dims(rows, tuple(range(rows.ndim - 1, rank - 1))), -1, axis).copy()
+
+
+def rows_across_axis(tensors: Tensors, p: Params) -> Batch | None:
+    """For an op along `p.axis`. Its batch is the first axis of each tensor, or else the last."""
+    rank = tensors["x"].ndim
+    if rank == 1:
+        return None
+    names = (*tensors, "y")
+    if p.axis % rank:
+        return Batch(dict.fromkeys(names, 0), any_rank=p.axis < 0)
+    return Batch(dict.fromkeys(names, -1), any_rank=p.axis == 0)

@@ -9,10 +9,11 @@ import numpy as np
 
 from parity.activation import Params
 from parity.core.format import Mask
-from parity.core.problem import TensorActivation, TensorMath, Tensors, Term
+from parity.core.op import Op, TensorMath, Term
+from parity.core.sample import Tensors
 
 from . import softmax_mistakes, softmax_rows
-from .parts import EXP
+from .parts import EXP, lacks_axis, refused_axis, rows_across_axis
 
 
 class _Rows:
@@ -68,53 +69,61 @@ def _log_softmax_gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
     return {"dx": rows.done(m, rows.scaled(dy - shares * m.total(dy)))}
 
 
-def _objection(tensors: Tensors) -> str | None:
+def _objection(tensors: Tensors, p: Params) -> str | None:
     x, lengths = tensors["x"], tensors.get("lengths")
-    if not x.ndim:
-        return "x must have an axis"
-    if lengths is None:
-        return None
-    if lengths.shape != x.shape[:-1]:
-        return f"lengths must have one entry a row, so shape {x.shape[:-1]}, not {lengths.shape}"
-    if not np.isin(lengths, np.arange(x.shape[-1] + 1)).all():
-        return f"lengths must be whole numbers from 0 to {x.shape[-1]}"
+    if (objection := lacks_axis(tensors, p)) or lengths is None:
+        return objection
+    rows, width = tuple(np.delete(x.shape, p.axis).tolist()), x.shape[p.axis]
+    if lengths.shape != rows:
+        return f"lengths must have one entry a row, so shape {rows}, not {lengths.shape}"
+    if not np.isin(lengths, np.arange(width + 1)).all():
+        return f"lengths must be whole numbers from 0 to {width}"
     return None
 
 
+def _refused(p: Params) -> str | None:
+    if not 1e-30 <= p.temperature <= 1e30:
+        return "the temperature must lie from 1e-30 to 1e30"
+    return refused_axis(p)
+
+
 _SHARED: dict[str, Any] = {
-    "attributes": {"axis": -1, "temperature": 1.0},
-    "shapes": lambda t, p: {"y": t["x"].shape},
+    "params": {"axis": "-1", "temperature": "1"},
+    "param_aliases": {"dim": "axis"},
+    "refuses": _refused,
+    "integers": ("axis", "lengths"),
+    "batch": rows_across_axis,
+    "probes": ("length-33", "rows-apart", "axis-middle"),
     "undefined": lambda t, p: _Rows(Params(**t), p).undefined,
     "objection": _objection,
 }
 
 ACTIVATIONS = (
-    TensorActivation(
+    Op(
         "softmax",
         value=_softmax,
         gradient=_softmax_gradient,
         range=(0, 1),
-        golden=softmax_rows.golden,
+        samples=softmax_rows.golden,
         mistakes=softmax_mistakes.of_softmax,
         **_SHARED,
     ),
-    TensorActivation(
+    Op(
         "log_softmax",
         value=_log_softmax,
         gradient=_log_softmax_gradient,
         range=(-inf, 0),
-        golden=softmax_rows.golden,
+        samples=softmax_rows.golden,
         mistakes=softmax_mistakes.of_log_softmax,
         **_SHARED,
     ),
-    TensorActivation(
+    Op(
         "masked_softmax",
         value=_softmax,
         gradient=_softmax_gradient,
         range=(0, 1),
         inputs=("x", "lengths"),
-        whole=("lengths",),
-        golden=softmax_rows.golden_masked,
+        samples=softmax_rows.golden_masked,
         mistakes=softmax_mistakes.of_softmax,
         **_SHARED,
     ),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parity.core.format import BFLOAT16, FLOAT16, Floats, Format
-from parity.core.problem import Attempt, Guess
+from parity.core.mistake import Mistake, Observation
 
 from .softmax_rows import valid
 
@@ -20,33 +20,33 @@ _Mistake = tuple[str, str, str, Floats]
 """A cause, its explanation and cure, and the log of the shares that it gives, axis last."""
 
 
-def of_softmax(attempt: Attempt) -> Iterator[Guess]:
-    return _Softmax(attempt, logs=False).guesses()
+def of_softmax(seen: Observation) -> Iterator[Mistake]:
+    return _Softmax(seen, logs=False).mistakes()
 
 
-def of_log_softmax(attempt: Attempt) -> Iterator[Guess]:
-    return _Softmax(attempt, logs=True).guesses()
+def of_log_softmax(seen: Observation) -> Iterator[Mistake]:
+    return _Softmax(seen, logs=True).mistakes()
 
 
 class _Softmax:
-    def __init__(self, attempt: Attempt, *, logs: bool) -> None:
-        self._attempt, self._logs, self._ftype = attempt, logs, attempt.fmt
-        self._axis, self._temperature = (attempt.attributes[k] for k in ("axis", "temperature"))
-        self._raw = self._turned(attempt.tensors["x"]) / self._temperature
-        self._valid = valid(self._raw, attempt.tensors.get("lengths"), self._axis)
+    def __init__(self, seen: Observation, *, logs: bool) -> None:
+        self._seen, self._logs, self._fmt = seen, logs, seen.fmt
+        self._axis, self._temperature = (seen.params[k] for k in ("axis", "temperature"))
+        self._raw = self._turned(seen.tensors["x"]) / self._temperature
+        self._valid = valid(self._raw, seen.tensors.get("lengths"), self._axis)
         self._x = np.where(self._valid, self._raw, -inf)
         self._gaps = self._x - self._x.max(-1, keepdims=True)
 
-    def guesses(self) -> Iterator[Guess]:
+    def mistakes(self) -> Iterator[Mistake]:
         for find in (self._axes, self._masks, self._ranges, self._sums):
             for cause, explanation, cure, logs in find():
                 rounding = find in (self._ranges, self._sums)
-                yield Guess(cause, explanation, cure, self._outputs(logs), rounding)
+                yield Mistake(cause, explanation, cure, self._outputs(logs), rounding)
                 if not self._valid.all():  # It may zero the padding afterwards.
-                    yield Guess(
+                    yield Mistake(
                         cause, explanation, cure, self._outputs(self._masked(logs)), rounding
                     )
-        ((name, got),) = self._attempt.got.items()
+        ((name, got),) = self._seen.got.items()
         rows, padding = self._turned(got), np.where(self._valid, 0, self._raw)
         filled = (~self._valid & (rows != 0)).any(-1, keepdims=True)
         odd = ~(np.abs(padding) < 1e4 + np.abs(self._x.max(-1, keepdims=True)))
@@ -58,7 +58,7 @@ class _Softmax:
             if where.any():
                 true = self._turned(self._outputs(self._masked(_logs(self._x)))[name])
                 outputs = {name: self._turned(np.where(where, rows, true))}
-                yield Guess("mask_leak", words, _SELECT, outputs)
+                yield Mistake("mask_leak", words, _SELECT, outputs)
 
     def _axes(self) -> Iterator[_Mistake]:
         x, cure = self._turned(self._x), "reduce along the axis that is asked for"
@@ -75,7 +75,7 @@ class _Softmax:
     def _masks(self) -> Iterator[_Mistake]:
         if self._valid.all():
             return
-        raw, inside, rounded = self._raw, self._valid, self._ftype.round
+        raw, inside, rounded = self._raw, self._valid, self._fmt.round
         longer = inside | np.roll(inside, 1, -1) | (np.arange(raw.shape[-1]) == 0)
         found = {
             "the lengths are ignored": _logs(raw),
@@ -87,7 +87,7 @@ class _Softmax:
                 raw * inside
             ),
         }
-        for low in (-1e4, -1e9, -self._ftype.largest, -inf):
+        for low in (-1e4, -1e9, -self._fmt.largest, -inf):
             added = np.where(inside, raw, rounded(raw + low))
             found[f"{low:.3g} is added to the padding, which does not remove it"] = _logs(added)
             words = f"the padding is set to {low:.3g}, which can still get a share"
@@ -100,7 +100,7 @@ class _Softmax:
         yield "mask_leak", words, _SELECT, self._naive(self._x - raw.max(-1, keepdims=True))
 
     def _ranges(self) -> Iterator[_Mistake]:
-        for fmt in self._attempt.types:
+        for fmt in self._seen.types:
             words = f"it takes exp of the logits as they are, which leaves {fmt.name}'s range"
             for logs in (self._naive(self._x, fmt), self._x - np.log(_total(self._x, fmt))):
                 yield "no_max_subtraction", words, _SUBTRACT, logs
@@ -113,7 +113,7 @@ class _Softmax:
                 yield "log_of_softmax", words, "use x - max - log(sum(exp(x - max)))", logs
 
     def _sums(self) -> Iterator[_Mistake]:
-        for half in (FLOAT16, BFLOAT16) if self._ftype.bits > 16 else (self._ftype,):
+        for half in (FLOAT16, BFLOAT16) if self._fmt.bits > 16 else (self._fmt,):
             words = f"the sum of the exponentials is kept in {half.name}"
             for total in self._half_sums(half, np.exp(self._gaps)):
                 logs = self._masked(self._gaps - np.log(total))
@@ -128,12 +128,12 @@ class _Softmax:
             padded = np.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -terms.shape[-1] % lanes)])
             columns = padded.reshape(*terms.shape[:-1], -1, lanes).astype(dtype)
             yield np.cumsum(np.cumsum(columns, -2)[..., -1, :], -1)[..., -1:].astype(np.float64)
-        if self._ftype.bits > 16 and "y" in self._attempt.got:  # The outputs show the sum itself.
-            top = np.nanmax(self._turned(self._attempt.got["y"]), -1, keepdims=True, initial=-inf)
+        if self._fmt.bits > 16 and "y" in self._seen.got:  # The outputs show the sum itself.
+            top = np.nanmax(self._turned(self._seen.got["y"]), -1, keepdims=True, initial=-inf)
             yield half.round(np.exp(-top) if self._logs else 1 / top)
 
     def _naive(self, x: Floats, fmt: Format | None = None) -> Floats:
-        fmt = fmt or self._ftype
+        fmt = fmt or self._fmt
         logs: Floats = np.log(fmt.round(np.exp(x)) / _total(x, fmt))
         return logs
 
@@ -142,9 +142,9 @@ class _Softmax:
 
     def _outputs(self, logs: Floats) -> dict[str, Floats]:
         """A gradient is taken to be the usual one, from the mistaken output."""
-        if self._attempt.direction == "forward":
+        if self._seen.direction == "forward":
             return {"y": self._turned(logs if self._logs else np.exp(logs))}
-        y, dy = np.exp(logs), self._turned(self._attempt.tensors["dy"])
+        y, dy = np.exp(logs), self._turned(self._seen.tensors["dy"])
         if self._logs:
             dx = dy - y * dy.sum(-1, keepdims=True)
         else:

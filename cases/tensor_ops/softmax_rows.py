@@ -1,4 +1,4 @@
-"""The golden problems of the softmax family."""
+"""The golden samples of the softmax family."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from parity.core.format import Floats, Format, Mask
-from parity.core.problem import Problem
+from parity.core.op import Params
+from parity.core.sample import Sample
 
-from .parts import bell, even
+from .parts import along, bell, even
 
 
 def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
@@ -23,31 +24,34 @@ def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
     return inside
 
 
-def golden(fmt: Format) -> Iterator[Problem]:
-    for name, about, x, attributes in _rows(fmt):
-        yield Problem(name, about, {"x": x}, attributes)
+def golden(fmt: Format, p: Params) -> Iterator[Sample]:
+    for name, about, x, params in _rows(fmt):
+        yield Sample(name, about, {"x": x if "axis" in params else along(p.axis, x)}, params)
 
 
-def golden_masked(fmt: Format) -> Iterator[Problem]:
-    def problem(name: str, about: str, x: Floats, lengths: Any, **attributes: Any) -> Problem:
-        return Problem(name, about, {"x": x, "lengths": np.array(lengths, np.int64)}, attributes)
+def golden_masked(fmt: Format, p: Params) -> Iterator[Sample]:
+    def sample(name: str, about: str, x: Floats, lengths: Any, **params: Any) -> Sample:
+        if "axis" not in params:
+            x = along(p.axis, x)
+            lengths = np.reshape(lengths, np.delete(x.shape, p.axis))
+        return Sample(name, about, {"x": x, "lengths": np.array(lengths, np.int64)}, params)
 
     x, lengths = 2 * bell("padded", 6, 19), [1, 2, 7, 8, 18, 19]
     inside = valid(x, np.array(lengths), -1)
-    yield problem("padded", "ordinary numbers in the padding", x, lengths)
+    yield sample("padded", "ordinary numbers in the padding", x, lengths)
     for name, fill in (("large", 6e4), ("largest", fmt.largest), ("inf", inf), ("nan", nan)):
         about = f"{fill:.3g} in the padding"
-        yield problem(f"padding-{name}", about, np.where(inside, x, fill), lengths)
+        yield sample(f"padding-{name}", about, np.where(inside, x, fill), lengths)
     for name, level in (("low", -2e4), ("lowest", -fmt.largest / 2)):
         about = f"valid places near {level:.3g}, and 0 in the padding"
-        yield problem(f"valid-{name}", about, np.where(inside, x + level, 0), lengths)
-    yield problem("empty", "rows of length 0 among others", x, [0, 3, 0, 19, 0, 1])
-    for name, about, x, attributes in _rows(fmt):
-        axis = attributes.get("axis", -1)
+        yield sample(f"valid-{name}", about, np.where(inside, x + level, 0), lengths)
+    yield sample("empty", "rows of length 0 among others", x, [0, 3, 0, 19, 0, 1])
+    for name, about, x, params in _rows(fmt):
+        axis = params.get("axis", -1)
         if (name != "all-minus-inf" and x.size > x.shape[axis]) or name == "length-131072":
             width = x.shape[axis]
             ends = even(name, *np.delete(x.shape, axis), low=0.5 * width + 1, high=width + 1)
-            yield problem(name, f"{about}, padded", x, np.minimum(ends, width), **attributes)
+            yield sample(name, f"{about}, padded", x, np.minimum(ends, width), **params)
 
 
 def _rows(fmt: Format) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]:

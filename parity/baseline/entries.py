@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from parity.core.grades import Symptom
-from parity.core.results import Cell, Region
+from parity.core.results import CellKey, Region, Scope
+
+_VECTORS = Scope()
 
 Targets = frozenset[str]
 """Families of instruction sets or devices."""
 
-Key = tuple[str, Cell]
+Key = tuple[str, CellKey]
 """A backend's label, and a cell."""
 
 
@@ -30,15 +32,34 @@ class Entry:
     reason: str = ""
     swept: bool = False
     """A sweep found it, so a run on fewer inputs cannot narrow it."""
-    when: str = ""
-    """Its scope. In one output of a case, the region and the witness are 0."""
+    scope: Scope = _VECTORS
+    """In a named sample, the region and the witness are 0."""
     at: frozenset[str] = frozenset()
     """The keys of the family's calls that show it; empty for any."""
 
     @property
     def region(self) -> Region:
-        word = self.symptom.word + f"@{self.when}" * bool(self.when)
+        word = f"{self.symptom.word}@{self.scope}".removesuffix("@")
         return Region(self.symptom.grade, word, self.low, self.high, self.ulps, self.absolute)
+
+    def widened(self, other: Entry) -> Entry:
+        """To account for another entry of its symptom too."""
+        return replace(
+            self,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            ulps=max(self.ulps, other.ulps),
+            absolute=max(self.absolute, other.absolute),
+            swept=self.swept or other.swept,
+            at=self.at and self.at | other.at,
+        )
+
+    @classmethod
+    def of(cls, region: Region) -> Entry:
+        """The inverse of `region`, but for the witness."""
+        word, _, scope = region.symptom.partition("@")
+        numbers = region.low, region.high, region.ulps, region.absolute, region.low
+        return cls(Symptom[word.upper()], *numbers, scope=Scope.read(scope))
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from parity.activation import DIRECTIONS
+from parity.backend import split_options
 from parity.core import registry
 from parity.core.format import FLOAT64, FORMATS, find_format
 from parity.core.grades import Symptom
-from parity.core.results import Cell, case_in, scope_of
+from parity.core.op import DIRECTIONS
+from parity.core.results import CellKey
+from parity.core.scope import FAMILIES, Scope
 from parity.core.summary import bin_of
-from parity.engine.conditions.catalogue import FAMILIES
 from parity.errors import UsageError, unknown
 from parity.io import files
 
@@ -69,7 +70,10 @@ def write(path: Path, baseline: Baseline) -> None:
         where += _listing("without", coverage.without)
         cells[label, cell.activation, where].append(f"{cell.dtype}/{cell.direction}")
     rows = [
-        ((label, Cell(name, "", ""), 0), f"{_quoted(label)} {name} graded {' '.join(own)}{where}")
+        (
+            (label, CellKey(name, "", ""), 0),
+            f"{_quoted(label)} {name} graded {' '.join(own)}{where}",
+        )
         for (label, name, where), own in cells.items()
     ]
     rows += [
@@ -88,19 +92,21 @@ def write(path: Path, baseline: Baseline) -> None:
     files.write_texts({path: "\n".join(lines) + "\n"})
 
 
-def _line(label: str, cell: Cell, entry: Entry) -> str:
+def _line(label: str, cell: CellKey, entry: Entry) -> str:
     numbers = (entry.low, entry.high, entry.ulps, entry.absolute)
     low, high, ulps, absolute = (f"{n:g}" if float(f"{n:g}") == n else repr(n) for n in numbers)
-    calls = f" at={','.join(sorted(entry.at, key=lambda key: (len(key), key)))}" * bool(entry.at)
-    reason = f"  # {' '.join(entry.reason.split())}" if entry.reason else ""
-    errors = f"ulp={ulps} abs={absolute}"
-    if place := case_in(entry.when):
-        fields = f"case={place[0]} output={place[1]} {errors}"
+    scope, fields = entry.scope, f"ulp={ulps} abs={absolute}"
+    if scope.case:
+        fields = f"case={scope.case} output={scope.output} {fields}"
     else:
-        fields = (
-            f"x={low}..{high} {errors} witness={FORMATS[cell.dtype].text(entry.witness)}"
-            f"{f' when={entry.when}' * bool(entry.when)}{calls}{' by=sweep' * entry.swept}"
-        )
+        fields = f"x={low}..{high} {fields} witness={FORMATS[cell.dtype].text(entry.witness)}"
+    if scope.when:
+        fields += f" when={scope.when}"
+    if entry.at:
+        fields += f" at={','.join(sorted(entry.at, key=lambda key: (len(key), key)))}"
+    if entry.swept:
+        fields += " by=sweep"
+    reason = f"  # {' '.join(entry.reason.split())}" if entry.reason else ""
     kind = f"{entry.symptom.grade} {entry.symptom.word}"
     return f"{_quoted(label)} {cell} {kind} {fields}{_listing('only', entry.only)}{reason}"
 
@@ -137,7 +143,7 @@ def _split(line: str) -> tuple[str, list[str], dict[str, str], str]:
             label = json.loads(label)
         except ValueError:
             raise UsageError(f"the label {label} is not a JSON string") from None
-    options = registry.split_options(",".join(word for word in rest if "=" in word), line[:40])
+    options = split_options(",".join(word for word in rest if "=" in word), line[:40])
     return (
         label,
         [name, *(w for w in rest if "=" not in w)],
@@ -146,29 +152,30 @@ def _split(line: str) -> tuple[str, list[str], dict[str, str], str]:
     )
 
 
-def _cell(activation: str, dtype: str, direction: str) -> Cell:
+def _cell(activation: str, dtype: str, direction: str) -> CellKey:
     if direction not in DIRECTIONS:
         raise unknown("direction", direction, DIRECTIONS)
     with contextlib.suppress(UsageError):  # It may be a plug-in's, which is not installed here.
-        activation = registry.find_case(activation).name
-    return Cell(activation, find_format(dtype).name, direction)
+        activation = registry.find_instance(activation).name
+    return CellKey(activation, find_format(dtype).name, direction)
 
 
 def _entry(
     words: list[str], options: dict[str, str], only: Targets, reason: str
-) -> tuple[Cell, Entry]:
+) -> tuple[CellKey, Entry]:
     swept = options.get("by") == "sweep" and bool(options.pop("by"))
     when, at = options.pop("when", ""), _targets(options.pop("at", ""))
     if when and when not in FAMILIES:
         raise unknown("condition", when, FAMILIES)
-    if not when and options.keys() == {"case", "output", "ulp", "abs"}:
-        when = scope_of(options.pop("case"), options.pop("output"))
+    scope = Scope(when=when)
+    if options.keys() == {"case", "output", "ulp", "abs"}:
+        scope = Scope(options.pop("case"), options.pop("output"), when)
         options |= {"x": "0..0", "witness": "0"}
     if len(words) != 5 or set(options) != set(_FIELDS) or ".." not in options["x"]:
         raise UsageError(
             "an entry is: backend activation type direction grade symptom x=LOW..HIGH "
             "ulp=N abs=N witness=X [when=FAMILY at=CALLS] [by=sweep] [only=TARGETS] [# reason]; "
-            "for several numbers, case=NAME output=NAME stand in place of x= and witness="
+            "for a tensor op, case=NAME output=NAME stand in place of x= and witness="
         )
     cell, (grade, word) = _cell(*words[:3]), words[3:]
     if word not in _SYMPTOMS:
@@ -183,5 +190,5 @@ def _entry(
         raise UsageError("ulp and abs are sizes of errors: zero or more")
     witness = FORMATS[cell.dtype].read(options["witness"])
     return cell, Entry(
-        _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, when, at
+        _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, scope, at
     )

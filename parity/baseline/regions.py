@@ -1,4 +1,4 @@
-"""Cuts a run's failures into entries, each so even in its error that it can hide little."""
+"""Splits failures into regions of similar error, so that none masks a regression."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 import numpy as np
 
 from parity.core.grades import Symptom
+from parity.core.scope import Scope
 from parity.core.summary import Tallies, edge_between, runs
 from parity.grading.findings import worst_of
 
@@ -17,7 +18,7 @@ from .entries import Entry
 _EVEN_WITHIN = 2
 
 
-def entries_for(failing: Tallies, when: str = "") -> Iterator[Entry]:
+def entries_for(failing: Tallies, scope: Scope) -> Iterator[Entry]:
     """Entries that between them cover `failing`."""
     for run in runs(failing):
         pieces = list(_even_pieces(failing[run]))
@@ -34,7 +35,7 @@ def entries_for(failing: Tallies, when: str = "") -> Iterator[Entry]:
                 _shortened(piece["by_ulps"]["ulps"].max(), 2, ROUND_CEILING),
                 _shortened(outputs["absolute"].max(), 2, ROUND_CEILING),
                 float(outputs["x"][worst_of(outputs, "absolute")]),
-                when=when,
+                scope=scope,
             )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from parity.core.format import Mask
 from parity.core.grades import Symptom
-from parity.core.results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, Cell, StaleEntry
-from parity.core.summary import Tallies, bin_of
+from parity.core.results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, CellKey, StaleEntry
+from parity.core.scope import Scope
+from parity.core.summary import TALLY, Tallies, bin_of
 
 from .entries import Baseline, Entry
 
@@ -28,14 +29,15 @@ class Known:
     borrowed: tuple[Entry, ...] = ()
 
     @classmethod
-    def of(cls, baseline: Baseline, label: str, cell: Cell, target: str, when: str = "") -> Known:
+    def of(cls, baseline: Baseline, label: str, cell: CellKey, target: str, scope: Scope) -> Known:
         """Under a family of conditions, the plain entries of other targets count too.
 
         A library serves a vector's tail, or a strided array, with the code of a narrower target.
         """
         entries = baseline.entries.get((label, cell), ())
-        borrowed = [e for e in entries if when and not e.when and e.only and target not in e.only]
-        own = [e for e in entries if e.when == when and (not e.only or target in e.only)]
+        elsewhere = [e for e in entries if e.only and target not in e.only]
+        borrowed = [e for e in elsewhere if scope.when and e.scope == scope.plain]
+        own = [e for e in entries if e.scope == scope and e not in elsewhere]
         graded = baseline.graded.get((label, cell))
         return cls(
             tuple(own),
@@ -93,6 +95,30 @@ class Known:
             if other is not entry:
                 explained |= covers(other, inside)
         return not explained.all()
+
+
+def standing_of(region: Entry, others: Sequence[Entry]) -> str:
+    """The same rule for one run's region against another run's, where no tallies were kept.
+
+    A region has only its largest errors, and the runs may have cut theirs at other bins. So the
+    neighbours that it overlaps are joined into one entry.
+    """
+    joined: list[Entry] = []
+    near = [e for e in others if e.scope == region.scope and region.region.overlaps(e.low, e.high)]
+    for entry in sorted(near, key=lambda entry: (entry.symptom, entry.low)):
+        alike = joined and joined[-1].symptom == entry.symptom
+        if alike and bin_of(entry.low) <= bin_of(joined[-1].high) + 1:
+            entry = joined.pop().widened(entry)
+        joined.append(entry)
+    bins = np.arange(int(bin_of(region.low)), int(bin_of(region.high)) + 1)
+    failing = np.zeros(bins.size, TALLY)
+    failing["bin"], failing["symptom"] = bins, region.symptom
+    failing["low"], failing["high"] = region.low, region.high
+    failing["firm_low"], failing["firm_high"] = np.inf, -np.inf
+    failing["firm_low"][0], failing["firm_high"][-1] = region.low, region.high
+    failing["by_ulps"]["ulps"], failing["by_absolute"]["absolute"] = region.ulps, region.absolute
+    standings = {standing for standing, _ in Known(tuple(joined), True).standings(failing)}
+    return next(standing for standing in (WORSE, NEW, KNOWN) if standing in standings)
 
 
 def has_symptom(entry: Entry, failing: Tallies) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.results import UNSUPPORTED, Result
+from parity.core.scope import Scope
 from parity.core.summary import bin_of
 
 from .entries import Baseline, Coverage, Entry, Key, Targets
@@ -34,12 +35,12 @@ def updated(
         if ran := [result for result in group if result.graded]:
             seen = before.seen if before else frozenset()
             old = entries.get(key, ())
-            families = {"" for r in ran if r.summary}.union(*(result.scoped for result in ran))
-            entries[key] = tuple(entry for entry in old if entry.when not in families)
-            for when in sorted(families):
-                own = [entry for entry in old if entry.when == when]
-                tried = [result for result in ran if not when or when in result.scoped]
-                entries[key] += _entries(own, when, seen, tried, complete, swept)
+            scopes = {scope for result in ran for scope in result.scopes}
+            entries[key] = tuple(entry for entry in old if entry.scope not in scopes)
+            for scope in sorted(scopes):
+                own = [entry for entry in old if entry.scope == scope]
+                tried = [result for result in ran if scope in result.scopes]
+                entries[key] += _entries(own, scope, seen, tried, complete, swept)
         if coverage := _coverage(before, group):
             graded[key] = coverage
     return replace(baseline, entries=entries, graded=graded)
@@ -62,7 +63,7 @@ def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | No
 
 def _entries(
     before: Sequence[Entry],
-    when: str,
+    scope: Scope,
     seen: Targets,
     ran: Sequence[Result],
     complete: bool,
@@ -72,24 +73,22 @@ def _entries(
     entries = list(before)
     holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
-        summary, places = result.scoped[when] if when else (result.summary, frozenset[str]())
-        assert summary is not None
-        failing, target = summary.failing, result.provenance.target
+        failing, target = result.scopes[scope].summary.failing, result.provenance.target
         unexplained = np.ones(failing.size, bool)
         for old, own in zip(before, holds, strict=False):
             applies = old.swept and not swept and target in (old.only or [target])
             if applies and has_symptom(old, failing):
                 own.add(target)
                 unexplained &= ~covers(old, failing)
-        for entry in entries_for(failing[unexplained], when):
-            fresh = replace(entry, swept=swept, at=places)
+        for entry in entries_for(failing[unexplained], scope):
+            fresh = replace(entry, swept=swept, at=result.scopes[scope].calls)
             index = next((i for i, old in enumerate(entries) if _similar(old, fresh)), None)
             if index is None:
                 heir = _with_reasons(fresh, (old for old in before if old.symptom == fresh.symptom))
                 entries.append(replace(heir, reason=heir.reason or _remark(fresh, result)))
                 holds.append({target})
             else:
-                entries[index] = _widened(entries[index], fresh)
+                entries[index] = entries[index].widened(fresh)
                 holds[index].add(target)
     dropped = [entry for entry, own in zip(entries, holds, strict=True) if not own]
     return tuple(
@@ -113,18 +112,6 @@ def _similar(old: Entry, new: Entry) -> bool:
     )
 
 
-def _widened(old: Entry, new: Entry) -> Entry:
-    return replace(
-        old,
-        low=min(old.low, new.low),
-        high=max(old.high, new.high),
-        ulps=max(old.ulps, new.ulps),
-        absolute=max(old.absolute, new.absolute),
-        swept=old.swept or new.swept,
-        at=old.at and old.at | new.at,
-    )
-
-
 def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
     """`entry` with the reasons of the entries that it takes over from, so that none is lost."""
     reasons = [
@@ -138,7 +125,8 @@ def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
 def _remark(fresh: Entry, result: Result) -> str:
     """What its finding looks like, for want of a reason."""
     for finding in result.findings:
-        alike = (finding.symptom, finding.scope) == (fresh.symptom.word, fresh.when)
+        alike = (finding.symptom, finding.scope) == (fresh.symptom.word, fresh.scope)
         if alike and (finding.worst.place or fresh.region.overlaps(*finding.region)):
-            return finding.worst.remark + f" ({finding.cause})" * (finding.cause != "unknown")
+            remark, cause = finding.worst.remark, finding.cause
+            return remark if cause == "unknown" else f"{remark} ({cause})"
     return ""

@@ -136,7 +136,7 @@ def _leaves_range(e: Evidence, working: Format, x: float, got: float) -> str | N
 def _generic_intermediate(e: Evidence, working: Format, x: float, got: float) -> str | None:
     """In a range as short as float16's, a loose match would fit any edge."""
     top, size, wide = math.log(working.largest), abs(x), working.min_exponent < -14
-    scale, tolerance = abs(float(e.rule.case.scale)) or 1.0, _EXP_TOLERANCE if wide else 0.05
+    scale, tolerance = abs(float(e.rule.instance.scale)) or 1.0, _EXP_TOLERANCE if wide else 0.05
     bottoms = math.log(working.smallest) - math.log(2), math.log(working.smallest_normal)
     for factor in dict.fromkeys((1.0, 2.0, scale, 2 * scale, 0.5)):
         argument = f"{factor:g} * x" if factor != 1 else "x"
@@ -171,7 +171,7 @@ def _clamp_words(
         bound = f", which is the truth at {fits[0]:.7g}" if fits.size else ""
         what = "output / x" if gate else "output"
         return f"from {e.place(edge)} {way} its {what} stays at {level:.8g}{bound}"
-    scale = abs(float(e.rule.case.scale)) or 1.0
+    scale = abs(float(e.rule.instance.scale)) or 1.0
     for working in e.working_types:
         bottom = -math.log(working.smallest_normal)
         if not level and any(abs(k * abs(edge[0]) - bottom) < 1.1 for k in (1, scale)):
@@ -195,11 +195,11 @@ def _one_float_off(e: Evidence, at: int) -> str | None:
 
 def _fading(e: Evidence, run: range) -> range | None:
     """The part of `run` that a wrong branch would explain."""
-    kinks = np.array([0.0, *map(float, e.rule.case.kinks)])
+    kinks = np.array([0.0, *map(float, e.rule.instance.kinks)])
     after = min(max(run[-1] + run.step, 0), e.x.size - 1)
     low, high = np.sort(e.x[[run[-1], after]]) + np.array([-8, 8]) * e.fmt.ulp(e.x[run[-1]])
     tiny = e.size[run[-1]] < 4 * e.fmt.smallest_normal
-    at_kink = bool(e.rule.case.kinks) and (tiny or ((kinks >= low) & (kinks <= high)).any())
+    at_kink = bool(e.rule.instance.kinks) and (tiny or ((kinks >= low) & (kinks <= high)).any())
     error, slack = e.error[run], e.allowance[run] / 2
     if len(run) > 1 and share(error[1:] <= error[:-1] + slack[1:]) < 0.95:
         return None

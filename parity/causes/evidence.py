@@ -69,7 +69,7 @@ class Evidence:
         self.finite_x[np.isinf(self.x)] = _FAR * np.sign(self.x[np.isinf(self.x)])
         self.rounding: Floats = self.fmt.ulp(np.clip(self.size, 1, 2.0**20))
         """What a sum with 1 or with x may lose."""
-        self.params = {key: float(value) for key, value in rule.case.values}
+        self.params = {key: float(value) for key, value in rule.instance.values}
 
     @property
     def sides(self) -> tuple[Mask, Mask]:
@@ -87,7 +87,7 @@ class Evidence:
         return self.fmt.round(self.exact(self.finite_x, "forward")) if y is None else y
 
     def exact(self, x: Floats, direction: str = "") -> Floats:
-        activation = self.rule.case.activation
+        activation = self.rule.instance.op
         return vectorised.formula(activation, direction or self.rule.direction, x, self.params)
 
     def run(self, x: Floats) -> Floats | None:

@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from parity.activation import Activation
 from parity.core import registry
 from parity.core.format import FLOAT32, Floats, Mask
+from parity.core.op import Op
 from parity.oracle import vectorised
 
 from .evidence import LEAST_POINTS, Claim, Evidence, distance, share
@@ -97,11 +97,11 @@ def _slips(formula: Formula, own: Sequence[float], *numbers: str) -> str:
 def _variants(e: Evidence, *, faint: bool) -> Iterator[Claim]:
     if e.failing[e.core].sum() < LEAST_POINTS:
         return
-    own = e.rule.case.activation
+    own = e.rule.instance.op
     others = [own, *(other for other in registry.elementwise().values() if other is not own)]
     found = []
     for activation, way in itertools.product(others, ("usual", "borrowed", "fitted")):
-        params, refit = {key: float(v) for key, v in activation.case().values}, way == "fitted"
+        params, refit = {key: float(v) for key, v in activation.instance().values}, way == "fitted"
         if way == "borrowed":
             if activation is own or len(params) != len(e.params) or not params:
                 continue
@@ -124,13 +124,13 @@ def _variants(e: Evidence, *, faint: bool) -> Iterator[Claim]:
     yield from _best([(misfit, claim) for _, misfit, claim in sorted(found, key=lambda f: f[0])])
 
 
-def _with_params(activation: Activation, way: str, x: Floats, numbers: Sequence[float]) -> Floats:
+def _with_params(activation: Op, way: str, x: Floats, numbers: Sequence[float]) -> Floats:
     return vectorised.formula(
         activation, way, x, dict(zip(activation.params, numbers, strict=True))
     )
 
 
-def _if_alike(e: Evidence, activation: Activation, params: dict[str, float]) -> Floats | None:
+def _if_alike(e: Evidence, activation: Op, params: dict[str, float]) -> Floats | None:
     """Its values, unless a glance tells it from the kernel or its parameters make it a line."""
     few = np.flatnonzero(e.core)[:: max(1, e.core.sum() // 48)]
     glance = vectorised.formula(activation, e.rule.direction, e.x[few], params)
@@ -141,11 +141,9 @@ def _if_alike(e: Evidence, activation: Activation, params: dict[str, float]) -> 
     return vectorised.formula(activation, e.rule.direction, e.finite_x, params)
 
 
-def _variant_claim(
-    e: Evidence, activation: Activation, params: dict[str, float], covers: Mask
-) -> Claim:
-    own = activation is e.rule.case.activation
-    usual = {key: float(value) for key, value in activation.case().values}
+def _variant_claim(e: Evidence, activation: Op, params: dict[str, float], covers: Mask) -> Claim:
+    own = activation is e.rule.instance.op
+    usual = {key: float(value) for key, value in activation.instance().values}
     listed = ",".join(f"{key}={value:.12g}" for key, value in params.items() if value != usual[key])
     name = activation.name + f":{listed}" * bool(listed)
     if own:
@@ -158,7 +156,7 @@ def _variant_claim(
         words = f"its {words}"
     else:
         words = f"it is {'the gradient of ' * (e.rule.direction == 'gradient')}{name}"
-    advice = f"compute {e.rule.case.name}, or grade it with -a {name}"
+    advice = f"compute {e.rule.instance.name}, or grade it with -a {name}"
     return Claim("variant", words, advice, covers)
 
 

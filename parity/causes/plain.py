@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parity.core.grades import Symptom
-from parity.runners.execute import VECTOR
+from parity.layout import VECTOR
 
 from . import rounding
 from .evidence import Claim, Evidence, distance, same, share
@@ -61,7 +61,7 @@ def nan_lost(e: Evidence, x: float) -> dict[str, Any]:
 
 
 def out_of_range(e: Evidence) -> Iterator[Claim]:
-    low, high = e.rule.case.range(e.rule.direction, e.fmt)
+    low, high = e.rule.instance.range(e.rule.direction, e.fmt)
     grids = list(rounding.on_a_grid(e)) if (e.symptom == Symptom.OUT_OF_RANGE).any() else []
     for end, past in ((low, e.got < low), (high, e.got > high)):
         if not (own := past & (e.symptom == Symptom.OUT_OF_RANGE)).any():

@@ -103,11 +103,11 @@ def _table() -> dict[tuple[str, str], tuple[str, list[Formula]]]:
 
 
 def formulas(rule: Rule) -> list[Formula]:
-    return _table().get((rule.case.activation.name, rule.direction), ("", []))[1]
+    return _table().get((rule.instance.op.name, rule.direction), ("", []))[1]
 
 
 def cure(rule: Rule, otherwise: str) -> str:
-    return _table().get((rule.case.activation.name, rule.direction), ("", []))[0] or otherwise
+    return _table().get((rule.instance.op.name, rule.direction), ("", []))[0] or otherwise
 
 
 @dataclass

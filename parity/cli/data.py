@@ -33,13 +33,13 @@ def inputs(
     from parity.io.tensors.writing import encoded
 
     fmt, golden = find_format(one_type(dtype) or "float32"), registry.load("inputs", "golden")
-    cases = list(map(registry.find_case, given.get("activation", registry.elementwise())))
-    for case in (case for case in cases if not case.activation.is_elementwise):
+    instances = list(map(registry.find_instance, given.get("activation", registry.elementwise())))
+    for instance in (instance for instance in instances if not instance.op.elementwise):
         raise UsageError(
-            f"{case.name} is graded on cases of many shapes, which no one file holds: "
+            f"{instance.name} is graded on cases of many shapes, which no one file holds: "
             "make a tensor of your own, and pass it with --inputs"
         )
-    sets = [golden(case, fmt) for case in cases]
+    sets = [golden(instance, fmt) for instance in instances]
     values = sets[0]
     if len(sets) > 1:
         values = np.unique(np.concatenate(sets).view(fmt.unsigned)).view(fmt.dtype)

@@ -39,13 +39,14 @@ def check(
 ) -> None:
     """Grade backends against the truth. By default, those of [tool.parity]."""
     from parity import api
+    from parity.commands.check import check
     from parity.engine.matrix import project_plan
 
     names, project = backends or [], find_project(Path.cwd())
     output = Output.of(given, *paths_in_use(given, names, project))
     if project and set(names) <= project.kernels.keys():
         activations = given.pop("activation", ())
-        output.conclude(project_plan(project, names, activations, progress=True, **given).check())
+        output.conclude(check(project_plan(project, names, activations, progress=True, **given)))
     output.conclude(api.check(names, progress=True, **given))
 
 
@@ -111,6 +112,7 @@ def report(
     **given: Any,
 ) -> None:
     """Write the nightly page, JSON, JUnit and Markdown. It runs every backend that is present."""
+    from parity.commands.check import check
     from parity.engine.matrix import project_plan
 
     from .report import read_results, write_report
@@ -129,7 +131,7 @@ def report(
         plan = project_plan(project, names, activations, require or (), progress=True, **given)
         timings, in_use = timings or project.timings, paths_in_use(given, names, project)
         results = write_report(
-            out, lambda: plan.check("report"), previous, timings, json, *in_use, fresh=True
+            out, lambda: check(plan, "report"), previous, timings, json, *in_use, fresh=True
         )
     raise typer.Exit(results.exit_status)
 

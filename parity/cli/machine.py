@@ -30,12 +30,12 @@ def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     """Fetch what a backend needs beyond pip's packages, without root."""
     from parity.backend import Absent
     from parity.engine.spec import backends, catalogued
-    from parity.io.progress import Heartbeat
+    from parity.io.progress import Progress
 
     if backend not in catalogued():
         raise unknown("backend", backend, catalogued())
     try:
-        with Heartbeat(f"setting up {backend}", shown=True):
+        with Progress(f"setting up {backend}", shown=True):
             folder = backends()[backend].set_up()
     except Absent as error:
         raise UsageError(f"{backend} was not set up: {error}") from None

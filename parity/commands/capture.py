@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,45 @@ import numpy as np
 
 from parity.backend import Array
 from parity.core import registry
+from parity.core.format import FLOAT32
 from parity.errors import UsageError
 from parity.io import files
+from parity.oracle import identifying
+
+
+class _Witness:
+    """Names and saves what a framework's watcher sees."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._archive, self._counts = archive, Counter[str]()
+
+    def save(self, activation: str, path: str, x: Array) -> None:
+        self._counts[name := f"{activation}@{path}"] += 1
+        if self._counts[name] > 1:
+            name += f"#{self._counts[name]}"
+        self.shapes[name] = x.shape
+        with self._archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            np.save(member, x)
+
+    def named(self, name: str, params: Mapping[str, Any]) -> str | None:
+        try:
+            op = registry.elementwise().get(name)
+            return op.instance({k: str(v) for k, v in params.items()}).name if op else None
+        except UsageError:  # such as a bound of inf
+            return None
+
+    def identified(self, function: Callable[[Array], Array]) -> str | None:
+        x = np.append([-1.0, -1e4, 1e4], identifying.probes([]))
+        try:
+            y = function(x).reshape(x.shape).astype(np.float64)
+        except Exception:  # It wants other arguments or shapes, so it is not element-wise.
+            return None
+        if np.array_equal(x, y):
+            return None
+        numbers = [(float(FLOAT32.round(value)), FLOAT32) for value in y[:3]]  # a slope, and bounds
+        likeness = identifying.nearest(x, y, FLOAT32, numbers)
+        return likeness.instance.name if likeness.holds else None
 
 
 def capture(module: Any, inputs: Any, path: str | os.PathLike[str]) -> dict[str, tuple[int, ...]]:
@@ -23,21 +60,11 @@ def capture(module: Any, inputs: Any, path: str | os.PathLike[str]) -> dict[str,
     `inputs` is a tensor, a tuple of arguments, or keyword arguments. Returns each saved tensor's
     shape, by its name: `activation@module.path`.
     """
-    shapes: dict[str, tuple[int, ...]] = {}
-    counts = Counter[str]()
     kwargs = inputs if isinstance(inputs, Mapping) else {}
     args = inputs if isinstance(inputs, tuple) else () if kwargs is inputs else (inputs,)
     files.require_writable(Path(path))
     with files.replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
-
-        def save(activation: str, place: str, x: Array) -> None:
-            counts[name := f"{activation}@{place}"] += 1
-            name += f"#{counts[name]}" * (counts[name] > 1)
-            shapes[name] = x.shape
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, x)
-
-        registry.load("watchers", "torch")(module, args, kwargs, save)
-        if not shapes:
+        registry.load("watchers", "torch")(module, args, kwargs, witness := _Witness(archive))
+        if not witness.shapes:
             raise UsageError("the module called no element-wise activation, so nothing was saved")
-    return shapes
+    return witness.shapes

@@ -10,20 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from parity.core.cell import Cell
 from parity.core.format import BFLOAT16, FLOAT32
 from parity.engine.plan import Plan
-from parity.engine.session import CALL_LENGTH, called
+from parity.engine.session import outcome_of
 from parity.errors import UsageError
-from parity.grading.rule import Rule
-from parity.runners.execute import padded
 from parity.runners.runner import Runner
 
 
 class OpenKernel:
     """Inputs are rounded to its type. bfloat16 comes back as float32."""
 
-    def __init__(self, runner: Runner, rule: Rule) -> None:
-        self._runner, self._rule = runner, rule
+    def __init__(self, runner: Runner, cell: Cell) -> None:
+        self._runner, self._cell = runner, cell
 
     def forward(self, x: ArrayLike) -> NDArray[Any]:
         return self._run("forward", x=x)
@@ -32,15 +31,14 @@ class OpenKernel:
         return self._run("gradient", x=x, dy=dy)
 
     def _run(self, direction: str, **given: ArrayLike) -> NDArray[Any]:
-        rule, fmt = replace(self._rule, direction=direction), self._rule.fmt
-        arrays = np.broadcast_arrays(*map(fmt.round, given.values()))
-        tensors = {k: padded(fmt.pack(a.ravel())) for k, a in zip(given, arrays, strict=True)}
-        (outcome,) = called([self._runner], rule, tensors, CALL_LENGTH)
-        if outcome.output is None:
+        cell, fmt = replace(self._cell, direction=direction), self._cell.fmt
+        arrays = np.broadcast_arrays(*map(fmt.cast, given.values()))
+        outcome = outcome_of(self._runner, cell, cell.vector(*(a.ravel() for a in arrays)))
+        if outcome.status:
             raise UsageError(
-                f"{self._runner.text} is {outcome.status} for {rule.cell}: {outcome.reason}"
+                f"{self._runner.text} is {outcome.status} for {cell.key}: {outcome.reason}"
             )
-        y = outcome.output[: arrays[0].size].reshape(arrays[0].shape)
+        y = outcome.flat.reshape(arrays[0].shape)
         return FLOAT32.pack(fmt.unpack(y)) if fmt is BFLOAT16 else y
 
 
@@ -48,7 +46,7 @@ class OpenKernel:
 def open_kernel(backend: str, activation: str, dtype: object = "float32") -> Iterator[OpenKernel]:
     """An element-wise kernel, with `forward(x)` and `gradient(x, dy)`, for the `with` block."""
     plan = Plan([backend], [activation], dtype=[dtype], direction="forward")
-    if plan.specs[0].store or not plan.rules[0].is_elementwise:
+    if plan.specs[0].store or not plan.rules[0].cell.op.elementwise:
         raise UsageError("open_kernel takes a live backend and an element-wise activation")
     with plan.session() as session:
-        yield OpenKernel(session.runners[0], plan.rules[0])
+        yield OpenKernel(session.runners[0], plan.rules[0].cell)

@@ -16,6 +16,7 @@ from parity.errors import UsageError, unknown
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Indices = NDArray[np.intp]
 
 _EXPONENT_BITS = 0x7FF << 52
 _FRACTION_BITS = (1 << 52) - 1
@@ -30,6 +31,13 @@ class Format:
     """How it is stored. numpy has no bfloat16, and ml_dtypes is slow to import, so that is bits."""
     precision: int
     min_exponent: int
+    floor: float
+    """An absolute error below floor * max(1, abs(t)) is at worst imprecise."""
+
+    @property
+    def working(self) -> Format:
+        """The narrowest type in which a sound kernel sums and takes its steps."""
+        return FLOAT32 if self.bits < 32 else self
 
     @property
     def bits(self) -> int:
@@ -103,6 +111,10 @@ class Format:
             raw.view(self.unsigned)[nan] = top | np.where(fraction, fraction, self.nan_bits)
         return raw
 
+    def cast(self, values: ArrayLike) -> NDArray[Any]:
+        """Any values, rounded once to an array of this type."""
+        return self.pack(self.round(values))
+
     def unpack(self, raw: NDArray[Any]) -> Floats:
         """An array of this type, or of its bits, as float64. A NaN keeps its bits."""
         with np.errstate(invalid="ignore"):
@@ -160,10 +172,10 @@ class Format:
         return self.nearest(number) if isinstance(number, Fraction) else number
 
 
-FLOAT16 = Format("float16", np.dtype(np.float16), 11, -14)
-BFLOAT16 = Format("bfloat16", np.dtype(np.uint16), 8, -126)
-FLOAT32 = Format("float32", np.dtype(np.float32), 24, -126)
-FLOAT64 = Format("float64", np.dtype(np.float64), 53, -1022)
+FLOAT16 = Format("float16", np.dtype(np.float16), 11, -14, 2.0**-9)
+BFLOAT16 = Format("bfloat16", np.dtype(np.uint16), 8, -126, 2.0**-6)
+FLOAT32 = Format("float32", np.dtype(np.float32), 24, -126, 2.0**-19)
+FLOAT64 = Format("float64", np.dtype(np.float64), 53, -1022, 2.0**-26)
 FORMATS = {fmt.name: fmt for fmt in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
 
 _OTHER_NAMES = {

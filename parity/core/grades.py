@@ -1,9 +1,8 @@
-"""The vocabulary of grading: tolerances, the ways to fail, notes, and graded outputs."""
+"""The vocabulary of grading: the ways to fail, notes, and graded outputs."""
 
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,50 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.errors import UsageError
+from .format import Floats, Mask
 
-from .format import Floats, Format, Mask
-from .results import GRADES
-
-_MOST_ULPS = 2.0**40
+GRADES = ("accurate", "imprecise", "wrong")
 
 # An imprecise output within this many allowances may come and go with the CPU.
 MARGINAL_ALLOWANCES = 2
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The allowance: `ulps` floats of slack (B), or the user's own atol + rtol * abs(t)."""
-
-    ulps: float | None = None
-    rtol: float | None = None
-    atol: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not 0 <= value < math.inf:
-                raise UsageError(f"{name} must be finite and not negative, not {value}")
-        if self.ulps is not None and self.is_own:
-            raise UsageError("give either ulps or rtol and atol: each sets the allowance")
-        if self.ulps is not None and self.ulps > _MOST_ULPS:
-            raise UsageError("ulps must be at most 2**40; for a looser allowance use rtol")
-
-    @property
-    def is_own(self) -> bool:
-        return self.rtol is not None or self.atol is not None
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        """How it is given on the command line; nothing for the default."""
-        return tuple(
-            f"--{key}={float(value)!r}" for key, value in vars(self).items() if value is not None
-        )
-
-    def floats(self, fmt: Format) -> float:
-        """B: by how many floats the input may be thought of as moved."""
-        if self.ulps is not None:
-            return self.ulps
-        return 2 if fmt.bits == 16 else 4
 
 
 class Symptom(enum.IntEnum):
@@ -81,7 +42,7 @@ class Symptom(enum.IntEnum):
 
 
 class Note(enum.IntFlag):
-    """A choice on which honest kernels differ."""
+    """A choice on which sound kernels differ."""
 
     SIGN_OF_ZERO = enum.auto()
     PARAMETER_ROUNDED = enum.auto()
@@ -114,7 +75,7 @@ class Graded:
     allowed: Floats
     """The allowance in ULP."""
     reading: NDArray[np.uint8]
-    """0 for the parameters as given, else one more than the index in `Case.roundings`."""
+    """0 for the parameters as given, else one more than the index in `Instance.roundings`."""
 
     @property
     def severity(self) -> NDArray[np.uint8]:

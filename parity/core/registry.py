@@ -7,8 +7,11 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from parity.activation import Activation, Case
-from parity.errors import UsageError, unknown
+from parity.backend import split_options
+from parity.core.op import Instance
+from parity.errors import unknown
+
+from .op import Op
 
 
 @cache
@@ -21,36 +24,23 @@ def load(kind: str, name: str) -> Any:
 
 
 @cache
-def activations() -> dict[str, Activation]:
+def activations() -> dict[str, Op]:
     families = (load("activations", name) for name in sorted(entry_points("activations")))
     return {activation.name: activation for family in families for activation in family}
 
 
-def elementwise() -> dict[str, Activation]:
-    return {name: entry for name, entry in activations().items() if entry.is_elementwise}
+def elementwise() -> dict[str, Op]:
+    return {name: entry for name, entry in activations().items() if entry.elementwise}
 
 
-def find_case(text: str) -> Case:
-    """The case that `name[:key=value,...]` means, under any of the activation's names."""
+def find_instance(text: str) -> Instance:
+    """The function that `name[:key=value,...]` means, under any of the activation's names."""
     name, _, params = text.partition(":")
     known = {alias: a for a in activations().values() for alias in a.aliases} | activations()
     for spelling, activation in known.items():
         if _squashed(spelling) == _squashed(name):
-            return activation.case(split_options(params, text))
+            return activation.instance(split_options(params, text))
     raise unknown("activation", name, [*activations(), *sorted(known.keys() - activations())])
-
-
-def split_options(options: str, whole: str) -> dict[str, str]:
-    """`key=value,...` as a dict. A comma that no `key=` follows belongs to the value."""
-    pairs: dict[str, str] = {}
-    for option in re.split(r",(?=\s*\w+\s*=)", options) if options.strip() else []:
-        key, _, value = (part.strip() for part in option.partition("="))
-        if not key or not value:
-            raise UsageError(f"in {whole!r}, write {option!r} as key=value")
-        if key in pairs:
-            raise UsageError(f"{whole!r} gives {key} twice")
-        pairs[key] = value
-    return pairs
 
 
 def _squashed(name: str) -> str:

@@ -103,6 +103,8 @@ class Summary:
         return cls(_combine(each), {name: count for name, count in notes if count})
 
     def merge(self, *others: Summary) -> Summary:
+        if not others:
+            return self
         parts = (self, *others)
         notes = sum((Counter(part.notes) for part in parts), Counter[str]())
         return Summary(_combine(np.concatenate([part.tallies for part in parts])), dict(notes))

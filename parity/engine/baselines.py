@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity import baseline
-from parity.core.grades import Tolerance
-from parity.core.results import Result
+from parity.core.contract import Contract
+from parity.core.results import Results
 from parity.errors import UsageError
 from parity.grading.rule import Rule
 from parity.io import files
@@ -22,9 +21,9 @@ from .options import Options, path_of
 from .spec import Spec, require_own_labels
 
 
-class Gate:
-    def __init__(self, specs: list[Spec], tolerance: Tolerance, options: Options) -> None:
-        self._specs, self._flags = specs, tolerance.flags
+class Baselines:
+    def __init__(self, specs: list[Spec], contract: Contract, options: Options) -> None:
+        self._specs, self._flags = specs, contract.flags
         self._path = path_of(options.get("baseline"))
         self._save_path = path_of(options.get("save_baseline"))
         self._known = None
@@ -55,23 +54,22 @@ class Gate:
             entry.witness
             for known in self._every
             for spec in self._specs
-            for entry in known.entries.get((spec.label, rule.cell), ())
+            for entry in known.entries.get((spec.label, rule.key), ())
         ]
         return np.unique(rule.fmt.pack(witnesses).view(rule.fmt.unsigned))
 
-    def save(self, results: Sequence[Result], *, complete: bool, swept: bool) -> list[str]:
-        """If that was asked for. Returns remarks."""
+    def saved(self, found: Results, *, complete: bool) -> Results:
+        """If that was asked for. Only a `complete` run drops the entries that no longer show."""
+        results = found.results
         if not (path := self._save_path) or not any(result.graded for result in results):
-            return []
+            return found
         with files.turn_at(path):  # Another run may have saved since this one began.
             old = replace(self._to_update(path), rule=self._flags)
-            new = baseline.updated(old, results, complete=complete, swept=swept)
+            new = baseline.updated(old, results, complete=complete, swept=found.swept)
             baseline.write(path, new)
         gone = sorted(old.graded.keys() - new.graded.keys())
-        return [
-            f"saved the baseline {path}",
-            *(f"the baseline no longer expects {label} to have {cell}" for label, cell in gone),
-        ]
+        lost = (f"the baseline no longer expects {label} to have {cell}" for label, cell in gone)
+        return replace(found, remarks=(*found.remarks, f"saved the baseline {path}", *lost))
 
     def _to_update(self, path: Path) -> baseline.Baseline:
         return self._read(path) if path.is_file() else self._known or baseline.Baseline()

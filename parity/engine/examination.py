@@ -1,96 +1,72 @@
-"""Takes running backends through one cell: plain vectors, then conditions, then causes."""
+"""Takes running backends through one cell: plain calls, then conditions, then causes."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from parity import oracle
 from parity.backend import Array
-from parity.causes.evidence import thinned
-from parity.core.format import Floats
-from parity.core.grades import Graded
+from parity.core.grades import Symptom
+from parity.core.outcome import ERROR, UNSUPPORTED, Outcome
 from parity.core.results import Comparison, Finding, Mismatch, Result
 from parity.core.summary import Summary
+from parity.grading.outputs import Outputs, spoilt
 from parity.grading.rule import Rule
-from parity.layout import Layout
-from parity.runners.execute import Outcome, padded
+from parity.oracle import Reference
 from parity.runners.runner import Runner
 
-from .compare import Disputes, under_conditions
-from .conditions import catalogue, outputs
+from .compare import Disputes
+from .conditions import catalogue
 from .conditions.effects import Effects
-from .conditions.passing_layouts import with_sparing
+from .conditions.passing_layouts import with_passing_layouts
+from .conditions.schedule import Run, Schedule
 from .diagnosis import diagnosed
 from .judge import Judge
-from .session import CALL_LENGTH, begun, called
-
-_GRADING_LENGTH = 1 << 17
-
-
-@dataclass(frozen=True)
-class Paper:
-    """What one cell is asked."""
-
-    rule: Rule
-    batches: Iterable[NDArray[Any]]
-    """The inputs, as arrays of the rule's type."""
-    golden: bool
-    witnesses: NDArray[Any]
-    """The bits of the inputs of which a baseline wants to know whether they ran."""
-    conditions: bool
-
-
-@dataclass
-class _Side:
-    """What has come back from one backend."""
-
-    runner: Runner
-    outcome: Outcome = field(default_factory=Outcome)
-    summary: Summary | None = None
-    sample: list[Graded] = field(default_factory=list)
-    """A few outputs of each bin and symptom, kept once some fail."""
-    probed: Graded | None = None
-    """Its plain outputs at the inputs that the conditions take."""
-    tried: tuple[catalogue.Schedule, outputs.Outputs] | None = None
-    effects: Effects | None = None
-
-    def add(self, graded: Graded) -> Summary:
-        summary = Summary.of(graded)
-        self.summary = self.summary.merge(summary) if self.summary else summary
-        if self.summary.failing.size:
-            kept = Graded.join([*self.sample, graded[thinned(graded.x, graded.symptom)]])
-            self.sample = [kept[thinned(kept.x, kept.symptom)] if self.sample else kept]
-        return summary
+from .session import submitted
+from .side import Side
 
 
 class Examination:
-    def __init__(self, paper: Paper, runners: Sequence[Runner], judge: Judge) -> None:
-        self._paper, self._rule, self._judge = paper, paper.rule, judge
-        self._sides = [_Side(runner) for runner in runners]
-        self._witnessed = np.zeros(paper.witnesses.size, bool)
-        self._seen = np.zeros(1 << 16, bool)  # of a 16-bit type's values
+    """`witnesses` are the bits of the inputs of which a baseline wants to know whether they ran."""
 
-    def check(self) -> list[Result]:
-        results = self._results(None)
+    def __init__(
+        self,
+        rule: Rule,
+        runners: Sequence[Runner],
+        judge: Judge,
+        witnesses: Array,
+        *,
+        golden: bool,
+        conditions: bool,
+    ) -> None:
+        self._rule, self._judge, self._sides = rule, judge, [Side(runner) for runner in runners]
+        self._golden, self._conditions = golden, conditions
+        self._witnesses, self._witnessed = witnesses, np.zeros(witnesses.size, bool)
+        self._seen = np.zeros(1 << 16, bool)  # of a 16-bit type's values
+        self._disputes: Disputes | None = None
+        self._untried: list[str] = []
+
+    def check(self, references: Iterable[Reference] = ()) -> list[Result]:
         return [
             replace(result, findings=tuple(self._diagnosed(side, result.findings)))
-            for side, result in zip(self._sides, results, strict=True)
+            for side, result in zip(self._sides, self._results(references), strict=True)
         ]
 
-    def compare(self) -> Comparison:
-        disputes = Disputes(self._rule)
-        results, mismatches = self._results(disputes), []
+    def compare(self, references: Iterable[Reference]) -> Comparison:
+        self._disputes = disputes = Disputes(self._rule, self._judge)
+        results = self._results(references)
+        if all(result.graded for result in results) and not disputes.any_shared:
+            status = Outcome({}, UNSUPPORTED, "it was graded on none of the other's cases")
+            results[1] = self._bare(self._sides[1], status)
+        mismatches: list[Mismatch] = []
         for index, side in enumerate(self._sides):
             result, own = results[index], []
             if all(other.graded for other in results):
-                own = disputes.mismatches(index, self._judge, result)
-                own += self._conditional_mismatches(index, result)
+                own = disputes.mismatches(index, result, side, self._sides[1 - index])
             named = self._diagnosed(side, [*result.findings, *(m.finding for m in own)])
             results[index] = replace(result, findings=tuple(named[: len(result.findings)]))
             rest = named[len(result.findings) :]
@@ -98,136 +74,124 @@ class Examination:
         mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
         return Comparison((results[0], results[1]), tuple(mismatches), disputes.both_off)
 
-    def take(self, batch: NDArray[Any], disputes: Disputes | None = None) -> dict[int, Summary]:
-        """Grade more inputs. Returns their summary for each side that answered.
+    def add(self, reference: Reference) -> dict[int, Summary]:
+        """Grade one more sample. Returns its summary for each side that was graded on it.
 
-        The workers run while truths are computed, and try the conditions during grading.
+        The workers run while the truth is computed, and try the conditions during grading.
         """
-        rule, fmt, bits = self._rule, self._rule.fmt, batch.view(self._rule.fmt.unsigned)
-        if not (got := self._outputs(batch)):
-            return {}
-        finish = None if any(side.probed for side in self._sides) else self._probe(batch, got)
-        parts: dict[int, list[Summary]] = {index: [] for index in got}
-        for start in range(0, bits.size, _GRADING_LENGTH):
-            part = slice(start, start + _GRADING_LENGTH)
-            own = _Inputs.of(rule, bits[part].tobytes())
-            grades = [rule.grade(own.x, fmt.unpack(y[part]), own.truth) for y in got.values()]
-            for index, graded in zip(got, grades, strict=True):
-                parts[index].append(self._sides[index].add(graded))
-            if disputes and len(grades) == 2:
-                disputes.add(*grades)
-        if finish:
-            finish()
-        return {
-            index: first.merge(*rest) if rest else first for index, (first, *rest) in parts.items()
-        }
+        outcomes = self._outcomes(reference)
+        got = {index: o.flat for index, o in outcomes.items() if not o.status}
+        # A named sample that ends in an error is a finding, as long as the kernel answers others.
+        failed = [i for i, o in outcomes.items() if o.status == ERROR and reference.sample.name]
+        # Only the conditions report an altered input, so they are tried where one is first seen.
+        altered = any(o.altered and not self._sides[i].has_altered for i, o in outcomes.items())
+        finish = self._probe(reference, got, altered and bool(reference.sample.name))
+        summaries: dict[int, list[Summary]] = defaultdict(list)
+        for part, piece in reference.pieces() if got or failed else ():
+            graded = {index: self._graded(piece, bits[part]) for index, bits in got.items()}
+            for index in failed:
+                graded[index] = Outputs.of(self._rule, piece, np.full(piece.x.size, np.nan))
+                spoilt(graded[index].graded, Symptom.CALL_FAILED)
+            for index, outputs in graded.items():
+                summaries[index].append(self._sides[index].add(outputs))
+            if self._disputes and len(graded) == 2:
+                self._disputes.add(graded[0], graded[1])
+        finish()
+        return {index: Summary.merge(*parts) for index, parts in summaries.items()}
 
-    def _outputs(self, batch: NDArray[Any]) -> dict[int, Array]:
-        rule, bits = self._rule, batch.view(self._rule.fmt.unsigned)
-        live = {index: side for index, side in enumerate(self._sides) if not side.outcome.status}
-        outcomes = begun([s.runner for s in live.values()], rule, {"x": padded(batch)}, CALL_LENGTH)
-        if live and rule.fmt.bits <= 32:  # Arb is too slow to spend on what may be unsupported.
-            _Inputs.of(rule, bits[:_GRADING_LENGTH].tobytes()).truth  # noqa: B018
-        for side, outcome in zip(live.values(), outcomes(), strict=True):
-            side.outcome = outcome
-        if self._witnessed.size:
-            self._witnessed |= np.isin(self._paper.witnesses, bits)
-        if rule.fmt.bits == 16:
-            self._seen[bits] = True
-        made = ((index, side.outcome.output) for index, side in live.items())
-        return {index: output[: bits.size] for index, output in made if output is not None}
+    def _outcomes(self, reference: Reference) -> dict[int, Outcome]:
+        sample, fmt = reference.sample, self._rule.fmt
+        live = {i: side for i, side in enumerate(self._sides) if side.takes(sample.name)}
+        runners = [side.runner for side in live.values()]
+        collect = submitted(runners, reference.cell.call(sample), [sample])
+        # Arb is too slow to spend on what may be unsupported, and so are many samples.
+        if any(side.summaries for side in live.values()) or (fmt.bits <= 32 and not sample.name):
+            _, first = next(reference.pieces())
+            first.truth  # noqa: B018
+        outcomes = {index: own for index, (own,) in zip(live, collect(), strict=True)}
+        for index, outcome in outcomes.items():
+            live[index].note(sample.name, outcome)
+        if not sample.name:
+            bits = sample.tensors["x"].view(fmt.unsigned)
+            if self._witnessed.size:
+                self._witnessed |= np.isin(self._witnesses, bits)
+            if fmt.bits == 16:
+                self._seen[bits] = True
+        return outcomes
 
-    def _probe(self, batch: NDArray[Any], got: dict[int, Array]) -> Callable[[], None] | None:
-        """Picks the inputs for the conditions, and sets those going."""
-        rule, fmt = self._rule, self._rule.fmt
-        probes = catalogue.probes(fmt.unpack(batch))
-        x, sides = fmt.unpack(batch[probes]), [self._sides[index] for index in got]
-        finish = self._begin_conditions(x, [side for side in sides if side.runner.is_live])
-        truth = rule.truth(x)
-        for side, output in zip(sides, got.values(), strict=True):
-            side.probed = rule.grade(x, fmt.unpack(output[probes]), truth)
-        return finish
-
-    def _results(self, disputes: Disputes | None) -> list[Result]:
-        for batch in self._paper.batches:
-            if all(side.outcome.status for side in self._sides):
-                break
-            self.take(batch, disputes)
-        results = []
-        for side in self._sides:
-            result = self._result(side)
-            if side.tried and side.probed and side.summary and result.graded:
-                side.effects = Effects(self._rule, *side.tried, side.probed, side.summary)
-                result = self._judge.with_effects(result, side.effects)
-            results.append(result)
-        return results
-
-    def _begin_conditions(self, x: Floats, sides: list[_Side]) -> Callable[[], None] | None:
-        if not (sides and self._paper.conditions):
-            return None
-        rule, gradient = self._rule, self._rule.direction == "gradient"
-        plan = catalogue.schedule(x.size, gradient)
-        given = outputs.tensors(plan, x, rule.fmt, gradient)
-        layouts = [condition.layout for condition in plan.conditions]
-        outcomes = begun([side.runner for side in sides], rule, given, layouts)
+    def _probe(
+        self, base: Reference, got: Mapping[int, Array], altered: bool
+    ) -> Callable[[], None]:
+        """Sets the conditions going, if they are tried on this sample. Returns what ends them."""
+        cell, name = self._rule.cell, base.sample.name
+        first = not any(side.probed for side in self._sides)
+        wanted = name in cell.op.probes or (first and not (cell.op.probes and self._golden))
+        if not (got and (wanted or altered) and self._conditions):
+            return lambda: None
+        if not name:
+            at = catalogue.probes(base.x)
+            base = oracle.reference(cell, cell.vector(base.sample.tensors["x"][at]))
+            got = {index: bits[at] for index, bits in got.items()}
+        every = catalogue.Catalogue(cell, base.sample)
+        live = [self._sides[index] for index in got if self._sides[index].runner.is_live]
+        if not every.fits:
+            self._untried.append(f"under conditions: a row is over {catalogue.LONGEST_ROW:,} long")
+        if not (live and every.fits):
+            return lambda: None
+        schedule = Schedule(base, every.every(thorough=first), every.block)
+        collect = submitted([side.runner for side in live], schedule.call, schedule.samples)
 
         def finish() -> None:
-            for side, outcome in zip(sides, outcomes(), strict=True):
-                side.tried = (
-                    plan,
-                    outputs.completed(plan, given, outcome, partial(self._call, side)),
-                )
+            for side, outcomes in zip(live, collect(), strict=True):
+                side.runs[name] = Run(schedule, side.runner, outcomes)
+            for index, bits in got.items():
+                side = self._sides[index]
+                side.probed[name] = side.held.get(name) or self._graded(base, bits)
 
         return finish
 
-    def _call(self, side: _Side, given: Mapping[str, Array], layouts: Sequence[Layout]) -> Outcome:
-        return called([side.runner], self._rule, given, layouts)[0]
+    def _graded(self, reference: Reference, bits: Array) -> Outputs:
+        return Outputs.of(self._rule, reference, self._rule.fmt.unpack(bits))
 
-    def _result(self, side: _Side) -> Result:
+    def _results(self, references: Iterable[Reference]) -> list[Result]:
+        for reference in references:
+            if not any(side.takes(reference.sample.name) for side in self._sides):
+                break
+            self.add(reference)
+        return list(map(self._result, self._sides))
+
+    def _result(self, side: Side) -> Result:
         def was_run(x: float) -> bool:
-            return self._rule.fmt.to_bits(x) in self._paper.witnesses[self._witnessed]
+            return self._rule.fmt.to_bits(x) in self._witnesses[self._witnessed]
 
-        runner, outcome = side.runner, side.outcome
-        summary = None if outcome.status else side.summary
-        result = Result(
-            runner.text,
-            runner.label,
-            self._rule.cell,
-            outcome.status,
-            outcome.reason,
-            outcome.provenance,
-            exhaustive=summary is not None and bool(self._seen.all()),
+        result = self._bare(side, side.outcome)
+        if result.status:
+            return self._judge.result(self._rule, result, None, was_run)
+        refused: dict[str, list[str]] = defaultdict(list)
+        for name, outcome in side.outcomes.items():
+            if name not in side.summaries:
+                refused[outcome.reason].append(name)
+        listed = [f"on {', '.join(names)}: {reason}" for reason, names in refused.items()]
+        result = replace(
+            result,
+            exhaustive=bool(self._seen.all()),
+            untried=(*listed, *self._untried),
+            refused=frozenset(name for names in refused.values() for name in names),
         )
-        return self._judge.result(self._rule, result, summary, was_run)
+        for name, run in side.runs.items():
+            side.effects[name] = Effects(run, side.probed[name], side.summaries[name])
+        summary = Summary.merge(*side.summaries.values())
+        held, effects = list(side.held.values()), list(side.effects.values())
+        return self._judge.result(self._rule, result, summary, was_run, held, effects)
 
-    def _conditional_mismatches(self, index: int, result: Result) -> list[Mismatch]:
-        own, other = self._sides[index], self._sides[1 - index]
-        if own.effects is None:
-            return []
-        theirs = other.effects or other.probed
-        assert theirs is not None
-        return under_conditions(index, self._judge, result, own.effects, theirs)
+    def _bare(self, side: Side, outcome: Outcome) -> Result:
+        runner, ran = side.runner, side.outcome.provenance
+        return Result(
+            runner.text, runner.label, self._rule.key, outcome.status, outcome.reason, ran
+        )
 
-    def _diagnosed(self, side: _Side, findings: Sequence[Finding]) -> list[Finding]:
-        survey = not self._paper.golden
-        runner = side.runner if side.runner.is_live else None
-        named = diagnosed(self._rule, findings, side.sample, runner, survey=survey)
+    def _diagnosed(self, side: Side, findings: Sequence[Finding]) -> list[Finding]:
+        named = diagnosed(self._rule, findings, side, survey=not self._golden)
         if side.effects and named:
-            return with_sparing(self._rule, named, partial(self._call, side))
+            return with_passing_layouts(self._rule, named, list(side.held.values()), side.runner)
         return named
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    rule: Rule
-    x: Floats
-
-    @staticmethod
-    @lru_cache(maxsize=4)
-    def of(rule: Rule, bits: bytes) -> _Inputs:
-        """Tests ask for one cell many times over, a backend at a time."""
-        return _Inputs(rule, rule.fmt.unpack(np.frombuffer(bits, rule.fmt.unsigned)))
-
-    @cached_property
-    def truth(self) -> oracle.Truth:
-        return self.rule.truth(self.x)

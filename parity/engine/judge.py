@@ -1,24 +1,35 @@
-"""From a summary of graded outputs to a Result, set against the baseline."""
+"""From graded outputs to a Result, set against the baseline."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from parity.baseline import Baseline, Known, entries_for
 from parity.core.format import Mask
-from parity.core.grades import Symptom
-from parity.core.results import ERROR, GRADES, UNSUPPORTED, Finding, Result, StaleEntry
+from parity.core.results import (
+    ERROR,
+    GRADES,
+    UNSUPPORTED,
+    Finding,
+    Result,
+    Scope,
+    StaleEntry,
+    Tallied,
+)
 from parity.core.summary import Summary
 from parity.grading.curve import curve
 from parity.grading.findings import findings, max_ulp, worst_point
+from parity.grading.outputs import Outputs, worst_output
 from parity.grading.rule import Rule
 
-from .conditions import wording
-from .conditions.catalogue import FAMILIES
-from .conditions.effects import Effects
+from .conditions import explain
+from .conditions.effects import Effects, Failures
+
+_VECTORS = Scope()
 
 
 @dataclass(frozen=True)
@@ -26,117 +37,119 @@ class Judge:
     baseline: Baseline | None = None
 
     def result(
-        self, rule: Rule, result: Result, summary: Summary | None, was_run: Callable[[float], bool]
+        self,
+        rule: Rule,
+        result: Result,
+        summary: Summary | None,
+        was_run: Callable[[float], bool],
+        held: Sequence[Outputs] = (),
+        effects: Sequence[Effects] = (),
     ) -> Result:
-        """`result`, which says what ran, with what was found. `was_run` knows the inputs."""
-        if summary is not None:
-            worst = worst_point(rule, summary)
-            result = replace(
-                result,
-                status=worst.grade,
-                inputs=int(summary.tallies["count"].sum()),
-                max_ulp=max_ulp(summary),
-                worst=worst,
-                findings=tuple(self.findings(rule, result, summary)),
-                notes=summary.notes,
-                regions=tuple(entry.region for entry in entries_for(summary.failing)),
-                curve=curve(summary),
-                summary=summary,
-            )
-        return self._against_plain_entries(result, summary, was_run)
+        """`result`, which says what ran, with what was found.
 
-    def _against_plain_entries(
-        self, result: Result, summary: Summary | None, was_run: Callable[[float], bool]
-    ) -> Result:
-        known = self._known(result)
-        if known is None or (result.status == UNSUPPORTED and not known.was_graded):
-            return result
-        stale = known.stale(summary.failing if summary else None, was_run)
-        lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
-        return replace(result, stale=stale, lost=lost)
-
-    def with_cases(self, result: Result, summaries: Mapping[str, Summary]) -> Result:
-        """A result on problems, with a summary for each scope that was graded."""
-        result = self._against_plain_entries(result, None, lambda x: False)
-        entries = (
-            self.baseline.entries.get((result.label, result.cell), ()) if self.baseline else ()
-        )
-        stale: list[StaleEntry] = []
-        for scope in dict.fromkeys(e.when for e in entries if result.status != UNSUPPORTED):
-            if known := self._known(result, scope):
-                failing = summaries[scope].failing if scope in summaries else None
-                stale += known.stale(failing, lambda x: True)
-        own = (entries_for(summary.failing, scope) for scope, summary in summaries.items())
-        coverage = self.baseline.graded.get((result.label, result.cell)) if self.baseline else None
-        return replace(
-            result,
-            lost=result.lost or bool(coverage and result.refused - coverage.without),
-            regions=tuple(entry.region for entries in own for entry in entries),
-            stale=tuple(stale),
-            scoped={scope: (summary, frozenset()) for scope, summary in summaries.items()},
-        )
-
-    def standings(
-        self, result: Result, scope: str, summary: Summary
-    ) -> dict[Symptom, tuple[str, str]]:
-        """The standing and reason of each symptom in a scope of one bin."""
-        if (known := self._known(result, scope)) is None:
-            return {}
-        failing = summary.failing
-        return dict(zip(map(Symptom, failing["symptom"]), known.standings(failing), strict=True))
-
-    def with_effects(self, result: Result, effects: Effects) -> Result:
-        """A graded `result`, with what the conditions add to it."""
-        found = list(result.findings)
-        regions, stale, errors = list(result.regions), list(result.stale), [result.max_ulp]
-        nothing = Summary.of(effects.plain[:0])
-        conditional = dict.fromkeys(effects.families, (nothing, frozenset[str]()))
-        for when in effects.faulty_families:
-            failures = effects.failures(when)
-            summary = Summary.of(failures.graded)
-            conditional[when] = summary, effects.places(failures)
-            regions += [entry.region for entry in entries_for(summary.failing, when)]
-            errors.append(max_ulp(summary))
-            for calls, listed in self.split(result, effects, when):
-                part = effects.failures(when, calls)
-                own = self.findings(effects.rule, result, Summary.of(part.graded), when, listed)
-                found += [wording.described(effects, when, part, finding) for finding in own]
-        for when in FAMILIES:
-            if known := self._known(result, when):
-                failing = conditional[when][0].failing if when in conditional else None
-                stale += known.stale(failing, lambda x: x != x or x in effects.plain.x)
+        `summary` is of all the plain calls, and `held` has those of them that are named samples.
+        `was_run` knows the inputs of the vectors.
+        """
+        if summary is None:
+            return self._against_baseline(result, was_run, effects)
+        scopes = {} if held else {_VECTORS: Tallied(summary)}
+        found = [] if held else self.findings(rule, result, summary)
+        for outputs in held:
+            for scope, at in outputs.by_scope():
+                scopes[scope] = Tallied((failures := outputs[at]).summary)
+                found += [finding for finding, _ in self.among(result, scope, failures)]
+        notes, errors = dict(summary.notes), [max_ulp(summary)]
+        for one in effects:
+            notes |= {note: notes.get(note, 0) + count for note, count in one.notes.items()}
+            for family in one.families:
+                failures_ = one.failures(family)
+                for scope, at in failures_.outputs.by_scope(family):
+                    scopes[scope] = Tallied(failures_.outputs[at].summary, one.keys(failures_))
+                    errors.append(max_ulp(scopes[scope].summary))
+            found += [finding for finding, _, _ in self.under_conditions(result, one, one.failures)]
         found.sort(key=lambda finding: finding.urgency, reverse=True)
-        if found and GRADES.index(found[0].grade) > GRADES.index(result.status):
-            result = replace(result, status=found[0].grade, worst=found[0].worst)
-        return replace(
+        worst = worst_output(held) if held else worst_point(rule, summary)
+        if found and GRADES.index(found[0].grade) > GRADES.index(worst.grade):
+            worst = found[0].worst
+        entries = (entries_for(own.summary.failing, scope) for scope, own in scopes.items())
+        result = replace(
             result,
-            findings=tuple(found),
+            status=worst.grade,
+            inputs=int(summary.tallies["count"].sum()),
             max_ulp=max((error for error in errors if error is not None), default=None),
-            notes={**result.notes, **effects.notes},
-            regions=tuple(regions),
-            stale=tuple(stale),
-            calls=int(effects.answered.sum()),
-            untried=wording.untried(effects),
-            scoped=conditional,
+            worst=worst,
+            findings=tuple(found),
+            notes=notes,
+            regions=tuple(entry.region for own in entries for entry in own),
+            curve=curve(summary),
+            cases=len(held),
+            calls=len(held) + sum(int(one.run.answered.sum()) for one in effects),
+            untried=(*result.untried, *explain.untried(effects)),
+            scopes=scopes,
         )
+        return self._against_baseline(result, was_run, effects)
 
-    def split(self, result: Result, effects: Effects, when: str) -> list[tuple[Mask, bool]]:
-        """The calls in which the baseline knows of this family's faults, and the others."""
-        known = self._known(result, when)
-        places = {key for entry in known.entries for key in entry.at} if known else set()
-        listed = np.array([condition.key in places for condition in effects.plan.conditions])
-        return [(listed, True), (~listed, False)]
+    def findings(self, rule: Rule, result: Result, summary: Summary) -> list[Finding]:
+        """Those of the plain vectors."""
+        known, failing = self._known(result, _VECTORS), summary.failing
+        return findings(rule, failing, known.standings(failing) if known else None)
 
-    def findings(
-        self, rule: Rule, result: Result, summary: Summary, when: str = "", listed: bool = True
-    ) -> list[Finding]:
-        known, failing = self._known(result, when), summary.failing
-        if known and not listed:
+    def among(
+        self, result: Result, scope: Scope, failures: Outputs, *, listed: bool = True
+    ) -> list[tuple[Finding, int]]:
+        """Those of one scope's failures. In calls that are not `listed`, `at=` excuses nothing."""
+        if not failures.places.size:
+            return []
+        if (known := self._known(result, scope)) and not listed:
             known = replace(known, entries=tuple(entry for entry in known.entries if not entry.at))
-        standings = known.standings(failing) if known else None
-        return findings(rule, failing, standings, scattered=bool(when))
+        return failures.findings(known.standings(failures.summary.failing) if known else None)
 
-    def _known(self, result: Result, when: str = "") -> Known | None:
+    def under_conditions(
+        self, result: Result, effects: Effects, failures_of: Callable[[str, Mask], Failures]
+    ) -> Iterator[tuple[Finding, Failures, int]]:
+        """Each finding, with the failures that it is among and the index of its worst.
+
+        The calls in which the baseline knows of a family's faults are kept apart from the others.
+        """
+        for family in effects.faulty_families:
+            for number, (scope, _) in enumerate(effects.plain.by_scope(family)):
+                known = self._known(result, scope)
+                keys = [key for entry in known.entries for key in entry.at] if known else []
+                listed = np.isin(effects.schedule.keys, keys)
+                for calls in (listed, ~listed):
+                    failures = failures_of(family, calls)
+                    _, at = list(failures.outputs.by_scope(family))[number]
+                    own = self.among(result, scope, failures.outputs[at], listed=calls is listed)
+                    for finding, worst in own:
+                        index = int(at[worst])
+                        described = explain.described(effects, family, failures, finding, index)
+                        yield described, failures, index
+
+    def _against_baseline(
+        self, result: Result, was_run: Callable[[float], bool], effects: Sequence[Effects]
+    ) -> Result:
+        """With the entries that did not show, and whether a cell or a case is no longer graded."""
+        known = self._known(result, _VECTORS)
+        if not (self.baseline and known) or (result.status == UNSUPPORTED and not known.was_graded):
+            return result
+
+        def ran(scope: Scope, x: float) -> bool:
+            if scope.case or not scope.when:
+                return bool(scope.case) or was_run(x)
+            return x != x or x in effects[0].plain.graded.x
+
+        key, stale = (result.label, result.cell), list[StaleEntry]()
+        scopes = dict.fromkeys(entry.scope for entry in self.baseline.entries.get(key, ()))
+        for scope in sorted(scopes, key=lambda scope: bool(scope.when)):
+            if (own := self._known(result, scope)) and (effects or not scope.when):
+                failing = result.scopes[scope].summary.failing if scope in result.scopes else None
+                stale += own.stale(failing, partial(ran, scope))
+        coverage = self.baseline.graded.get(key)
+        lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
+        lost |= bool(coverage and result.refused - coverage.without)
+        return replace(result, stale=tuple(stale), lost=lost)
+
+    def _known(self, result: Result, scope: Scope) -> Known | None:
         if self.baseline is None:
             return None
-        return Known.of(self.baseline, result.label, result.cell, result.provenance.target, when)
+        return Known.of(self.baseline, result.label, result.cell, result.provenance.target, scope)

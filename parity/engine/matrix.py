@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from parity.activation import Case
 from parity.core import registry
+from parity.core.op import Instance
 from parity.errors import UsageError
 from parity.io.project import Project
 
@@ -41,11 +41,11 @@ def project_plan(
         specs += [] if matching else [read_spec(text)]
         required |= {spec.text for spec in matching} or {text}
 
-    asked = list(map(registry.find_case, activations))
-    cases = [_cases(spec, project, asked) for spec in specs]
+    asked = list(map(registry.find_instance, activations))
+    instances = [_cases(spec, project, asked) for spec in specs]
     if options.get("inputs") is not None and not asked:
-        cases = [[case for case in own if case.activation.is_elementwise] for own in cases]
-    if not any(cases):
+        instances = [[instance for instance in own if instance.op.elementwise] for own in instances]
+    if not any(instances):
         wanted = activations[0] if activations else "an element-wise activation, as --inputs needs"
         raise UsageError(f"none of the kernels in {project.file} computes {wanted}")
     replaced = _TOLERANCE if _TOLERANCE & options.keys() else set()
@@ -54,24 +54,26 @@ def project_plan(
         require_own_labels(specs)
     return Plan(
         [
-            replace(spec, cases=frozenset(own))
-            for spec, own in zip(specs, cases, strict=True)
+            replace(spec, instances=frozenset(own))
+            for spec, own in zip(specs, instances, strict=True)
             if own
         ],
-        [case.name for own in cases for case in own],
+        [instance.name for own in instances for instance in own],
         [spec.text for spec in specs if spec.backend.catalogued and spec.text not in required],
         **merged | options,
     )
 
 
-def _cases(spec: Spec, project: Project, asked: list[Case]) -> list[Case]:
+def _cases(spec: Spec, project: Project, asked: list[Instance]) -> list[Instance]:
     if project.kernels.get(spec.text):
-        own = map(registry.find_case, project.kernels[spec.text])
-        return [case for case in own if not asked or case in asked]
+        own = map(registry.find_instance, project.kernels[spec.text])
+        return [instance for instance in own if not asked or instance in asked]
     if asked or project.activations:
-        return asked or list(map(registry.find_case, project.activations))
+        return asked or list(map(registry.find_instance, project.activations))
     if spec.store:
-        return list(map(registry.find_case, dict.fromkeys(c.activation for c in spec.store.cells)))
+        return list(
+            map(registry.find_instance, dict.fromkeys(c.activation for c in spec.store.cells))
+        )
     if not spec.backend.catalogued:
         raise UsageError(f"say which activation {spec.text} computes: with -a, or under `kernels`")
-    return [activation.case() for activation in registry.activations().values()]
+    return [activation.instance() for activation in registry.activations().values()]

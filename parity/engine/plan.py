@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Unpack
 
-from numpy.typing import NDArray
-
-from parity.activation import DIRECTIONS
-from parity.commands.reproducers import write_reproducers
+from parity.core.contract import Contract
 from parity.core.format import Format, find_format
-from parity.core.grades import Tolerance
-from parity.core.results import GRADES, Result, Results
+from parity.core.op import DIRECTIONS
+from parity.core.results import GRADES, Results
 from parity.errors import UsageError
 from parity.grading.rule import Rule
 from parity.io import files
-from parity.io.progress import Heartbeat
+from parity.oracle import Reference
 from parity.recordings.outputs import OutputsFile
-from parity.runners.runner import Runner
 
-from .baselines import Gate
-from .examination import Examination, Paper
+from .baselines import Baselines
 from .options import Options, checked, choice, listed, path_of
-from .problems import ProblemExamination
-from .selection import Asked
+from .selection import Selection
 from .session import Session
 from .sources import Sources
 from .spec import BackendLike, Spec, read_spec
@@ -48,18 +41,18 @@ class Plan:
         self.specs = _told_apart([read_spec(backend) for backend in backends], own)
         if not self.specs:
             raise UsageError("name at least one backend")
-        self._tolerance = Tolerance(options.get("ulps"), options.get("rtol"), options.get("atol"))
+        allowance = (options.get("ulps"), options.get("rtol"), options.get("atol"))
+        self.contract = Contract(*allowance, options.get("fail_on", GRADES[1]))
         types = list(dict.fromkeys(map(find_format, listed(options.get("dtype")))))
         self.sources = Sources(self.specs, options.get("inputs"), types)
         self._own = self._cells(activations, types, options.get("direction"))
         self.rules = list({rule: None for own in self._own.values() for rule in own})
-        self._fail_on = choice("grade to fail on", options.get("fail_on", GRADES[1]), GRADES[1:])
-        self.gate = Gate(self.specs, self._tolerance, options)
+        self.baselines = Baselines(self.specs, self.contract, options)
         self.timeout, self.progress = options["timeout"], options.get("progress", False)
-        self._optional, self._conditions = tuple(optional), options.get("conditions", True)
-        self._repro = path_of(options.get("repro"))
-        if self._repro:
-            files.require_folder(self._repro)
+        self._optional, self.conditions = tuple(optional), options.get("conditions", True)
+        self.repro = path_of(options.get("repro"))
+        if self.repro:
+            files.require_folder(self.repro)
 
     def _cells(
         self, activations: object, types: list[Format], direction: str | None
@@ -69,15 +62,15 @@ class Plan:
         if not all(isinstance(name, str) for name in names):
             raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
         if not names and inputs and all(spec.backend.catalogued for spec in self.specs):
-            names = [case.name for case in inputs.captured]
+            names = [instance.name for instance in inputs.captured]
         direction = direction and choice("direction", direction, DIRECTIONS)
-        asked, cells = Asked(names, types, direction, self._tolerance, inputs is not None), {}
+        asked, cells = Selection(names, types, direction, self.contract, inputs is not None), {}
         for spec in self.specs:
             rules = asked.rules(spec, self.sources.recorded)
             if isinstance(spec.store, OutputsFile):
                 spec.store.bind(rules)
             cells[spec.text] = {
-                r: None for r in rules if spec.cases is None or r.case in spec.cases
+                r: None for r in rules if spec.instances is None or r.instance in spec.instances
             }
         return cells
 
@@ -93,80 +86,31 @@ class Plan:
     def session(self, specs: Sequence[Spec] = ()) -> Session:
         return Session(specs or self.specs, self.timeout)
 
-    @contextmanager
-    def running(self, rules: Sequence[Rule]) -> Iterator[tuple[Session, Iterator[Rule]]]:
-        """A session, and these cells in turn with a sign of life."""
-        with Heartbeat("starting", shown=self.progress) as heartbeat, self.session() as session:
-            yield session, heartbeat.through(rules, lambda rule: rule.cell)
+    def references(self, rule: Rule, specs: Sequence[Spec]) -> Iterable[Reference]:
+        """The samples on which these backends are graded together."""
+        return self.sources.references(rule.cell, specs, self.baselines.witnesses(rule).tobytes())
 
-    def check(self, command: str = "check") -> Results:
-        """Grade every backend on every cell."""
-        with self.running(self.rules) as (session, rules):
-            results = [result for rule in rules for result in self.results(session, rule)]
-        return self.conclude(command, results=results)
+    @property
+    def is_complete(self) -> bool:
+        """Whether it runs the golden inputs and every witness, which a recording may lack."""
+        return self.sources.is_golden and not any(spec.store for spec in self.specs)
 
-    def compare(self) -> Results:
-        with self.running(self.shared_rules) as (session, rules):
-            comparisons = [self.examination(session.started, rule).compare() for rule in rules]
-        results = [side for comparison in comparisons for side in comparison.sides]
-        return self.conclude("compare", results=results, comparisons=comparisons)
-
-    def results(self, session: Session, rule: Rule) -> list[Result]:
-        """Live backends are graded together, and each store on its own inputs."""
-        serving = [pair for pair in session.started if self.serves(pair[0], rule)]
-        live = [pair for pair in serving if not pair[0].store]
-        found: dict[Runner, Result] = {}
-        for group in filter(None, [live, *([pair] for pair in serving if pair[0].store)]):
-            runners = (runner for _, runner in group)
-            found |= dict(zip(runners, self.examination(group, rule).check(), strict=True))
-        return [found[runner] for _, runner in serving]
-
-    def batches(self, rule: Rule, specs: Sequence[Spec]) -> Iterator[NDArray[Any]]:
-        return self.sources.batches(rule, specs, self.gate.witnesses(rule))
-
-    def examination(
-        self, group: Sequence[tuple[Spec, Runner]], rule: Rule
-    ) -> Examination | ProblemExamination:
-        specs, runners = [spec for spec, _ in group], [runner for _, runner in group]
-        if not rule.is_elementwise:
-            solutions = self.sources.solutions(rule, specs)
-            return ProblemExamination(rule, solutions, runners, self.gate.judge)
-        batches, witnesses = self.batches(rule, specs), self.gate.witnesses(rule)
-        paper = Paper(rule, batches, self.sources.is_golden, witnesses, self._conditions)
-        return Examination(paper, runners, self.gate.judge)
-
-    def conclude(
-        self, command: str, limits: tuple[str, str] | None = None, **found: Any
-    ) -> Results:
-        """The Results of carrying out this plan. Saves the baseline, if that was asked for."""
-        items = [*found.get("results", ()), *found.get("values", ())]
-        remarks = [*self.sources.remarks(item.cell for item in items), *found.pop("remarks", ())]
-        live = [spec for spec in self.specs if not spec.store]
-        golden = self.sources.is_golden and command != "model"
-        # A recording lacks the witnesses that other runs have added.
-        complete = golden and not limits and live == self.specs
-        remarks += self.gate.save(
-            found.get("results", ()), complete=complete, swept=command == "sweep"
-        )
-        parts: Any = {name: tuple(items) for name, items in found.items()}
-        results = Results(
+    def results(self, command: str, remarks: Iterable[str] = (), **fields: Any) -> Results:
+        """A run's Results, under this plan's terms unless `fields` give others."""
+        cells = [item.cell for item in (*fields.get("results", ()), *fields.get("values", ()))]
+        terms = Results(
             command,
-            **parts,
-            fail_on=self._fail_on,
-            baseline=self.gate.name,
-            rule=self._tolerance.flags,
-            remarks=tuple(filter(None, remarks)),
-            golden=golden and command != "sweep",
-            limits=limits,
-            strict=self.gate.strict,
+            fail_on=self.contract.fail_on,
+            baseline=self.baselines.name,
+            rule=self.contract.flags,
+            remarks=tuple(filter(None, (*self.sources.remarks(cells), *remarks))),
+            golden=self.sources.is_golden,
+            strict=self.baselines.strict,
             optional=self._optional,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            conditions=bool(live) and self._conditions and command not in ("sweep", "eval"),
+            conditions=self.conditions and not all(spec.store for spec in self.specs),
         )
-        if self._repro:
-            remark = write_reproducers(self, results, self._repro)
-            results = replace(results, remarks=(*results.remarks, remark))
-        return results
+        return replace(terms, **fields)
 
 
 def _told_apart(specs: list[Spec], for_functions: dict[str, str]) -> list[Spec]:

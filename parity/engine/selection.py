@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parity.activation import DIRECTIONS
 from parity.core import registry
+from parity.core.cell import Cell
+from parity.core.contract import Contract
 from parity.core.format import FLOAT32, FORMATS, Format
-from parity.core.grades import Tolerance
-from parity.core.results import Cell
+from parity.core.op import DIRECTIONS
+from parity.core.results import CellKey
 from parity.errors import UsageError
 from parity.grading.rule import Rule
 from parity.recordings.outputs import OutputsFile
@@ -18,17 +19,17 @@ from .spec import Spec
 
 
 @dataclass(frozen=True)
-class Asked:
+class Selection:
     """Whatever is empty was left to its default."""
 
     names: Sequence[str]
     types: Sequence[Format]
     direction: str | None
-    tolerance: Tolerance
-    numbers_only: bool = False
-    """The inputs are single numbers, so the default is the element-wise activations."""
+    contract: Contract
+    elementwise_only: bool = False
+    """The inputs are a user's, so the default is the ops that take any numbers."""
 
-    def rules(self, spec: Spec, recorded: Sequence[Cell]) -> list[Rule]:
+    def rules(self, spec: Spec, recorded: Sequence[CellKey]) -> list[Rule]:
         """A live backend's do not depend on the stores beside it. A store's are those it holds."""
         store, names, types = spec.store, self.names, self.types
         directions: Sequence[str] = [self.direction] if self.direction else DIRECTIONS
@@ -39,24 +40,24 @@ class Asked:
             names = list({cell.activation for cell in recorded})
             if len(names) != 1:
                 raise UsageError(f"say which activation {spec.text} computes, as in -a gelu")
-        catalogue = registry.elementwise() if self.numbers_only else registry.activations()
+        catalogue = registry.elementwise() if self.elementwise_only else registry.activations()
         defaults = [cell.activation for cell in held] or catalogue
         try:
-            cases = dict.fromkeys(map(registry.find_case, names or defaults))
+            instances = dict.fromkeys(map(registry.find_instance, names or defaults))
         except UsageError as error:
             raise error if names else UsageError(f"{spec.text} holds an {error}") from None
         rules = [
-            Rule(case, fmt, one, self.tolerance)
-            for case in cases
+            Rule(Cell(instance, fmt, one), self.contract)
+            for instance in instances
             for fmt in types or dict.fromkeys(FORMATS[cell.dtype] for cell in held) or [FLOAT32]
             for one in directions
-            if one in case.activation.directions
+            if one in instance.op.directions
         ]
         if not rules:
-            raise UsageError(f"{next(iter(cases)).name} is graded forward only")
-        return [rule for rule in rules if rule.cell in held or self._is_missing(rule.cell, held)]
+            raise UsageError(f"{next(iter(instances)).name} is graded forward only")
+        return [rule for rule in rules if rule.key in held or self._is_missing(rule.key, held)]
 
-    def _is_missing(self, cell: Cell, held: Sequence[Cell]) -> bool:
+    def _is_missing(self, cell: CellKey, held: Sequence[CellKey]) -> bool:
         """What was asked for by name and is not there must be seen to be missing."""
         return not any(
             own.activation == cell.activation

@@ -6,17 +6,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from parity.activation import Case
-from parity.backend import Absent, Backend
+from parity.backend import Absent, Backend, Function, name_of, split_options
 from parity.core import registry
+from parity.core.op import Instance
 from parity.errors import UsageError, unknown
 from parity.io.tensors import Address
 from parity.io.tensors.source import Source
 from parity.recordings.outputs import OutputsFile
 from parity.recordings.recording import Recording, is_recording
 from parity.recordings.store import Replay, Store
-from parity.runners.function import Function, FunctionBackend, name_of
 from parity.runners.runner import LocalRunner, Runner, WorkerRunner
 
 BackendLike = str | Function | tuple[Function, Function | None]
@@ -35,7 +35,7 @@ class Spec:
     backend: type[Backend]
     options: Mapping[str, str]
     functions: tuple[Function, Function | None] | None = None
-    cases: frozenset[Case] | None = None
+    instances: frozenset[Instance] | None = None
     """The functions that it is to be graded on, if not all of the run's."""
     store: Store | None = None
 
@@ -43,11 +43,10 @@ class Spec:
         if self.store:
             return Replay(self.text, self.store)
         if self.functions:
-            kinds = {
-                name: registry.load("arrays", name) for name in registry.entry_points("arrays")
-            }
             try:
-                return LocalRunner(self.text, FunctionBackend(*self.functions, kinds, self.options))
+                wrapper: Any = self.backend
+                backend = wrapper(self.options, *self.functions)
+                return LocalRunner(self.text, backend)
             except Absent as error:
                 raise UsageError(str(error)) from None
         return WorkerRunner(self.text, self.label, self.backend, self.options, timeout)
@@ -70,7 +69,7 @@ def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
         if not callable(function) or not (gradient is None or callable(gradient)):
             raise UsageError(f"a backend is a name or a function, not {given!r}")
         name = name_of(function)
-        return Spec(name, name, FunctionBackend, {}, (function, gradient))
+        return Spec(name, name, registry.load("functions", "python"), {}, (function, gradient))
 
     written, _, rest = given.partition(":")
     name = written.strip().lower().replace("_", "-")
@@ -80,7 +79,7 @@ def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
                 return Spec(given, claimed[0], backend, claimed[1])
         return _stored(given, written, folder)
 
-    backend, options = backends()[name], registry.split_options(rest, given)
+    backend, options = backends()[name], split_options(rest, given)
     for key in options.keys() - backend.options.keys():
         raise unknown(f"option of {name}", key, backend.options)
     for key, path in options.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from parity.core.results import Sample
+from parity.core.results import CurvePoint
 from parity.core.summary import Summary
 
 # A column for each half binade where networks live, and ever wider ones towards either end.
@@ -13,7 +13,7 @@ _LARGE = (12, 16, 24, 40, 64, 96, 120, 128, 300, 600, 1000)
 _COLUMNS = np.exp2([*_SMALL, *np.arange(-8, 10.5, 0.5), *_LARGE])
 
 
-def curve(summary: Summary) -> tuple[Sample, ...]:
+def curve(summary: Summary) -> tuple[CurvePoint, ...]:
     """For each column of finite x, its gravest output: the one that uses up most allowance."""
     outputs, severity = summary.tallies["by_ulps"], np.minimum(summary.tallies["symptom"], 2)
     shown = np.isfinite(outputs["x"]) & (outputs["ulps"] >= 0)
@@ -23,4 +23,4 @@ def curve(summary: Summary) -> tuple[Sample, ...]:
         order = np.lexsort((outputs["ulps"] / outputs["allowed"], severity, column))
     last = order[np.diff(column[order], append=np.inf) != 0]
     columns = (*(outputs[name][last] for name in ("x", "ulps", "allowed")), severity[last])
-    return tuple(map(Sample, *(values.tolist() for values in columns)))
+    return tuple(map(CurvePoint, *(values.tolist() for values in columns)))

@@ -43,7 +43,7 @@ def output_edges(rule: Rule, *, subnormal: bool) -> Floats:
     fmt = rule.fmt
     edges = [np.array([-np.inf, -0.0, 0.0, np.inf])]
     for reading in rule.readings:
-        edges.append(np.array(reading.case.range(rule.direction, fmt)))
+        edges.append(np.array(reading.instance.range(rule.direction, fmt)))
         if subnormal:
             sides = (s for low, high, s in reading.around_kinks() if low <= 0 <= high)
             truth = reading.truth(np.concatenate([np.zeros(1), *sides]))

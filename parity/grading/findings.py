@@ -26,27 +26,18 @@ _REMARKS = {
 }
 
 
-def findings(
-    rule: Rule,
-    tallies: Tallies,
-    standings: Sequence[tuple[str, str]] | None = None,
-    *,
-    scattered: bool = False,
-) -> list[Finding]:
-    """The findings among failing `tallies`, gravest first.
+Standings = Sequence[tuple[str, str]]
+"""Each tally's standing in a baseline, and the reason given there."""
 
-    `standings` has each tally's standing and reason in a baseline. A run is cut where the
-    standing changes, so that a new fault beside a known one shows its own inputs. Inputs that
-    are `scattered` have no neighbours, so gaps between their bins do not end a run.
+
+def findings(rule: Rule, tallies: Tallies, standings: Standings | None = None) -> list[Finding]:
+    """The findings among the failing `tallies` of plain vectors, gravest first.
+
+    A run is cut where the standing changes, so that a new fault beside a known one shows its own
+    inputs.
     """
     found = []
-    kinds = [standing for standing, _ in standings or [("", "")] * tallies.size]
-    groups = runs(tallies, kinds)
-    if scattered:
-        keys = np.char.add(tallies["symptom"].astype(str), np.array(kinds, str))
-        keys = np.char.add(keys, np.isnan(tallies["low"]).astype(str))
-        groups = [np.flatnonzero(keys == key) for key in np.unique(keys)]
-    for run in groups:
+    for run in runs(tallies, [standing for standing, _ in standings or [("", "")] * tallies.size]):
         part = tallies[run]
         symptom = Symptom(part["symptom"][0])
         worst = worst_of(part["by_absolute"], "absolute")
@@ -94,8 +85,8 @@ def _point(
 ) -> Point:
     x, got = float(output["x"]), float(output["got"])
     ulps, absolute = max(float(output["ulps"]), 0.0), max(float(output["absolute"]), 0.0)
-    case = [rule.case, *rule.case.roundings(rule.fmt)][output["reading"]]
-    truth = truth or oracle.digits(case, rule.direction, x)
+    instance = [rule.instance, *rule.instance.roundings(rule.fmt)][output["reading"]]
+    truth = truth or oracle.digits(instance, rule.direction, x)
     notes = (notes or Note(0)) | (Note.PARAMETER_ROUNDED if output["reading"] else Note(0))
     remarks = [_remark(rule, symptom, got, float(truth), absolute)] if symptom else []
     remarks += [f"note: {str(note.name).lower().replace('_', ' ')}" for note in notes]
@@ -109,12 +100,12 @@ def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: fl
     if symptom in _REMARKS:
         return _REMARKS[symptom]
     if symptom == Symptom.OUT_OF_RANGE:
-        low, high = rule.case.range(rule.direction, rule.fmt)
+        low, high = rule.instance.range(rule.direction, rule.fmt)
         if got < low:
             where = f"below {rule.fmt.text(low)}" if low else "negative"
         else:
             where = f"above {rule.fmt.text(high)}" if high else "positive"
-        name = rule.case.activation.name
+        name = rule.instance.op.name
         return f"{where}, which {name if rule.direction == 'forward' else 'this gradient'} never is"
     if abs(truth) < rule.fmt.smallest:
         return "not zero, which the truth rounds to"
@@ -123,4 +114,4 @@ def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: fl
     right = math.floor(math.log10(abs(truth)) - math.log10(max(absolute, math.ulp(0.0))))
     if right < 1:
         return "every digit lost"
-    return f"only {right} digit{'s' * (right > 1)} right"
+    return "only 1 digit right" if right == 1 else f"only {right} digits right"

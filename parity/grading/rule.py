@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from parity import oracle
-from parity.activation import Case
+from parity.core.cell import Cell, CellKey
+from parity.core.contract import Contract
 from parity.core.format import FLOAT64, Floats, Format, Mask
-from parity.core.grades import Graded, Note, Symptom, Tolerance
-from parity.core.problem import TensorActivation
-from parity.core.results import Cell
+from parity.core.grades import Graded, Note, Symptom
+from parity.core.op import Instance
 from parity.oracle import Truth
 
-# An absolute error below floor * max(1, abs(t)) is at worst imprecise.
-FLOORS = {"float16": 2.0**-9, "bfloat16": 2.0**-6, "float32": 2.0**-19, "float64": 2.0**-26}
 IMPRECISE_ALLOWANCES = 4
 
 REVISION = 1
@@ -25,41 +24,44 @@ REVISION = 1
 
 @dataclass(frozen=True)
 class Rule:
-    """Grades outputs of one function, in one type and direction.
+    """Grades the outputs of one cell, under a contract.
 
     A sweep asks it about a few outputs of each kind, so `edges.py` must list where kinds end.
     """
 
-    case: Case
-    fmt: Format
-    direction: str
-    tolerance: Tolerance
-    graph: str = field(default="", repr=False)
-    """How a model spells the activation, for `Call.graph`."""
+    cell: Cell
+    contract: Contract
 
     @property
-    def cell(self) -> Cell:
-        return Cell(self.case.name, self.fmt.name, self.direction)
+    def instance(self) -> Instance:
+        return self.cell.instance
 
     @property
-    def is_elementwise(self) -> bool:
-        return self.case.activation.is_elementwise
+    def fmt(self) -> Format:
+        return self.cell.fmt
 
     @property
-    def on_tensors(self) -> TensorActivation:
-        assert isinstance(self.case.activation, TensorActivation)
-        return self.case.activation
+    def direction(self) -> str:
+        return self.cell.direction
+
+    @property
+    def key(self) -> CellKey:
+        return self.cell.key
+
+    def with_cell(self, **changes: Any) -> Rule:
+        return replace(self, cell=replace(self.cell, **changes))
 
     @property
     def readings(self) -> list[Rule]:
         """This rule, then one for each other way to take the parameters."""
-        return [self, *(replace(self, case=case) for case in self.case.roundings(self.fmt))]
+        others = self.instance.roundings(self.fmt)
+        return [self, *(self.with_cell(instance=other) for other in others)]
 
     def truth(self, x: Floats) -> Truth:
-        return oracle.truth(self.case, self.direction, x, self.fmt)
+        return oracle.truth(self.instance, self.direction, x, self.fmt)
 
     def grade(self, x: Floats, got: Floats, truth: Truth | None = None) -> Graded:
-        """Grade got = kernel(x). Pass `truth` if `self.truth(x)` is already at hand."""
+        """Grade an element-wise got = kernel(x). `truth` is `self.truth(x)`, if at hand."""
         with np.errstate(all="ignore"):
             best = self._with_notes(x, got, self.truth(x) if truth is None else truth)
             for reading, rule in enumerate(self.readings[1:], start=1):
@@ -73,14 +75,14 @@ class Rule:
         return best
 
     def _with_notes(self, x: Floats, got: Floats, truth: Truth) -> Graded:
-        """Grades for one reading of the parameters, with honest choices excused."""
+        """Grades for one reading of the parameters, with sound choices excused."""
         graded = self.measure(x, got, truth)
         self._refuse_lost_signs(graded, truth)
         self._excuse_flushed_results(graded, truth)
         if self.direction == "gradient":
             graded.excuse(graded.failing & ~np.isfinite(x), Note.GRADIENT_AT_NAN_OR_INF)
             self._excuse_kinks(graded)
-        elif self.case.activation.gated:
+        elif self.instance.op.gated:
             closed = np.isinf(x) & (truth.value == 0) & np.isnan(got)
             graded.excuse(closed, Note.NAN_AT_CLOSED_GATE)
 
@@ -113,7 +115,7 @@ class Rule:
             return np.where(allowed < 2.0**60, in_ulps, absolute <= allowances * allowance)
 
         small = absolute <= self.floor(t)
-        low, high = self.case.range(self.direction, fmt)
+        low, high = self.instance.range(self.direction, fmt)
 
         symptom = np.full(x.shape, Symptom.FAR_OFF, np.uint8)
         symptom[small | within(IMPRECISE_ALLOWANCES)] = Symptom.DIGITS_LOST
@@ -138,7 +140,7 @@ class Rule:
 
     def allowance(self, truth: Truth) -> tuple[Floats, Floats]:
         """The allowance as an absolute error, and in ULP."""
-        own, size = self.tolerance, np.abs(truth.value)
+        own, size = self.contract, np.abs(truth.value)
         if own.is_own:
             atol, rtol = own.atol or 0, own.rtol or 0
             both = atol + rtol * size, atol / truth.ulp + rtol * (size / truth.ulp)
@@ -148,7 +150,7 @@ class Rule:
         return np.where(np.isfinite(size), both[0], 0.0), np.where(np.isfinite(size), both[1], 0.0)
 
     def floor(self, t: Floats) -> Floats:
-        return FLOORS[self.fmt.name] * np.maximum(1, np.abs(t))
+        return self.fmt.floor * np.maximum(1, np.abs(t))
 
     def may_overflow(self, t: Floats, allowance: Floats) -> Mask:
         room: Floats = self.fmt.largest - np.abs(t) + self.fmt.ulp(self.fmt.largest) / 2
@@ -161,7 +163,7 @@ class Rule:
 
     def needs_sign(self, x: Floats, t: Floats) -> Mask:
         """Where zero or the opposite sign is never accurate, however wide the allowance."""
-        needs: Mask = (np.abs(t) >= self.fmt.smallest_normal) & (not self.tolerance.is_own)
+        needs: Mask = (np.abs(t) >= self.fmt.smallest_normal) & (not self.contract.is_own)
         if (at := np.flatnonzero(needs)).size:
             for floats in (-self._reach, self._reach):
                 moved = self.truth(self.fmt.step(x[at], floats))
@@ -171,7 +173,7 @@ class Rule:
     def around_kinks(self) -> list[tuple[float, float, Floats]]:
         """For each kink: the ends of its reach, and the floats on either side of it."""
         found = []
-        for kink in filter(math.isfinite, map(self.fmt.nearest, self.case.kinks)):
+        for kink in filter(math.isfinite, map(self.fmt.nearest, self.instance.kinks)):
             low, high, *sides = self.fmt.step(kink, [-self._reach, self._reach, -1, 1])
             found.append((low, high, np.array(sides)))
         return found
@@ -201,4 +203,4 @@ class Rule:
 
     @property
     def _reach(self) -> int:
-        return int(self.tolerance.floats(self.fmt))
+        return int(self.contract.floats(self.fmt))

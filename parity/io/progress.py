@@ -1,54 +1,76 @@
-"""A sign of life on standard error, for work that turns out to take a while."""
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_FIRST, _ON_A_TERMINAL, _IN_A_LOG = 2.0, 0.5, 30.0
+_FIRST_BAR, _NEXT_BAR, _NEXT_LINE = 2.0, 0.2, 30.0
 
 
-class Heartbeat:
-    """On a terminal it is one line, which goes when the work is done."""
+class Progress:
+    """Any thread may set `doing`, `done` and `total`. Quick work shows nothing.
 
-    def __init__(self, doing: str, *, shown: bool) -> None:
-        self.doing = doing
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._beat, daemon=True) if shown else None
+    With `seconds`, it shows at once, and a log gets a line that often.
+    """
+
+    def __init__(
+        self, doing: str, *, shown: bool, label: str = "parity", seconds: float | None = None
+    ) -> None:
+        self.doing, self.done, self.total = doing, 0.0, 0
+        self._label, self._seconds, self._over = label, seconds, threading.Event()
+        self._thread = threading.Thread(target=self._show, daemon=True) if shown else None
 
     def through(self, items: Sequence[T], word: Callable[[T], object]) -> Iterator[T]:
-        for number, item in enumerate(items, start=1):
-            self.doing = f"{word(item)} ({number} of {len(items)})"
+        self.total = len(items)
+        for number, item in enumerate(items):
+            self.doing, self.done = str(word(item)), number
             yield item
 
-    def __enter__(self) -> Heartbeat:
+    def __enter__(self) -> Progress:
         if self._thread:
             self._thread.start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._stop.set()
+    def __exit__(self, *exception: object) -> None:
+        self._over.set()
         if self._thread:
-            self._thread.join()
+            self._thread.join(2)
 
-    def _beat(self) -> None:
-        began, line = time.monotonic(), ""
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # There may be no stderr.
-            terminal = sys.stderr.isatty()
-            waits = (_FIRST, _ON_A_TERMINAL) if terminal else (_IN_A_LOG, _IN_A_LOG)
-            while not self._stop.wait(waits[bool(line)]):
-                line = f"parity: {self.doing[:60]}, {time.monotonic() - began:.0f} s".ljust(
-                    79 * terminal
-                )
-                print(
-                    "\r" * terminal + line, end="\n" * (not terminal), file=sys.stderr, flush=True
-                )
-            if line and terminal:
-                print("\r" + " " * len(line), end="\r", file=sys.stderr, flush=True)
+    def _show(self) -> None:
+        if not self._seconds and self._over.wait(_FIRST_BAR):
+            return
+        from rich import progress as rich
+        from rich.console import Console
+
+        console, left = Console(stderr=True), rich.TimeRemainingColumn()
+        columns = rich.BarColumn(24), rich.TaskProgressColumn(), left
+        bar = rich.Progress(
+            *columns,
+            rich.TextColumn("left  {task.description}", markup=False),
+            console=console,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        task, drawn = bar.add_task("", completed=int(self.done)), console.is_interactive
+        pause = _NEXT_BAR if drawn else self._seconds or _NEXT_LINE
+        waits = not (drawn or self._seconds)
+        # There may be no standard error.
+        with contextlib.suppress(OSError, ValueError), bar if drawn else contextlib.nullcontext():
+            while not (waits and self._over.wait(pause)):
+                doing, waits = "".join(c if c.isprintable() else "?" for c in self.doing), True
+                bar.update(task, total=self.total or None, completed=self.done, description=doing)
+                if drawn:
+                    bar.refresh()
+                elif sys.stderr:
+                    (state,) = bar.tasks
+                    share = f" {int(state.percentage):3}%  {left.render(state)} left"
+                    line = f"{self._label}{share if self.total else ''}  {doing}"
+                    print(line, file=sys.stderr, flush=True)

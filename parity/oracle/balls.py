@@ -8,7 +8,8 @@ from functools import cache, lru_cache
 
 from flint import arb, ctx, fmpq
 
-from parity.activation import Case, Formula, Params, Real
+from parity.activation import Formula, Params, Real
+from parity.core.op import Instance
 
 # 2560 bits tell 1 - x*x from 1 at the smallest float64. The last rung serves exp of x**3 at
 # the inputs that stand in for infinity.
@@ -61,8 +62,8 @@ class Balls:
 class Evaluator:
     """Evaluates one case's formulas. Use it as a context: Arb's precision is global state."""
 
-    def __init__(self, case: Case) -> None:
-        self._case = case
+    def __init__(self, instance: Instance) -> None:
+        self._case = instance
         self._rungs: dict[int, tuple[Balls, Params]] = {}
 
     def __enter__(self) -> Evaluator:
@@ -101,11 +102,11 @@ class Evaluator:
 
 
 @lru_cache(maxsize=256)
-def limit(case: Case, direction: str, sign: int) -> arb:
+def limit(instance: Instance, direction: str, sign: int) -> arb:
     """The limit at an infinity, read off two inputs so far out that no parameter matters."""
-    with Evaluator(case) as evaluator:
+    with Evaluator(instance) as evaluator:
         near, far = (
-            evaluator.tight(case.formula(direction), arb((sign, exponent)))
+            evaluator.tight(instance.formula(direction), arb((sign, exponent)))
             for exponent in (4000, 8000)
         )
         if abs(far) > 1.5 * abs(near):

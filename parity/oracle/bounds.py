@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.activation import Activation
 from parity.core.format import Floats, Format, Mask
-from parity.core.problem import working_type
+from parity.core.op import Op
 
 from .terms import Plain
 
@@ -74,13 +73,15 @@ class Bounded:
 
 
 class Bounds:
+    number = float
+
     def __init__(self, fmt: Format) -> None:
-        self._ftype, self._working = fmt, working_type(fmt)
+        self._fmt, self._working = fmt, fmt.working
 
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Bounded:
-        return Bounded(values, self._ftype.ulp(values) * moved, self._working)
+        return Bounded(values, self._fmt.ulp(values) * moved, self._working)
 
-    def apply(self, activation: Activation, x: Bounded, direction: str = "forward") -> Bounded:
+    def apply(self, activation: Op, x: Bounded, direction: str = "forward") -> Bounded:
         value = _PLAIN.apply(activation, x.value, direction)
         if direction == "forward":
             slope = _PLAIN.apply(activation, x.value, "gradient")
@@ -92,8 +93,8 @@ class Bounds:
 
     def stored(self, x: Bounded, scale: float = 0) -> Bounded:
         more = self._working.ulp(scale) / 2 if scale else 0.0
-        if self._ftype is not self._working:
-            more = more + self._ftype.ulp(x.value) / 2
+        if self._fmt is not self._working:
+            more = more + self._fmt.ulp(x.value) / 2
         return Bounded(x.value, x.error + more, self._working)
 
     def where(self, mask: Mask, x: Bounded, otherwise: float) -> Bounded:

@@ -7,34 +7,34 @@ from fractions import Fraction
 
 from flint import arb
 
-from parity.activation import Case
 from parity.core.format import Format
+from parity.core.op import Instance
 
 from .balls import Evaluator, limit
 
 DIGITS = 25
 
 
-def digits(case: Case, direction: str, x: float) -> str:
+def digits(instance: Instance, direction: str, x: float) -> str:
     """The truth to 25 significant digits, in a form that `float()` reads."""
     if math.isnan(x):
         return "nan"
-    with Evaluator(case) as evaluator:
+    with Evaluator(instance) as evaluator:
         if math.isinf(x):
-            ball = limit(case, direction, 1 if x > 0 else -1)
+            ball = limit(instance, direction, 1 if x > 0 else -1)
         else:
-            ball = evaluator.tight(case.formula(direction), arb(x))
+            ball = evaluator.tight(instance.formula(direction), arb(x))
         return ball.str(DIGITS, radius=False) if ball.is_finite() else str(float(ball))
 
 
-def correctly_rounded(case: Case, direction: str, x: float, fmt: Format) -> float:
+def correctly_rounded(instance: Instance, direction: str, x: float, fmt: Format) -> float:
     """The value of `fmt` nearest to the truth."""
     if math.isnan(x):
         return math.nan
     if math.isinf(x):
-        return _rounded(limit(case, direction, 1 if x > 0 else -1).mid(), fmt)
-    with Evaluator(case) as evaluator:
-        for ball in evaluator.balls(case.formula(direction), arb(x)):
+        return _rounded(limit(instance, direction, 1 if x > 0 else -1).mid(), fmt)
+    with Evaluator(instance) as evaluator:
+        for ball in evaluator.balls(instance.formula(direction), arb(x)):
             low, high = _rounded(ball.lower(), fmt), _rounded(ball.upper(), fmt)
             if low.hex() == high.hex():
                 return low

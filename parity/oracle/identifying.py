@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parity.activation import Activation, Case
 from parity.core import registry
 from parity.core.format import Floats, Format
+from parity.core.op import Instance, Op
 from parity.errors import UsageError
 
 from . import vectorised
@@ -25,7 +25,7 @@ _TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 4e-6, "float
 
 @dataclass(frozen=True)
 class Likeness:
-    case: Case
+    instance: Instance
     distance: float
     """The largest error, relative to the value or to min(1, abs(x))."""
     holds: bool
@@ -44,7 +44,7 @@ def nearest(
     y: Floats,
     fmt: Format,
     numbers: Sequence[tuple[float, Format]] = (),
-    first: Sequence[Activation] = (),
+    first: Sequence[Op] = (),
 ) -> Likeness:
     """Default parameters are tried first, then the function's own `numbers` as parameters.
 
@@ -54,15 +54,15 @@ def nearest(
     kept = np.isfinite(y) | (np.abs(x) < 30)  # Far out, a formula as written may overflow.
     x, y, best = x[kept], y[kept], None
     every = list(registry.elementwise().values())
-    for cases in (
-        (activation.case() for activation in first),
-        (activation.case() for activation in every if not (first and activation.params)),
+    for instances in (
+        (activation.instance() for activation in first),
+        (activation.instance() for activation in every if not (first and activation.params)),
         _with_numbers(first, numbers),
-        (activation.case() for activation in every if first and activation.params),
+        (activation.instance() for activation in every if first and activation.params),
         _with_numbers(every, numbers),
     ):
-        for case in cases:
-            one = _likeness(case, x, y, _TOLERANCES[fmt.name])
+        for instance in instances:
+            one = _likeness(instance, x, y, _TOLERANCES[fmt.name])
             if best is None or (not one.holds, one.distance + 1e-13) < (
                 not best.holds,
                 best.distance,
@@ -75,8 +75,8 @@ def nearest(
 
 
 def _with_numbers(
-    activations: Sequence[Activation], numbers: Sequence[tuple[float, Format]]
-) -> Iterator[Case]:
+    activations: Sequence[Op], numbers: Sequence[tuple[float, Format]]
+) -> Iterator[Instance]:
     finite = list(dict.fromkeys(n for n in numbers if abs(n[0]) < 1e30))[:_MOST_NUMBERS]
     texts = [fmt.text(sign * value + 0.0) for value, fmt in finite for sign in (1, -1)]
     texts += [f"{1 / value:.7g}" for value, _ in finite if abs(value) > 1e-30]
@@ -84,20 +84,20 @@ def _with_numbers(
         choices = (dict.fromkeys([default, *texts]) for default in activation.params.values())
         for values in itertools.product(*choices):
             with contextlib.suppress(UsageError):
-                yield activation.case(dict(zip(activation.params, values, strict=True)))
+                yield activation.instance(dict(zip(activation.params, values, strict=True)))
 
 
-def _likeness(case: Case, x: Floats, y: Floats, tolerance: float) -> Likeness:
-    params = dict(case.values)
-    t = vectorised.formula(case.activation, "forward", x, params)
+def _likeness(instance: Instance, x: Floats, y: Floats, tolerance: float) -> Likeness:
+    params = dict(instance.values)
+    t = vectorised.formula(instance.op, "forward", x, params)
     with np.errstate(all="ignore"):
         errors = np.where(y == t, 0, np.abs(y - t))
         distance = float(np.max(errors / np.maximum(np.abs(t), np.minimum(1, np.abs(x)))))
         # Parameters can make a constant of some, which is no activation.
         if math.isnan(distance) or (t == t[0]).all():
-            return Likeness(case, math.inf, False)
+            return Likeness(instance, math.inf, False)
         if distance > tolerance:
-            return Likeness(case, distance, False)
-        moved = np.abs(x * vectorised.formula(case.activation, "gradient", x, params))
+            return Likeness(instance, distance, False)
+        moved = np.abs(x * vectorised.formula(instance.op, "gradient", x, params))
         room = tolerance * (np.abs(t) + moved) + _CANCELLED * np.maximum(1, np.abs(x))
-    return Likeness(case, distance, not (errors > room).any())
+    return Likeness(instance, distance, not (errors > room).any())

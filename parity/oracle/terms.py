@@ -4,32 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache
 from typing import Any
 
 import numpy as np
 from flint import arb
 from numpy.typing import NDArray
 
-from parity.activation import Activation, Params
+from parity.activation import Params
 from parity.core.format import Mask
-from parity.core.problem import Term
+from parity.core.op import Op, Term
 
 from . import vectorised
 from .balls import Balls
 
 
-@cache
-def _defaults(activation: Activation) -> dict[str, Fraction]:
-    return dict(activation.case().values)
-
-
 class Plain:
+    def number(self, exact: Fraction) -> Any:
+        return float(exact)
+
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Term:
         return values
 
-    def apply(self, activation: Activation, x: Term, direction: str = "forward") -> Term:
-        return vectorised.formula(activation, direction, x, _defaults(activation))
+    def apply(self, activation: Op, x: Term, direction: str = "forward") -> Term:
+        return vectorised.formula(activation, direction, x, activation.defaults)
 
     def stored(self, x: Term, scale: float = 0) -> Term:
         return x
@@ -60,12 +57,15 @@ class Certified(Plain):
     def __init__(self) -> None:
         self._balls = Balls()
 
+    def number(self, exact: Fraction) -> Any:
+        return arb(exact.numerator) / exact.denominator
+
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Term:
         return np.frompyfunc(arb, 1, 1)(values)
 
-    def apply(self, activation: Activation, x: Term, direction: str = "forward") -> Term:
-        formula = activation.value if direction == "forward" else activation.gradient
-        exact = {k: arb(v.numerator) / v.denominator for k, v in _defaults(activation).items()}
+    def apply(self, activation: Op, x: Term, direction: str = "forward") -> Term:
+        formula = activation.towards(direction).value
+        exact = {name: self.number(value) for name, value in activation.defaults.items()}
         balls, params = self._balls, Params(**exact)
         return np.frompyfunc(lambda ball: formula(balls, ball, params), 1, 1)(x)
 

@@ -10,8 +10,8 @@ import numpy as np
 from flint import arb
 from numpy.typing import NDArray
 
-from parity.activation import Case
 from parity.core.format import FLOAT64, Floats, Format, Mask
+from parity.core.op import Instance
 
 from . import vectorised
 from .balls import Evaluator, limit
@@ -42,19 +42,21 @@ class Truth:
         return Truth(*(part[where] for part in vars(self).values()))
 
 
-def truth(case: Case, direction: str, x: Floats, fmt: Format, *, fast: bool = True) -> Truth:
+def truth(
+    instance: Instance, direction: str, x: Floats, fmt: Format, *, fast: bool = True
+) -> Truth:
     """The truth at each x. With `fast`, Arb sees only the inputs that float64 cannot settle."""
     finite = np.isfinite(x)
     value = np.full(x.shape, np.nan)
     offset, sway, move = np.zeros((3, *x.shape))
     for sign in (-1, 1):
         if (infinite := x == sign * np.inf).any():
-            value[infinite] = float(limit(case, direction, sign))
+            value[infinite] = float(limit(instance, direction, sign))
 
-    beside_kink = _beside_kinks(case, x, fmt)
+    beside_kink = _beside_kinks(instance, x, fmt)
     needs_arb = finite
-    if fast and vectorised.serves(case, fmt):
-        estimate, change = vectorised.evaluate(case, direction, x[finite], fmt)
+    if fast and vectorised.serves(instance, fmt):
+        estimate, change = vectorised.evaluate(instance, direction, x[finite], fmt)
         value[finite] = estimate
         with np.errstate(all="ignore"):
             overflows = np.abs(estimate) > 2 * fmt.largest
@@ -62,31 +64,31 @@ def truth(case: Case, direction: str, x: Floats, fmt: Format, *, fast: bool = Tr
             sway[finite] = move[finite] / fmt.ulp(estimate)
         needs_arb = finite & (beside_kink | np.isnan(value) | ~(sway < _ILL_CONDITIONED))
 
-    with Evaluator(case) as evaluator:
+    with Evaluator(instance) as evaluator:
         if needs_arb.any():
-            points = _Points(evaluator, case, direction, fmt)
+            points = _Points(evaluator, instance, direction, fmt)
             inputs = zip(x[needs_arb].tolist(), beside_kink[needs_arb].tolist(), strict=True)
             rows = np.array([points.at(*point) for point in inputs])
             value[needs_arb], offset[needs_arb], sway[needs_arb], move[needs_arb] = rows.T
-        ulp = _true_ulp(evaluator, case, direction, x, value, fmt)
+        ulp = _true_ulp(evaluator, instance, direction, x, value, fmt)
     rescale = fmt.ulp(value) / ulp
     return Truth(value, offset * rescale, ulp, sway * rescale, move)
 
 
-def rounded(case: Case, x: NDArray[Any], fmt: Format) -> NDArray[Any]:
+def rounded(instance: Instance, x: NDArray[Any], fmt: Format) -> NDArray[Any]:
     """The activation of an array of `fmt`, rounded once from float64 or from Arb."""
     wide = fmt.unpack(x).ravel()
     value = np.full(wide.shape, np.nan)
-    if vectorised.serves(case, fmt):
-        value = vectorised.formula(case.activation, "forward", wide, dict(case.values)).copy()
+    if vectorised.serves(instance, fmt):
+        value = vectorised.formula(instance.op, "forward", wide, dict(instance.values)).copy()
     if (rest := ~(np.isfinite(value) & np.isfinite(wide))).any():
-        value[rest] = truth(case, "forward", wide[rest], fmt).value
-    return fmt.pack(fmt.round(value)).reshape(x.shape)
+        value[rest] = truth(instance, "forward", wide[rest], fmt).value
+    return fmt.cast(value).reshape(x.shape)
 
 
-def _beside_kinks(case: Case, x: Floats, fmt: Format) -> Mask:
+def _beside_kinks(instance: Instance, x: Floats, fmt: Format) -> Mask:
     beside = np.zeros(x.shape, bool)
-    for kink in case.kinks:
+    for kink in instance.kinks:
         low, high = fmt.step(fmt.nearest(kink), [-1, 1])
         beside |= (x >= low) & (x <= high)
     return beside
@@ -97,13 +99,13 @@ class _Points:
     """The value, offset, sway and move at one input, from Arb."""
 
     evaluator: Evaluator
-    case: Case
+    instance: Instance
     direction: str
     fmt: Format
 
     def at(self, x: float, beside_kink: bool) -> tuple[float, float, float, float]:
         point = arb(x)
-        ball = self.evaluator.tight(self.case.formula(self.direction), point)
+        ball = self.evaluator.tight(self.instance.formula(self.direction), point)
         value = float(ball)
         if math.isinf(value):
             return value, 0.0, 0.0, 0.0
@@ -121,7 +123,7 @@ class _Points:
         ulp = arb(self._ulp(float(x)))
         step = ulp / _SUBSTEPS
         sides = (x + step, x - step) if beside_kink else (x + step,)
-        gradient = self.case.formula("gradient")
+        gradient = self.instance.formula("gradient")
         if self.direction == "forward":
             slopes = (self.evaluator.tight(gradient, at) for at in (sides if beside_kink else [x]))
             return max(abs(slope.mid()) for slope in slopes) * ulp
@@ -133,7 +135,7 @@ class _Points:
 
 
 def _true_ulp(
-    evaluator: Evaluator, case: Case, direction: str, x: Floats, value: Floats, fmt: Format
+    evaluator: Evaluator, instance: Instance, direction: str, x: Floats, value: Floats, fmt: Format
 ) -> Floats:
     """ulp(t), where float64 cannot tell on which side of a power of two t lies.
 
@@ -144,7 +146,7 @@ def _true_ulp(
         power = np.ldexp(np.sign(value), np.frexp(value / math.sqrt(2))[1])
         doubt = np.abs(value / power - 1) <= (_FAST_PATH_ERROR if fmt.bits <= 32 else 0)
     doubt &= np.isfinite(x) & (np.abs(power) > fmt.smallest_normal)
-    formula, ends = case.formula(direction), case.range(direction, FLOAT64)
+    formula, ends = instance.formula(direction), instance.range(direction, FLOAT64)
 
     def is_below(at: int) -> bool:
         for ball in evaluator.balls(formula, arb(float(x[at])), enough=2560):

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from parity.activation import Activation, Case, Params, Real
+from parity.activation import Params, Real
 from parity.core.format import Floats, Format
+from parity.core.op import Instance, Op
 
 # Within these bounds no product of a parameter and a float32 leaves float64's range.
 _TAME_PARAMETERS = (2.0**-200, 2.0**200)
@@ -47,25 +48,25 @@ class _Arrays:
     shortcut = if_positive
 
 
-def serves(case: Case, fmt: Format) -> bool:
+def serves(instance: Instance, fmt: Format) -> bool:
     """Whether float64 has bits and range to spare for this case in this type."""
     low, high = _TAME_PARAMETERS
-    return fmt.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in case.values)
+    return fmt.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in instance.values)
 
 
-def formula(activation: Activation, direction: str, x: Floats, params: Mapping[str, Any]) -> Floats:
+def formula(activation: Op, direction: str, x: Floats, params: Mapping[str, Any]) -> Floats:
     """The activation or its gradient in float64, with any parameters. Nothing certifies this."""
     numbers = Params(**{key: np.float64(value) for key, value in params.items()})
-    function = activation.value if direction == "forward" else activation.gradient
+    function = activation.towards(direction).value
     with np.errstate(all="ignore"):
         return np.asarray(function(_Arrays(), x, numbers), np.float64)
 
 
-def evaluate(case: Case, direction: str, x: Floats, fmt: Format) -> tuple[Floats, Floats]:
+def evaluate(instance: Instance, direction: str, x: Floats, fmt: Format) -> tuple[Floats, Floats]:
     """g(x), and abs(g'(x)) * ulp(x). Neither can be trusted next to a kink."""
 
     def at(where: str, points: Floats) -> Floats:
-        return formula(case.activation, where, points, dict(case.values))
+        return formula(instance.op, where, points, dict(instance.values))
 
     ulp = fmt.ulp(x)
     with np.errstate(all="ignore"):

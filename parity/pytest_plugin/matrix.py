@@ -10,9 +10,11 @@ from typing import Any
 import pytest
 
 from parity.backend import Failed
+from parity.commands import timing
 from parity.core import registry
 from parity.engine.matrix import project_plan
 from parity.engine.plan import Plan
+from parity.engine.run import check_cell
 from parity.engine.session import Session
 from parity.engine.spec import Spec
 from parity.errors import UsageError
@@ -39,7 +41,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     plan = _plan(metafunc.config)
     # Rules outermost, so that backends share one cell's truth.
     cells = [(spec, rule) for rule in plan.rules for spec in plan.specs if plan.serves(spec, rule)]
-    ids = ["-".join([spec.text, *str(rule.cell).split()]) for spec, rule in cells]
+    ids = ["-".join([spec.text, *str(rule.key).split()]) for spec, rule in cells]
     metafunc.parametrize(("spec", "rule"), cells, ids=ids)
 
 
@@ -63,7 +65,9 @@ def parity_session(parity_sessions: Any, spec: Spec, pytestconfig: pytest.Config
 def test_cell(parity_session: Session, spec: Spec, rule: Rule, pytestconfig: pytest.Config) -> None:
     plan = _plan(pytestconfig)
     try:
-        results = plan.conclude("check", results=plan.results(parity_session, rule))
+        results = plan.results(
+            "check", results=tuple(check_cell(plan, parity_session.started, rule))
+        )
     except UsageError as error:
         pytest.fail(str(error), pytrace=False)
     (result,) = results.results
@@ -85,13 +89,13 @@ def test_speed(
         pytest.skip("timing needs pytest-benchmark: pip install pytest-benchmark")
     if "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("pytest-benchmark takes no timings under pytest-xdist")
-    timer = parity_session.timer(rule)
+    timer = timing.timer(parity_session.runners[0], rule.cell)
     if isinstance(timer, str):  # Timings never gate.
         pytest.skip(f"{spec.text}: {timer}")
     run, elements = timer
     benchmark = request.getfixturevalue("benchmark")
-    benchmark.group = str(rule.cell)
-    benchmark.extra_info["parity"] = {"backend": spec.text, **vars(rule.cell), "elements": elements}
+    benchmark.group = str(rule.key)
+    benchmark.extra_info["parity"] = {"backend": spec.text, **vars(rule.key), "elements": elements}
     try:
         benchmark.pedantic(run, rounds=5)
     except Failed as error:

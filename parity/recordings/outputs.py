@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from parity.backend import Array, Provenance
+from parity.backend import Provenance
 from parity.core.format import FLOAT32, Format
-from parity.core.results import Cell
+from parity.core.outcome import Outcome
+from parity.core.results import CellKey
+from parity.core.sample import Sample
 from parity.errors import UsageError, unknown
 from parity.grading.rule import Rule
 from parity.io.tensors import Address, Tensor
 from parity.io.tensors.inputs import Inputs, read_inputs
-from parity.runners.execute import Outcome
-from parity.runners.tasks import Task
 
 from .store import Pairs, Store
 
@@ -60,19 +60,20 @@ class OutputsFile(Store):
                 f"{self._address.path} holds the outputs of one function in one type: "
                 "give one -a, and at most one -d"
             )
-        if rules[0].is_elementwise:
+        if rules[0].cell.op.elementwise:
             self._require_shape(_only(self._inputs).shape, "its inputs are")
-        self.cells = {rules[0].cell: Outcome(provenance=self._ran)}
+        self.cells = {rules[0].key: Outcome(provenance=self._ran)}
         rounded = self._outputs.rounding_remark(self.fmt, "outputs")
         self.remarks = list(filter(None, (*self._outputs.remarks, rounded, self._too_few_digits())))
 
-    def pairs(self, cell: Cell) -> Pairs:
+    def pairs(self, cell: CellKey) -> Pairs:
         return zip(*(tensor.in_type(self.fmt) for tensor in self._pair), strict=True)
 
-    def answer(self, cell: Cell, task: Task, tensors: Mapping[str, Array]) -> Outcome:
-        (shape,) = task.outputs.values()
-        self._require_shape(tuple(shape), f"{cell.activation} of its inputs gives")
-        return Outcome(np.concatenate(list(self._pair[1].in_row_order().in_type(self.fmt))))
+    def answer(self, cell: CellKey, sample: Sample) -> Outcome:
+        (shape,) = sample.outputs.values()
+        self._require_shape(shape, f"{cell.activation} of its inputs gives")
+        batches = self._pair[1].in_row_order().in_type(self.fmt)
+        return Outcome(sample.shaped(np.concatenate(list(batches))))
 
     def _require_shape(self, shape: tuple[int, ...], words: str) -> None:
         y, size = self._pair[1], math.prod(shape)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from parity.backend import Array, Call
+from parity.core.cell import Cell
 from parity.core.format import FORMATS
-from parity.core.results import ERROR, UNSUPPORTED, Cell
-from parity.runners.execute import Outcome
-from parity.runners.runner import Calls, Runner
-from parity.runners.tasks import Task
+from parity.core.outcome import Outcome
+from parity.core.results import ERROR, UNSUPPORTED, CellKey
+from parity.core.sample import Sample
+from parity.runners.runner import Runner
 
 Pairs = Iterator[tuple[Array, Array]]
 """Batches of inputs, each with its outputs."""
@@ -20,24 +21,28 @@ Pairs = Iterator[tuple[Array, Array]]
 
 class Store:
     label: str
-    cells: Mapping[Cell, Outcome]
+    cells: Mapping[CellKey, Outcome]
     """For each, what ran; and a status if there are no outputs."""
     golden: bool = False
     remarks: Sequence[str] = ()
 
-    def pairs(self, cell: Cell) -> Pairs:
+    def pairs(self, cell: CellKey) -> Pairs:
         raise NotImplementedError
 
-    def answer(self, cell: Cell, task: Task, tensors: Mapping[str, Array]) -> Outcome:
-        """For an activation of several numbers: the outputs on these tensors, end to end."""
+    def samples(self, cell: Cell) -> Iterable[Sample]:
+        """Those that it holds outputs for."""
+        return (cell.vector(x) for x, _ in self.pairs(cell.key))
+
+    def answer(self, cell: CellKey, sample: Sample) -> Outcome:
+        """The outputs for a named sample."""
         raise NotImplementedError
 
-    def outcome(self, cell: Cell) -> Outcome:
-        absent = Outcome(None, UNSUPPORTED, "it was not recorded")
+    def outcome(self, cell: CellKey) -> Outcome:
+        absent = Outcome({}, UNSUPPORTED, "it was not recorded")
         outcome = self.cells.get(cell, absent)
         return replace(outcome, provenance=replace(outcome.provenance, stored=True))
 
-    def has(self, cell: Cell) -> bool:
+    def has(self, cell: CellKey) -> bool:
         return not self.outcome(cell).status
 
 
@@ -49,36 +54,30 @@ class Replay(Runner):
     def __init__(self, text: str, store: Store) -> None:
         super().__init__(text, store.label)
         self._store = store
-        self._cell: Cell | None = None
+        self._cell: CellKey | None = None
         self._pairs: Pairs = iter(())
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
-        cell, unsigned = Cell(call.name, call.dtype, call.direction), FORMATS[call.dtype].unsigned
-        self._ready = outcome = self._store.outcome(cell)
-        if outcome.status:
-            return
-        if isinstance(calls, Task):
-            self._ready = replace(
-                self._store.answer(cell, calls, tensors), provenance=outcome.provenance
-            )
-            return
+    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
+        cell = CellKey(call.name, call.dtype, call.direction)
+        self._ready = [self._answer(cell, sample) for sample in samples]
+
+    def _answer(self, cell: CellKey, sample: Sample) -> Outcome:
+        if (outcome := self._store.outcome(cell)).status:
+            return outcome
+        if sample.name:
+            return replace(self._store.answer(cell, sample), provenance=outcome.provenance)
         if cell != self._cell:
             self._cell, self._pairs = cell, self._store.pairs(cell)
-        wanted = tensors["x"].view(unsigned)
+        wanted = sample.tensors["x"].view(FORMATS[cell.dtype].unsigned)
         x, y = next(self._pairs, (wanted[:0], wanted[:0]))
-        if (
-            x.size
-            and np.array_equal(np.resize(x.view(unsigned), wanted.size), wanted)
-            and x.size <= wanted.size
-        ):
-            self._ready = replace(outcome, output=np.resize(y, wanted.size))
-            return
+        if np.array_equal(x.view(wanted.dtype), wanted):
+            return replace(outcome, outputs=sample.shaped(y))
         self._pairs = iter(())
-        self._ready = self._looked_up(cell, wanted, outcome)
+        return self._looked_up(cell, sample, outcome)
 
-    def _looked_up(self, cell: Cell, wanted: Array, outcome: Outcome) -> Outcome:
+    def _looked_up(self, cell: CellKey, sample: Sample, outcome: Outcome) -> Outcome:
         fmt = FORMATS[cell.dtype]
-        inputs, places = np.unique(wanted, return_inverse=True)
+        inputs, places = np.unique(sample.tensors["x"].view(fmt.unsigned), return_inverse=True)
         output, found = np.empty_like(inputs), np.zeros(inputs.size, bool)
         for x, y in self._store.pairs(cell):
             at = np.minimum(np.searchsorted(inputs, x.view(inputs.dtype)), inputs.size - 1)
@@ -95,4 +94,4 @@ class Replay(Runner):
             return replace(
                 outcome, status=UNSUPPORTED, reason=f"it holds no output for x = {x_text}"
             )
-        return replace(outcome, output=output[places].view(fmt.dtype))
+        return replace(outcome, outputs=sample.shaped(output[places].view(fmt.dtype)))

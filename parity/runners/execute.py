@@ -1,48 +1,33 @@
-"""Calls one kernel, and turns whatever happens into an Outcome. Needs only numpy."""
+"""Calls a kernel on samples, and turns whatever happens into Outcomes. Needs only numpy."""
 
 from __future__ import annotations
 
+import math
+import time
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from parity.backend import Absent, Array, Backend, Call, Failed, Kernel, Provenance, Unsupported
-from parity.core.results import ERROR, NOT_RUN, UNSUPPORTED
-from parity.layout import aligned_copy
+from parity.core.outcome import ERROR, FAILED, NOT_RUN, RAISED, REFUSED, UNSUPPORTED, Outcome
+from parity.core.sample import Sample, Shape, Tensors
+from parity.layout import Layout, aligned_copy, padded
 
-VECTOR = 256
-"""Arrays are padded to a multiple of this, so that no input lands in a kernel's scalar tail."""
+Report = Callable[[int, bool], None]
+"""Told which sample is about to run, and whether a crash there would have a new suspect."""
 
 _LONGEST_REASON, _MOST_KEPT = 600, 8
+_LONGEST_CALL = 5.0  # seconds, as foreseen from the earlier calls
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
 
-class Incident(NamedTuple):
-    """What one of several calls did, beside or instead of giving its output."""
-
-    call: int
-    kind: str
-    detail: str
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A kernel's output, or the status that says why there is none."""
-
-    output: Array | None = None
-    status: str = ""
-    reason: str = ""
-    provenance: Provenance = field(default_factory=Provenance)
-    incidents: tuple[Incident, ...] = ()
-
-
 class Ungraded(Exception):
-    """An Outcome without output, raised. `at` has the bits of the inputs under way, if known."""
+    """An Outcome without outputs, raised. `at` has the bits of the inputs under way, if known."""
 
     def __init__(self, outcome: Outcome, at: range = range(0)) -> None:
         super().__init__(outcome.reason)
@@ -63,43 +48,121 @@ class Loaded:
 
 
 def execute(
-    loaded: Loaded,
-    tensors: Mapping[str, Array],
-    length: int,
-    alive: Callable[[], None] = lambda: None,
-) -> Outcome:
-    """Run the kernel over `tensors`, `length` elements a call, and report being `alive` between."""
+    loaded: Loaded, samples: Sequence[Sample], report: Report = lambda index, new: None
+) -> list[Outcome]:
+    outcomes, pace, before = [], math.inf, None
+    with np.errstate(all="ignore"):
+        try:
+            loaded.kernel  # noqa: B018
+        except (Exception, SystemExit) as error:
+            return [failure(error, loaded.provenance)] * len(samples)
+        for index, sample in enumerate(samples):
+            form = sample.outputs, sample.layouts, sample.threads
+            report(index, form != before)
+            before, began, size = form, time.perf_counter(), sample.size
+            try:
+                if sample.threads > 1 and _LONGEST_CALL < pace * size < math.inf:
+                    raise Unsupported("the kernel is too slow for that length")
+                outcomes.append(_run(loaded, sample, lambda at=index: report(at, False)))
+            except (Exception, SystemExit) as error:
+                outcomes.append(failure(error, loaded.provenance))
+                continue
+            if size:
+                pace = min(pace, (time.perf_counter() - began) / size)
+    return outcomes
+
+
+def _run(loaded: Loaded, sample: Sample, alive: Callable[..., None]) -> Outcome:
+    """One call, or one for each part between the sample's cuts."""
+    tensors = dict(sample.tensors)
+    if not (sample.cuts or sample.padded):
+        return _call(loaded, sample, tensors, dict(sample.outputs))
+    if sample.padded:
+        tensors = {name: padded(array) for name, array in tensors.items()}
+    parts = []
+    for start, stop in zip((0, *sample.cuts), (*sample.cuts, None)):  # noqa: B905 (Python 3.9)
+        given = {k: v[start:stop] if k in ("x", "dy") else v for k, v in tensors.items()}
+        shapes = {
+            name: shape if name in sample.carried else (len(given["x"]), *shape[1:])
+            for name, shape in sample.outputs.items()
+        }
+        parts.append(_call(loaded, sample, given, shapes))
+        tensors.update({to: parts[-1].outputs[of] for of, to in sample.carried.items()})
+        alive()
+    outputs = dict(parts[-1].outputs)
+    for name in sample.outputs.keys() - sample.carried.keys():
+        outputs[name] = np.concatenate([p.outputs[name] for p in parts])[: sample.outputs[name][0]]
+    return replace(parts[-1], outputs=outputs)
+
+
+def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: dict[str, Shape]) -> Outcome:
+    # Copies, so that a kernel that works in place cannot alter what it is graded on.
+    arrays = {
+        name: (sample.layouts.get(name) or Layout.dense(*values.shape)).place(values)
+        for name, values in given.items()
+    }
+    loaded.backend.use_threads(sample.threads)
     try:
-        with np.errstate(all="ignore"):
-            kernel = loaded.kernel
-            output = np.empty_like(tensors["x"])
-            for start in range(0, output.size, length):
-                part = slice(start, start + length)
-                # Copies, so that a kernel that works in place cannot alter what it is graded on.
-                got = kernel.run(
-                    **{name: aligned_copy(array[part]) for name, array in tensors.items()}
-                )
-                output[part] = like(output[part], got)
-                alive()
-        return Outcome(output, provenance=loaded.provenance)
-    except (Exception, SystemExit) as error:
-        return failure(error, loaded.provenance)
+        got = loaded.kernel.run(**arrays, **loaded.call.passed)
+    finally:
+        loaded.backend.use_threads(1)
+    got = list(got) if loaded.call.inputs and isinstance(got, (tuple, list)) else [got]
+    if len(got) != len(shapes):
+        raise Failed(f"it must return {', '.join(shapes)}, but gave {len(got)} arrays")
+    outputs = {
+        name: checked(array, shape, given["x"].dtype, name).copy()
+        for (name, shape), array in zip(shapes.items(), got)  # noqa: B905
+    }
+    after = {name: array.tobytes() for name, array in arrays.items()}
+    changed = [name for name in arrays if after[name] != given[name].tobytes()]
+    results = [array.tobytes() for array in outputs.values()] if changed else []
+    return Outcome(
+        outputs,
+        provenance=loaded.kernel.latest() if loaded.kernel.latest else loaded.provenance,
+        altered=tuple(name for name in changed if after[name] not in results),
+        in_place=tuple(name for name in changed if after[name] in results),
+    )
 
 
-def repeat(loaded: Loaded, tensors: Mapping[str, Array], times: int) -> Outcome:
+def checked(got: object, shape: Shape, dtype: np.dtype[Any], name: str) -> Array:
+    """`got`, if it is an array of this shape and type."""
+    if not shape and isinstance(got, (np.ndarray, np.generic)) and got.size == 1:
+        got = np.asarray(got).reshape(())
+    if not isinstance(got, np.ndarray):
+        raise Failed(f"wrong type: it returned {type(got).__name__}, not a numpy array")
+    if got.shape != shape:
+        raise Failed(f"wrong shape: it returned shape {got.shape} for {name} of shape {shape}")
+    if not got.size:
+        return np.empty(shape, dtype)
+    if got.dtype != dtype:
+        raise Failed(f"wrong type: it returned dtype {got.dtype} for {name} of dtype {dtype}")
+    return got
+
+
+def repeat(loaded: Loaded, tensors: Tensors, times: int) -> Outcome:
     """Run the kernel so many times and do nothing else, for timing."""
     try:
         tensors = {name: aligned_copy(array) for name, array in tensors.items()}
         with np.errstate(all="ignore"):
             for _ in range(times):
-                loaded.kernel.run(**tensors)
+                loaded.kernel.run(**tensors, **loaded.call.passed)
     except (Exception, SystemExit) as error:
         return failure(error)
     return Outcome()
 
 
-def padded(inputs: Array) -> Array:
-    return np.resize(inputs, -(-inputs.size // VECTOR) * VECTOR)
+def failure(error: BaseException, provenance: Provenance | None = None) -> Outcome:
+    status = _STATUSES.get(type(error))
+    reason = " ".join(str(error).split())[:_LONGEST_REASON]
+    if status is None:
+        reason = f"it raised {type(error).__name__}" + (f": {reason}" if reason else "")
+        if not isinstance(error, SyntaxError):
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            reason += f" ({Path(place.filename).name}, line {place.lineno})"
+    ending = FAILED if isinstance(error, Failed) else RAISED
+    if isinstance(error, (Unsupported, NotImplementedError)):
+        ending = REFUSED
+    return Outcome({}, status or ERROR, reason, provenance or Provenance(), ending)
 
 
 def keep(kept: dict[str, Any], key: str, value: Any) -> None:
@@ -115,33 +178,3 @@ def keep_heap() -> None:
     Freeing one larger block raises its thresholds. The faults would cost more than most kernels.
     """
     np.empty(30 << 20, np.uint8)
-
-
-def like(x: Array, got: object) -> Array:
-    """`got`, if it is an array of x's shape and type."""
-    if not x.ndim and isinstance(got, (np.ndarray, np.generic)) and got.size == 1:
-        got = np.asarray(got).reshape(())
-    if not x.size and isinstance(got, np.ndarray) and got.shape == x.shape:
-        return x
-    return require_like(got, x.shape, x.dtype, "an input")
-
-
-def require_like(got: object, shape: tuple[int, ...], dtype: object, name: str) -> Array:
-    if not isinstance(got, np.ndarray):
-        raise Failed(f"wrong type: it returned {type(got).__name__}, not a numpy array")
-    if got.shape != shape:
-        raise Failed(f"wrong shape: it returned shape {got.shape} for {name} of shape {shape}")
-    if got.dtype != dtype:
-        raise Failed(f"wrong type: it returned dtype {got.dtype} for {name} of dtype {dtype}")
-    return got
-
-
-def failure(error: BaseException, provenance: Provenance | None = None) -> Outcome:
-    status = _STATUSES.get(type(error))
-    reason = " ".join(str(error).split())[:_LONGEST_REASON]
-    if status is None:
-        reason = f"it raised {type(error).__name__}" + (f": {reason}" if reason else "")
-        if not isinstance(error, SyntaxError):
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            reason += f" ({Path(place.filename).name}, line {place.lineno})"
-    return Outcome(None, status or ERROR, reason, provenance or Provenance())

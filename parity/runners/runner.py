@@ -1,4 +1,4 @@
-"""Runners hand a backend its inputs and bring back an Outcome. They know nothing of grading."""
+"""Runners hand a backend its samples and bring back Outcomes. They know nothing of grading."""
 
 from __future__ import annotations
 
@@ -8,21 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from parity.backend import Absent, Array, Backend, Call, Provenance, Unsupported
-from parity.core.results import ERROR, NOT_RUN, UNSUPPORTED
+from parity.core.outcome import CRASHED, ERROR, LOST, NOT_RUN, UNSUPPORTED, Outcome
+from parity.core.sample import Sample
 from parity.errors import UsageError
-from parity.layout import Layout
 
 from . import stream, wire
-from .calls import FAILED, execute_each
-from .execute import Incident, Loaded, Outcome, Ungraded, execute, failure, keep
+from .execute import Loaded, Ungraded, execute, failure, keep
 from .process import Worker
 from .stream import Ramp
-from .tasks import Task, execute_task
 
 _LEAST_START_TIME = 120.0  # importing a framework from a cold disk is slow, not a hang
-
-Calls = int | Sequence[Layout] | Task
-"""How tensors are cut into calls: into vectors of this length, into these layouts, or not."""
 
 
 class Runner:
@@ -33,24 +28,28 @@ class Runner:
 
     def __init__(self, text: str, label: str) -> None:
         self.text, self.label = text, label
-        self._ready: Outcome | None = None
+        self._ready: list[Outcome] | None = None
 
     @property
     def has_given_up(self) -> bool:
         """Whether it is absent or has hung, and so tries no more calls."""
         return False
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
+    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
         raise NotImplementedError
 
-    def collect(self) -> Outcome:
-        outcome, self._ready = self._ready, None
-        assert outcome is not None, "collect follows submit"
-        return outcome
+    def collect(self) -> list[Outcome]:
+        outcomes, self._ready = self._ready, None
+        assert outcomes is not None, "collect follows submit"
+        return outcomes
+
+    def run(self, call: Call, samples: Sequence[Sample]) -> list[Outcome]:
+        self.submit(call, samples)
+        return self.collect()
 
     def again(self, times: int) -> Outcome:
         """Repeat the last run where its inputs already are, and bring back no output."""
-        return Outcome(None, UNSUPPORTED, "only kernels in a worker are timed")
+        return Outcome({}, UNSUPPORTED, "only kernels in a worker are timed")
 
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         """The last run's kernel on the float32 inputs with these bits. Raises Ungraded.
@@ -74,16 +73,10 @@ class LocalRunner(Runner):
         self._backend, self._slots = backend, stream.ring(-1)
         self._loaded: Loaded | None = None
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
+    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
         if self._loaded is None or self._loaded.call != call:
             self._loaded = Loaded(self._backend, call)
-        loaded = self._loaded
-        if isinstance(calls, int):
-            self._ready = self._marked(execute(loaded, tensors, calls))
-        elif isinstance(calls, Task):
-            self._ready = self._marked(execute_task(loaded, tensors, calls))
-        else:
-            self._ready = self._marked(execute_each(loaded, tensors, calls))
+        self._ready = list(map(self._marked, execute(self._loaded, samples)))
 
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         loaded = self._loaded
@@ -117,22 +110,20 @@ class WorkerRunner(Runner):
         self._provenance = Provenance()
         self._prepared: dict[str, Any] = {}
         self._given_up: Outcome | None = None  # the answer to every further call
+        self._count = 1  # of the samples under way
         self._start()
 
     @property
     def has_given_up(self) -> bool:
         return self._given_up is not None
 
-    def submit(self, call: Call, tensors: Mapping[str, Array], calls: Calls) -> None:
-        worker = self._live_worker()
+    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
+        worker, self._count = self._live_worker(), len(samples)
         if worker is None:
-            self._ready = self._given_up
+            assert self._given_up is not None
+            self._ready = [self._given_up] * len(samples)
             return
-        header: dict[str, Any] = {"length": calls}
-        if isinstance(calls, Task):
-            header = {"task": vars(calls)}
-        elif not isinstance(calls, int):
-            header = {"layouts": [list(vars(layout).values()) for layout in calls]}
+        header: dict[str, Any] = {}
         try:
             if call != worker.call:
                 if (key := repr(vars(call))) not in self._prepared:
@@ -140,23 +131,23 @@ class WorkerRunner(Runner):
                 header["call"] = {**vars(call), "prepared": self._prepared[key]}
                 header["key"], worker.call = key, call
             worker.forget_output()
-            wire.send(worker.channel, header, tensors)
+            wire.send_samples(worker.channel, header, samples)
         except Unsupported as error:
-            self._ready = failure(error, self._provenance)
+            self._ready = [failure(error, self._provenance)] * len(samples)
         except OSError as error:
-            self._ready = self._lose(worker, error)
+            self._ready = self._lose(worker, error, 0)
 
-    def collect(self) -> Outcome:
+    def collect(self) -> list[Outcome]:
         if self._ready is None and self._worker is not None:
-            return self._reply(self._worker)
+            return self._message(self._worker)[1]
         return super().collect()
 
     def again(self, times: int) -> Outcome:
         if self._worker is None:
-            return Outcome(None, ERROR, "its worker has died")
+            return Outcome({}, ERROR, "its worker has died")
         with contextlib.suppress(OSError):  # the reply says why
             wire.send(self._worker.channel, {"again": times})
-        return self._reply(self._worker)
+        return self._message(self._worker)[1][0]
 
     def stream(self, span: range) -> Iterator[Array | Ramp]:
         worker = self._worker
@@ -167,9 +158,9 @@ class WorkerRunner(Runner):
 
     def _filled(self, worker: Worker, span: range) -> Iterator[Array | Ramp]:
         for first, outputs in stream.chunks(worker.slots, span.start, span.stop):
-            header, outcome = self._message(worker)
-            if outcome:
-                raise Ungraded(outcome, range(first, first + outputs.size))
+            header, outcomes = self._message(worker)
+            if outcomes:
+                raise Ungraded(outcomes[0], range(first, first + outputs.size))
             yield Ramp(*header["filled"]) if header["filled"] else outputs
             if first + stream.SLOTS * stream.CHUNK < span.stop:
                 with contextlib.suppress(OSError):
@@ -190,7 +181,7 @@ class WorkerRunner(Runner):
         except Absent as error:
             self._given_up = failure(error)
         except OSError as error:
-            self._given_up = Outcome(None, NOT_RUN, f"cannot start its interpreter: {error}")
+            self._given_up = Outcome({}, NOT_RUN, f"cannot start its interpreter: {error}")
 
     def _live_worker(self) -> Worker | None:
         if self._worker is None and self._given_up is None:
@@ -198,7 +189,7 @@ class WorkerRunner(Runner):
         worker = self._worker
         if worker is not None and not worker.greeted:
             worker.channel.settimeout(max(self._timeout, _LEAST_START_TIME))
-            greeting = self._reply(worker)
+            greeting = self._message(worker)[1][0]
             if greeting.status:
                 self.close()
                 self._given_up = greeting
@@ -207,36 +198,28 @@ class WorkerRunner(Runner):
             worker.channel.settimeout(self._timeout)
         return worker
 
-    def _reply(self, worker: Worker) -> Outcome:
-        _, outcome = self._message(worker)
-        assert outcome is not None, "slots are filled only for a stream"
-        return outcome
-
-    def _message(self, worker: Worker) -> tuple[dict[str, Any], Outcome | None]:
-        at = None
+    def _message(self, worker: Worker) -> tuple[dict[str, Any], list[Outcome]]:
+        """A sweep's filled slot comes without outcomes."""
+        at = 0
         try:
-            header, tensors = wire.receive(worker.channel)
-            while header.keys() <= {"at"}:  # a sign of life
-                at = header.get("at")
-                header, tensors = wire.receive(worker.channel)
+            header, arrays = wire.receive(worker.channel)
+            while "at" in header:  # a sign of life
+                at = header["at"]
+                header, arrays = wire.receive(worker.channel)
         except (OSError, EOFError) as error:
-            lost = self._lose(worker, error)
-            fatal = () if at is None else (Incident(at, FAILED, lost.reason),)
-            return {}, replace(lost, incidents=fatal)
+            return {}, self._lose(worker, error, at)
         if "usage" in header:
             raise UsageError(header["usage"])
-        if "filled" in header:
-            return header, None
-        ran = Provenance.of(header["provenance"])
-        seen = tuple(Incident(*incident) for incident in header["seen"])
-        return header, Outcome(tensors.get("output"), header["status"], header["reason"], ran, seen)
+        return header, [] if "filled" in header else wire.outcomes_in(header, arrays)
 
-    def _lose(self, worker: Worker, error: Exception) -> Outcome:
+    def _lose(self, worker: Worker, error: Exception, at: int) -> list[Outcome]:
+        """The sample `at` is to blame. The others' outputs went with the worker."""
         if isinstance(error, TimeoutError):
             reason = f"it hung: no answer in {worker.channel.gettimeout():g} s (see --timeout)"
             # Waiting as long again for each remaining cell would hang the run itself.
-            self._given_up = Outcome(None, ERROR, "not tried, since it hung on an earlier kernel")
+            self._given_up = Outcome({}, ERROR, "not tried, since it hung on an earlier kernel")
         else:
             reason = worker.cause_of_death()
         self.close()
-        return Outcome(None, ERROR, reason, self._provenance)
+        endings = (CRASHED if index == at else LOST for index in range(self._count))
+        return [Outcome({}, ERROR, reason, self._provenance, ending) for ending in endings]

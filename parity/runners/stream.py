@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from parity.backend import Array, Call, Kernel
-from parity.layout import aligned, aligned_copy
+from parity.layout import VECTOR, aligned, aligned_copy, padded
 
-from .execute import VECTOR, like
+from .execute import checked
 
 CALL_LENGTH = 1 << 18
 """A call's arrays stay in the cache, and its fixed cost is still small."""
@@ -68,13 +68,13 @@ def fill(
         part = outputs[at : at + CALL_LENGTH]
         x = Ramp(first + at, 1, part.size).array()
         if x.size % VECTOR:
-            x = aligned_copy(np.resize(x, x.size - x.size % -VECTOR))
+            x = aligned_copy(padded(x))
         upstream = {}
         if call.direction == "gradient":
             upstream["dy"] = aligned(x.size, x.dtype)
             upstream["dy"].fill(1)
         with np.errstate(all="ignore"):
-            got = like(x, kernel.run(x=x, **upstream))[: part.size]
+            got = checked(kernel.run(x=x, **upstream), x.shape, x.dtype, "y")[: part.size]
         own = Ramp.of(got) if ramp or not at else None
         if own and (not ramp or own[:2] == (ramp.first + ramp.step * at, ramp.step)):
             ramp = (ramp or own)._replace(size=at + part.size)

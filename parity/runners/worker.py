@@ -15,7 +15,6 @@ import signal
 import socket
 import sys
 import time
-from dataclasses import asdict
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -32,24 +31,20 @@ def _import_from(name: str, file: str) -> None:
 
 def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.backend import Call
+    from parity.core.outcome import Outcome
     from parity.errors import UsageError
-    from parity.layout import Layout
     from parity.runners import stream, wire
-    from parity.runners.calls import execute_each
-    from parity.runners.execute import Loaded, Outcome, execute, failure, keep, keep_heap, repeat
-    from parity.runners.tasks import Task, execute_task
+    from parity.runners.execute import Loaded, execute, failure, keep, keep_heap, repeat
 
-    def reply(outcome: Outcome) -> None:
-        header = {"status": outcome.status, "reason": outcome.reason, "seen": outcome.incidents}
-        tensors = {} if outcome.output is None else {"output": outcome.output}
-        wire.send(channel, {**header, "provenance": asdict(outcome.provenance)}, tensors)
+    def reply(*outcomes: Outcome) -> None:
+        wire.send_outcomes(channel, outcomes)
 
     spoke = time.monotonic()
 
-    def alive() -> None:
+    def alive(index: int = 0, new: bool = False) -> None:
         nonlocal spoke
-        if time.monotonic() - spoke > _QUIET_SECONDS:
-            wire.send(channel, {})
+        if new or time.monotonic() - spoke > _QUIET_SECONDS:
+            wire.send(channel, {"at": index})
             spoke = time.monotonic()
 
     def sweep(loaded: Loaded, first: int, stop: int) -> None:
@@ -78,23 +73,18 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     kept: dict[str, Loaded] = {}
     while True:
         try:
-            header, given = wire.receive(channel)
+            header, arrays = wire.receive(channel)
         except EOFError:
             return None
         if "call" in header:
             loaded = kept.get(header["key"]) or Loaded(backend, Call(**header["call"]))
             if loaded.call.graph:
                 keep(kept, header["key"], loaded)
-        if "length" in header:
-            tensors = given
-            reply(execute(loaded, tensors, header["length"], alive))
-        elif "layouts" in header:
-            layouts = [Layout(tuple(a), tuple(b), *rest) for a, b, *rest in header["layouts"]]
-            reply(execute_each(loaded, given, layouts, lambda at: wire.send(channel, {"at": at})))
-        elif "task" in header:
-            reply(execute_task(loaded, given, Task(**header["task"])))
+        if "samples" in header:
+            samples = wire.samples_in(header, arrays)
+            reply(*execute(loaded, samples, alive))
         elif "again" in header:
-            reply(repeat(loaded, tensors, header["again"]))
+            reply(repeat(loaded, samples[0].tensors, header["again"]))
         elif "span" in header:
             sweep(loaded, *header["span"])
 

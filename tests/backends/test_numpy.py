@@ -13,15 +13,15 @@ PARAMETERS = [(a.name, key) for a in registry.activations().values() for key in 
 
 @pytest.mark.parametrize(("name", "key"), PARAMETERS)
 def test_the_reference_is_accurate_with_zero_negative_and_huge_parameters(name, key):
-    cases = []
+    instances = []
     for value in ("0", "-0.3", "3", "1e30", "-1e30", "1e-30", "1e308", "-1e300", "1e-300"):
         try:
-            cases.append(registry.find_case(f"{name}:{key}={value}").name)
+            instances.append(registry.find_instance(f"{name}:{key}={value}").name)
         except UsageError:
             continue
     sizes = 10.0 ** np.random.default_rng(3).uniform(-2, 2, 40)
     sizes = np.concatenate([sizes, sizes**20, sizes**150, [0, 0.3, 3, 737, np.inf, np.nan]])
-    parity.assert_accurate("numpy", cases, dtype=list(FORMATS), inputs=[*sizes, *-sizes])
+    parity.assert_accurate("numpy", instances, dtype=list(FORMATS), inputs=[*sizes, *-sizes])
 
 
 def test_softrelu_switches_just_above_20_and_takes_its_gradient_from_y():

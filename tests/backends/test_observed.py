@@ -54,7 +54,7 @@ def test_an_observed_output_gets_its_grade_and_its_input_is_golden(row):
     )
     assert found.results[0].status == grade
     assert float(found.results[0].worst.truth) == pytest.approx(float(truth), 1e-8, 0, nan_ok=True)
-    golden = golden_inputs(registry.find_case(name), fmt)
+    golden = golden_inputs(registry.find_instance(name), fmt)
     assert np.isnan(golden).any() if x == "nan" else fmt.read(x) in golden
 
 

@@ -27,8 +27,8 @@ def test_the_catalogue_has_the_28_activations():
     ],
 )
 def test_each_function_has_one_spelling(text, name):
-    assert registry.find_case(text).name == name
-    assert registry.find_case(name) == registry.find_case(text)
+    assert registry.find_instance(text).name == name
+    assert registry.find_instance(name) == registry.find_instance(text)
 
 
 @pytest.mark.parametrize(
@@ -51,12 +51,12 @@ def test_each_function_has_one_spelling(text, name):
 )
 def test_a_function_that_is_not_defined_is_refused_with_the_cause(text, message):
     with pytest.raises(UsageError, match=message):
-        registry.find_case(text)
+        registry.find_instance(text)
 
 
 @pytest.mark.parametrize("name", ["silu", "mish", "gelu", "gelu_tanh", "quick_gelu", "hardswish"])
 def test_the_gradient_changes_sign_at_the_landmark(name):
-    (mark,) = registry.find_case(name).landmarks
+    (mark,) = registry.find_instance(name).landmarks
     below, above = FLOAT64.step(float(mark), [-1, 1]).tolist()
     assert (
         mp_reference.truth(name, "gradient", below)
@@ -77,9 +77,9 @@ def test_the_gradient_changes_sign_at_the_landmark(name):
     ],
 )
 def test_the_truth_stays_within_the_declared_range(text):
-    case = registry.find_case(text)
-    x = FLOAT32.unpack(golden_inputs(case, FLOAT32))[:-3:20]
+    instance = registry.find_instance(text)
+    x = FLOAT32.unpack(golden_inputs(instance, FLOAT32))[:-3:20]
     for direction in ("forward", "gradient"):
-        low, high = case.range(direction, FLOAT32)
-        truth = FLOAT32.round(oracle.truth(case, direction, x, FLOAT32).value)
+        low, high = instance.range(direction, FLOAT32)
+        truth = FLOAT32.round(oracle.truth(instance, direction, x, FLOAT32).value)
         assert np.all((truth >= low) & (truth <= high))

@@ -15,12 +15,12 @@ from parity_cases.golden import golden_inputs
 
 
 def inputs(text, fmt):
-    return fmt.unpack(golden_inputs(registry.find_case(text), fmt))
+    return fmt.unpack(golden_inputs(registry.find_instance(text), fmt))
 
 
 @pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16], ids=lambda fmt: fmt.name)
 def test_a_16_bit_type_is_graded_on_every_bit_pattern(fmt):
-    bits = golden_inputs(registry.find_case("relu"), fmt).view(np.uint16)
+    bits = golden_inputs(registry.find_instance("relu"), fmt).view(np.uint16)
     assert sorted(bits.tolist()) == list(range(1 << 16))
 
 
@@ -66,7 +66,9 @@ def test_a_landmark_comes_with_its_neighbouring_floats(text, in_float32, in_floa
 )
 def test_the_inputs_are_the_same_bits_on_every_machine(dtype, digest):
     """A deliberate change of the inputs changes this digest, and needs the baseline looked over."""
-    arrays = [golden_inputs(registry.find_case(n), FORMATS[dtype]) for n in mp_reference.FORMULAS]
+    arrays = [
+        golden_inputs(registry.find_instance(n), FORMATS[dtype]) for n in mp_reference.FORMULAS
+    ]
     assert hashlib.sha256(np.concatenate(arrays).tobytes()).hexdigest()[:16] == digest
 
 

@@ -32,7 +32,7 @@ PARAMETERS = [
 
 def case_of(name, params=None):
     activation = registry.activations()[name]
-    return activation.case(dict(zip(activation.params, params or [], strict=False)))
+    return activation.instance(dict(zip(activation.params, params or [], strict=False)))
 
 
 def assert_digits_agree(name, params, inputs):
@@ -87,8 +87,8 @@ def test_the_truth_at_infinity_is_the_limit(name):
     ],
 )
 def test_limits_follow_the_parameters(text, limits):
-    case = registry.find_case(text)
-    assert [float(oracle.digits(case, "forward", x)) for x in (-math.inf, math.inf)] == limits
+    instance = registry.find_instance(text)
+    assert [float(oracle.digits(instance, "forward", x)) for x in (-math.inf, math.inf)] == limits
 
 
 @pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16, FLOAT32], ids=lambda fmt: fmt.name)
@@ -103,12 +103,12 @@ def test_limits_follow_the_parameters(text, limits):
     ],
 )
 def test_the_fast_path_is_within_a_ten_thousandth_of_an_ulp_of_arb(text, fmt):
-    case = registry.find_case(text)
-    golden = fmt.unpack(golden_inputs(case, fmt))
+    instance = registry.find_instance(text)
+    golden = fmt.unpack(golden_inputs(instance, fmt))
     x = np.random.default_rng(2).choice(golden[np.isfinite(golden)], 700)
-    x = np.concatenate([x, [fmt.nearest(mark) for mark in case.kinks + case.landmarks]])
+    x = np.concatenate([x, [fmt.nearest(mark) for mark in instance.kinks + instance.landmarks]])
     for direction in DIRECTIONS:
-        fast, arb = (oracle.truth(case, direction, x, fmt, fast=f) for f in (True, False))
+        fast, arb = (oracle.truth(instance, direction, x, fmt, fast=f) for f in (True, False))
         held = np.abs(arb.value) <= fmt.largest
         np.testing.assert_array_equal(fmt.round(fast.value[~held]), fmt.round(arb.value[~held]))
         fast, arb = fast[held], arb[held]

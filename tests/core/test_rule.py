@@ -7,8 +7,9 @@ import pytest
 
 from parity import UsageError
 from parity.core import registry
+from parity.core.contract import Contract
 from parity.core.format import FLOAT32, FORMATS
-from parity.core.grades import Note, Symptom, Tolerance
+from parity.core.grades import Note, Symptom
 from parity.grading.matching import matches
 from parity.grading.rule import Rule
 
@@ -21,7 +22,7 @@ def graded(text, x, got, **tolerance):
     name, *rest = text.split()
     fmt = FORMATS[next((word for word in rest if word in FORMATS), "float32")]
     direction = "gradient" if "gradient" in rest else "forward"
-    rule = Rule(registry.find_case(name), fmt, direction, Tolerance(**tolerance))
+    rule = Rule(Cell(registry.find_instance(name), fmt, direction), Contract(**tolerance))
     return rule.grade(fmt.round([x]), fmt.round([got]))
 
 
@@ -160,7 +161,7 @@ def test_an_absolute_tolerance_holds_where_the_truth_is_zero_in_float64():
 )
 def test_a_tolerance_that_means_nothing_is_refused(given):
     with pytest.raises(UsageError):
-        Tolerance(**given)
+        Contract(**given)
 
 
 @pytest.mark.parametrize(

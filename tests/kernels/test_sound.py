@@ -126,9 +126,9 @@ def test_a_sound_kernel_is_not_flagged(name, dtypes, kernel, gradient):
 @pytest.mark.parametrize("name", mp_reference.FORMULAS)
 def test_a_correctly_rounded_kernel_is_within_half_an_ulp(name, dtype):
     """mpmath is slow, so the kernel meets a sample of the golden inputs, with every special one."""
-    fmt, case = FORMATS[dtype], registry.find_case(name)
-    golden = fmt.unpack(golden_inputs(case, fmt))
-    marks = np.array([0.0, *map(fmt.nearest, case.kinks + case.landmarks)])
+    fmt, instance = FORMATS[dtype], registry.find_instance(name)
+    golden = fmt.unpack(golden_inputs(instance, fmt))
+    marks = np.array([0.0, *map(fmt.nearest, instance.kinks + instance.landmarks)])
     x = np.concatenate(
         [
             np.random.default_rng(7).choice(golden[np.abs(golden) < 1e6], 120),
@@ -159,4 +159,6 @@ def test_a_correctly_rounded_kernel_is_within_half_an_ulp(name, dtype):
     )
     assert [result.max_ulp <= 0.5001 for result in found.results] == [True, True]
     for value in x[np.isfinite(x) & (np.abs(x) < 50)][:30].tolist():
-        assert oracle.correctly_rounded(case, "forward", value, fmt) == rounded("forward", value)
+        assert oracle.correctly_rounded(instance, "forward", value, fmt) == rounded(
+            "forward", value
+        )

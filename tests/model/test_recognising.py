@@ -63,7 +63,7 @@ TANH_GELU = """c = Pow(x, #3.0) d = Mul(c, #{}) s = Add(x, d) u = Mul(s, #0.7978
 )
 def test_a_chain_is_one_site_with_the_graphs_parameters(written, body, expected):
     survey = Survey(load(written(with_constants(body))))
-    assert [(site.case.name, site.chain.start) for site in survey.sites] == [(expected, "x")]
+    assert [(site.instance.name, site.chain.start) for site in survey.sites] == [(expected, "x")]
     assert not survey.unrecognised
 
 
@@ -83,7 +83,7 @@ def test_a_chain_is_one_site_with_the_graphs_parameters(written, body, expected)
 )
 def test_what_only_looks_like_one_is_listed(written, body, sites, words):
     survey = Survey(load(written(with_constants(body))))
-    assert [site.case.name for site in survey.sites] == sites
+    assert [site.instance.name for site in survey.sites] == sites
     assert [words in one.reason for one in survey.unrecognised] == [True]
 
 
@@ -91,7 +91,7 @@ def test_a_normalisation_is_no_activation_and_a_gate_used_twice_is_two(written):
     body = """m = ReduceMean(x) d = Sub(x, m) q = Pow(d, #2.0) v = ReduceMean(q) e = Add(v, #1e-5)
         r = Sqrt(e) n = Div(d, r) s = Sigmoid(n) a = Mul(n, s) dead = Tanh(n) y = MatMul(a, s)"""
     survey = Survey(load(written(with_constants(body))))
-    assert ([site.case.name for site in survey.sites], survey.unrecognised) == (
+    assert ([site.instance.name for site in survey.sites], survey.unrecognised) == (
         ["sigmoid", "silu"],
         [],
     )
@@ -101,7 +101,7 @@ def test_a_function_is_looked_into_with_each_calls_attributes(written):
     function = """<domain: "own", opset_import: ["" : 20]>
         leak <slope: float = 0.3> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
     path = written("h = own.leak<slope = 0.1>(x) m = MatMul(h, h) y = own.leak(m)", more=function)
-    names = [site.case.name for site in Survey(load(path)).sites]
+    names = [site.instance.name for site in Survey(load(path)).sites]
     assert names == [f"leaky_relu:negative_slope={slope}" for slope in (0.1, 0.3)]
 
 
@@ -146,4 +146,4 @@ def test_what_torch_exports_is_recognised(tmp_path, opset, dtype):
     torch.onnx.export(net.to(dtype), x, tmp_path / "m.onnx", dynamo=False, opset_version=opset)
     onnx.checker.check_model(tmp_path / "m.onnx")
     survey = Survey(load(tmp_path / "m.onnx"))
-    assert [site.case.name for site in survey.sites] == list(MODULES)
+    assert [site.instance.name for site in survey.sites] == list(MODULES)

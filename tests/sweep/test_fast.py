@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parity.activation import DIRECTIONS, Activation
+from parity.activation import Activation
 from parity.commands.sweep import fast, pieces
 from parity.core import registry
+from parity.core.contract import Contract
 from parity.core.format import FLOAT32
-from parity.core.grades import Symptom, Tolerance
-from parity.core.summary import Summary
+from parity.core.grades import Symptom
+from parity.core.op import DIRECTIONS
+from parity.core.scopes[Scope()].summary import Summary
 from parity.grading.rule import Rule
 from parity.runners.stream import Ramp
 
@@ -30,12 +32,12 @@ WITH_PARAMETERS = [
     "squareplus:b=0",
 ]
 TOLERANCES = [
-    Tolerance(),
-    Tolerance(ulps=0),
-    Tolerance(ulps=1),
-    Tolerance(ulps=3000),
-    Tolerance(rtol=1e-6),
-    Tolerance(rtol=1.3e-6, atol=1e-5),
+    Contract(),
+    Contract(ulps=0),
+    Contract(ulps=1),
+    Contract(ulps=3000),
+    Contract(rtol=1e-6),
+    Contract(rtol=1.3e-6, atol=1e-5),
 ]
 # Zero, the normal range's ends, where exp and x * x overflow or vanish, and the usual NaN.
 PLACES = [0, 2.0**-126, 2.0**-63, 1, 13.1, 17.3, 20, 87.33654, 88.72284, 103.97208, 2.0**64]
@@ -43,7 +45,7 @@ PLACES += [np.inf, np.nan]
 
 
 def rule_of(name, direction="forward", tolerance=TOLERANCES[0]):
-    return Rule(registry.find_case(name), FLOAT32, direction, tolerance)
+    return Rule(Cell(registry.find_instance(name), FLOAT32, direction), tolerance)
 
 
 def inputs(span):
@@ -88,7 +90,7 @@ def assert_same(rule, span, got, truth=None, chunk=5000, runs=1):
 
     quick = fast.summarise(rule, span, outputs)
     plain = Summary.of(rule.grade(inputs(span), FLOAT32.unpack(got), truth))
-    where = f"{rule.cell} {rule.tolerance} {span}"
+    where = f"{rule.key} {rule.contract} {span}"
     for column in ("bin", "symptom", "count", "low", "high", "firm_low", "firm_high"):
         np.testing.assert_array_equal(quick.tallies[column], plain.tallies[column], where + column)
     assert quick.notes == plain.notes, where
@@ -107,9 +109,9 @@ def assert_same(rule, span, got, truth=None, chunk=5000, runs=1):
 @pytest.mark.parametrize("name", NAMES + WITH_PARAMETERS)
 def test_both_paths_agree_at_kinks_subnormals_and_overflow(name, direction):
     rule = rule_of(name, direction)
-    random = np.random.default_rng(zlib.crc32(str(rule.cell).encode()))
+    random = np.random.default_rng(zlib.crc32(str(rule.key).encode()))
     # Beside a zero of the function each input needs Arb, so those spans are short.
-    spans = [around(float(mark), 600) for mark in rule.case.kinks + rule.case.landmarks]
+    spans = [around(float(mark), 600) for mark in rule.instance.kinks + rule.instance.landmarks]
     spans += [around(sign * place, 2500) for place in PLACES for sign in (-1, 1)]
     for span in spans:
         truth = rule.truth(inputs(span))
@@ -158,7 +160,7 @@ def test_a_jump_that_is_no_declared_kink_is_not_fitted_over():
         value=lambda m, x, p: m.tanh(x) + m.if_positive(x - m.number("0.7"), m.number("1e-6"), 0),
         gradient=lambda m, x, p: 1 - m.tanh(x) * m.tanh(x),
     )
-    rule, span = replace(rule_of("tanh"), case=step.case()), around(0.70003, 1 << 16)
+    rule, span = replace(rule_of("tanh"), instance=step.instance()), around(0.70003, 1 << 16)
     summary = assert_same(rule, span, np.tanh(inputs(span)).astype(np.float32))
     assert summary.failing["low"].tolist() == [np.nextafter(np.float32(0.7), np.float32(1))]
 

@@ -1,4 +1,4 @@
-"""The same commands, baseline and reports serve activations of several numbers."""
+"""The same commands, baseline and reports serve tensor ops."""
 
 import json
 
@@ -8,7 +8,8 @@ import torch
 from tensor_kernels import cell_of, softmax_of
 
 import parity
-from parity_backends import torch_tensors
+from parity.backend import Call
+from parity_backends.torch_kernels import source_of
 
 KERNELS = """
 def sound(x, axis=-1):
@@ -194,7 +195,13 @@ def test_the_default_state_is_zeros_on_the_inputs_device_and_in_its_type(name, g
     """On `meta`, as on a GPU, a state made on the CPU or in float32 would raise."""
     shapes = {"x": (5, 2, 3), "w_ih": (gates * 4, 3), "w_hh": (gates * 4, 4)}
     shapes |= dict.fromkeys(("b_ih", "b_hh"), (gates * 4,))
-    cell = torch_tensors.kernels(torch)[name]
+    inputs = (*shapes, *("h0", "c0")[: gates - 2])
+    call = Call(name, {}, "float32", "forward", inputs=inputs, attributes={"batch_first": False})
+    exec(source_of(call, inplace=False), names := {})
+
+    def cell(**given):
+        return names["run"](*map(given.get, inputs))
+
     outputs = cell(
         **{k: torch.empty(s, device="meta", dtype=torch.float64) for k, s in shapes.items()}
     )

@@ -4,21 +4,18 @@ import mpmath as mp
 import numpy as np
 import pytest
 
+from parity import oracle
 from parity.core import registry
+from parity.core.cell import Cell
 from parity.core.format import FLOAT32, FLOAT64
-from parity.core.grades import Tolerance
-from parity.engine import samples as posing
-from parity.grading.rule import Rule
-from parity.oracle.reference import Solution
+from parity.engine.samples import golden_samples
 
-SEVERAL = {name: a for name, a in registry.activations().items() if not a.is_elementwise}
+TENSOR_OPS = {name: op for name, op in registry.activations().items() if not op.elementwise}
 
 
-def solutions(name, direction, fmt):
-    rule = Rule(registry.find_case(name), fmt, direction, Tolerance())
-    return {
-        p.name: Solution(SEVERAL[name], direction, p, fmt) for p in posing.golden_problems(rule)
-    }
+def references(name, direction, fmt):
+    cell = Cell(registry.find_instance(name), fmt, direction)
+    return {sample.name: oracle.reference(cell, sample) for sample in golden_samples(cell)}
 
 
 def sigmoid(x):
@@ -44,16 +41,16 @@ ROWS = {
 }
 
 
-def agrees(solution, at, expected):
-    return abs(mp.mpf(solution.digits(at)) - expected) <= 1e-22 * abs(expected)
+def agrees(reference, at, expected):
+    return abs(mp.mpf(reference.digits(at)) - expected) <= 1e-22 * abs(expected)
 
 
 @pytest.mark.parametrize("name", ROWS)
 @mp.workdps(80)
 def test_a_row_and_its_vector_jacobian_product_agree_with_mpmath(name):
     case, function = ROWS[name]
-    forward, gradient = (solutions(name, way, FLOAT64)[case] for way in ("forward", "gradient"))
-    tensors, settings = gradient.problem.tensors, dict(forward.problem.attributes)
+    forward, gradient = (references(name, way, FLOAT64)[case] for way in ("forward", "gradient"))
+    tensors, settings = gradient.tensors, dict(forward.sample.params)
     settings |= {"length": tensors["lengths"][2]} if "lengths" in tensors else {}
     row, dy = (list(map(mp.mpf, tensors[key][2])) for key in ("x", "dy"))
     for at, y in enumerate(function(row, settings)):
@@ -70,9 +67,9 @@ def test_a_row_and_its_vector_jacobian_product_agree_with_mpmath(name):
 @mp.workdps(80)
 def test_the_loss_agrees_with_mpmath(case):
     forward, gradient = (
-        solutions("bce_with_logits", way, FLOAT64)[case] for way in ("forward", "gradient")
+        references("bce_with_logits", way, FLOAT64)[case] for way in ("forward", "gradient")
     )
-    x, t, dy = (mp.mpf(gradient.problem.tensors[key][7]) for key in ("x", "target", "dy"))
+    x, t, dy = (mp.mpf(gradient.tensors[key][7]) for key in ("x", "target", "dy"))
     assert agrees(forward, 7, -t * mp.log(sigmoid(x)) - (1 - t) * mp.log(1 - sigmoid(x)))
     assert agrees(gradient, 7, dy * (sigmoid(x) - t))
 
@@ -80,8 +77,8 @@ def test_the_loss_agrees_with_mpmath(case):
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 @mp.workdps(60)
 def test_a_recurrence_agrees_with_mpmath(name):
-    solution = solutions(name, "forward", FLOAT64)["short"]
-    t = solution.problem.tensors
+    reference = references(name, "forward", FLOAT64)["short"]
+    t = reference.tensors
     h, c = (list(map(mp.mpf, t.get(key, t["h0"])[0])) for key in ("h0", "c0"))
     for x in t["x"][:, 0]:
         fed = [mp.fdot(w, x) + b for w, b in zip(t["w_ih"], t["b_ih"], strict=True)]
@@ -93,19 +90,18 @@ def test_a_recurrence_agrees_with_mpmath(name):
         else:
             new = [mp.tanh(fed[10 + k] + s[k] * back[10 + k]) for k in range(5)]
             h = [s[5 + k] * h[k] + (1 - s[5 + k]) * new[k] for k in range(5)]
-    assert all(agrees(solution, solution.parts["h"].start + k, h[k]) for k in range(5))
+    assert all(agrees(reference, reference.parts["h"].start + k, h[k]) for k in range(5))
 
 
-@pytest.mark.parametrize("name", SEVERAL)
+@pytest.mark.parametrize("name", TENSOR_OPS)
 def test_float64_is_within_a_thousandth_of_a_float32_allowance_of_arb(name):
-    for direction in SEVERAL[name].directions:
-        for solution in solutions(name, direction, FLOAT32).values():
-            if solution.x.size > 5000:
+    for direction in TENSOR_OPS[name].directions:
+        for reference in references(name, direction, FLOAT32).values():
+            if reference.x.size > 5000:
                 continue
-            fast, exact = (
-                solution.truth,
-                Solution(SEVERAL[name], direction, solution.problem, FLOAT64),
-            )
+            wide = Cell(reference.cell.instance, FLOAT64, direction)
+            sample = replace(reference.sample, tensors=reference.tensors)
+            fast, exact = reference.truth, oracle.reference(wide, sample)
             exact, finite = exact.truth.value, np.isfinite(fast.value)
             assert np.array_equal(fast.value[~finite], exact[~finite], equal_nan=True)
             error = np.abs(fast.value[finite] - exact[finite])
@@ -114,6 +110,6 @@ def test_float64_is_within_a_thousandth_of_a_float32_allowance_of_arb(name):
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_a_cells_allowance_stays_small_to_the_end_of_the_longest_sequence(name):
-    for case, solution in solutions(name, "forward", FLOAT32).items():
-        relative = 4 * solution.truth.move / np.maximum(1, np.abs(solution.truth.value))
+    for case, reference in references(name, "forward", FLOAT32).items():
+        relative = 4 * reference.truth.move / np.maximum(1, np.abs(reference.truth.value))
         assert relative.max() < (1e-3 if case == "memory" else 5e-5), case

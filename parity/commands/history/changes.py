@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from parity.baseline.standing import WORSE_FACTOR
-from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, Change, Region, Result, Results, case_in
-from parity.core.summary import bin_of
+from parity.baseline import Entry
+from parity.baseline.standing import standing_of
+from parity.core.results import FIXED, KNOWN, NEW, NOT_RUN, WORSE, Change, Result, Results
 
 
 def with_changes(results: Results, earlier: Results) -> Results:
     changes = list(_of_backends(results.results, earlier.results))
-    swept = results.command == earlier.command == "sweep" and results.limits == earlier.limits
+    swept = results.swept and earlier.swept and results.limits == earlier.limits
     if results.rule == earlier.rule and (swept or (results.golden and earlier.golden)):
         # By text first: two instruction sets share a label, and a moved library keeps only that.
         by_text = {(old.backend, old.cell): old for old in earlier.results}
@@ -52,7 +52,7 @@ def _dropped(now: Sequence[Result], before: Sequence[Result]) -> Iterator[Change
 
 
 def _more(items: Sequence[object]) -> str:
-    return f", and {len(items) - 1} more" * (len(items) > 1)
+    return f", and {len(items) - 1} more" if len(items) > 1 else ""
 
 
 def _versions(results: Sequence[Result]) -> str:
@@ -69,43 +69,27 @@ def _of_cell(new: Result, old: Result) -> Iterator[Change]:
         if new.status != old.status and NOT_RUN not in (new.status, old.status):
             yield Change("STATUS", new.backend, new.cell, f"was {old.status}, is {new.status}")
         return
-    found: dict[str, list[Region]] = {NEW: [], WORSE: [], FIXED: []}
-    for region in new.regions:
-        if kind := _standing(region, old.regions):
-            found[kind].append(region)
-    found[FIXED] = [gone for gone in old.regions if not _overlapping(gone, new.regions)]
+    now, before = (list(map(Entry.of, result.regions)) for result in (new, old))
+    found: dict[str, list[Entry]] = {NEW: [], WORSE: [], KNOWN: []}
+    for entry in now:
+        found[standing_of(entry, before)].append(entry)
+    del found[KNOWN]
+    found[FIXED] = [was for was in before if not any(_overlap(was, entry) for entry in now)]
     if not found[NEW] and not found[WORSE]:
-        found["BETTER"] = [
-            was for was in old.regions if was not in found[FIXED] and _standing(was, new.regions)
-        ]
-    for kind, regions in found.items():
-        if regions:
-            worst = max(regions, key=lambda region: (region.grade, region.absolute))
-            where = f" at x = {worst.low:g}" + f" to {worst.high:g}" * (worst.low < worst.high)
-            words = worst.symptom + where * (not _case(worst)) + _more(regions)
-            yield Change(kind, new.backend, new.cell, words)
+        remaining = (was for was in before if was not in found[FIXED])
+        found["BETTER"] = [was for was in remaining if standing_of(was, now) != KNOWN]
+    for kind, entries in found.items():
+        if entries:
+            worst = max(entries, key=lambda entry: (entry.symptom.grade, entry.absolute))
+            yield Change(kind, new.backend, new.cell, _described(worst) + _more(entries))
 
 
-def _standing(region: Region, before: Sequence[Region]) -> str | None:
-    there = _overlapping(region, before)
-    milder = region.grade == "imprecise"
-    alike = [old for old in there if old.symptom == region.symptom or milder]
-    if not alike:
-        return WORSE if any(old.grade == "imprecise" for old in there) else NEW
-    for error in ("ulps", "absolute"):
-        if getattr(region, error) / WORSE_FACTOR > max(getattr(old, error) for old in alike):
-            return WORSE
-    reach = region.low
-    for old in sorted(alike, key=lambda old: old.low):
-        if bin_of(old.low) <= bin_of(reach) + 1:  # no input need lie between two regions
-            reach = max(reach, old.high)
-    return NEW if reach < region.high or min(old.low for old in alike) > region.low else None
+def _overlap(first: Entry, second: Entry) -> bool:
+    return first.scope == second.scope and first.region.overlaps(second.low, second.high)
 
 
-def _overlapping(region: Region, others: Sequence[Region]) -> list[Region]:
-    alike = (other for other in others if _case(other) == _case(region))
-    return [other for other in alike if region.overlaps(other.low, other.high)]
-
-
-def _case(region: Region) -> tuple[str, str] | None:
-    return case_in(region.symptom.partition("@")[2])
+def _described(entry: Entry) -> str:
+    if entry.scope.case:
+        return entry.region.symptom
+    span = f"{entry.low:g} to {entry.high:g}" if entry.low < entry.high else f"{entry.low:g}"
+    return f"{entry.region.symptom} at x = {span}"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from parity.core.results import NOT_RUN, Cell, Result, Results
+from parity.core.results import NOT_RUN, CellKey, Result, Results
 from parity.errors import UsageError
 
 _TERMS = {"rule": "tolerances", "fail_on": "--fail-on", "strict": "--strict", "limits": "ranges"}
@@ -34,13 +34,13 @@ def merged(runs: Mapping[str, Results]) -> Results:
             if not (result.status == NOT_RUN and result.backend in ran & set(run.optional)):
                 own[result.backend, name].append(result)
 
-    seen: dict[tuple[str, Cell], set[str]] = defaultdict(set)
+    seen: dict[tuple[str, CellKey], set[str]] = defaultdict(set)
     for (backend, _), results in own.items():
         for result in results:
             seen[backend, result.cell].add(repr((result, result.regions)))
     disputed = {backend for (backend, _), forms in seen.items() if len(forms) > 1}
 
-    joined: dict[tuple[str, Cell], Result] = {}
+    joined: dict[tuple[str, CellKey], Result] = {}
     required = set()
     for (backend, name), results in own.items():
         for result in results:

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from parity.core.results import Cell, Results
+from parity.core.results import CellKey, Results
 from parity.errors import UsageError
 from parity.io import files
 
@@ -27,13 +27,13 @@ def with_timings(results: Results, path: Path) -> Results:
     return replace(results, results=timed)
 
 
-def _read(path: Path) -> dict[tuple[str, Cell], float]:
+def _read(path: Path) -> dict[tuple[str, CellKey], float]:
     data = files.read_bytes(path, "file", _MOST_BYTES)
     speeds = {}
     try:
         for benchmark in json.loads(data)["benchmarks"]:
             if info := benchmark["extra_info"].get("parity"):
-                cell = Cell(info["activation"], info["dtype"], info["direction"])
+                cell = CellKey(info["activation"], info["dtype"], info["direction"])
                 ns = 1e9 * benchmark["stats"]["min"] / info["elements"]
                 if 0 < ns < math.inf:
                     speeds[info["backend"], cell] = ns

@@ -16,16 +16,18 @@ from numpy.typing import NDArray
 
 from parity import oracle
 from parity.core import registry
+from parity.core.cell import Cell
 from parity.core.format import FORMATS
 from parity.core.results import Audit, Result, Results, Use
-from parity.engine.examination import Examination, Paper
+from parity.engine.examination import Examination
 from parity.engine.options import Options
 from parity.engine.plan import Plan
-from parity.engine.session import Session, in_vectors
+from parity.engine.run import check_group
+from parity.engine.session import Session, outcome_of
 from parity.engine.spec import BackendLike, read_spec
 from parity.errors import UsageError
 from parity.grading.rule import Rule
-from parity.io.progress import Heartbeat
+from parity.io.progress import Progress
 from parity.runners.runner import Runner
 
 from . import graphs
@@ -49,7 +51,7 @@ def audit(
     inputs: Any,
     batch_size: int | None,
     options: Options,
-    heartbeat: Heartbeat,
+    progress: Progress,
 ) -> Results:
     specs = list(map(read_spec, backends))
     for spec in (spec for spec in specs if spec.store):
@@ -57,7 +59,7 @@ def audit(
     model = load(path, names_in(inputs) if inputs is not None else ())
     expected, survey = expected_inputs(model.proto.graph), Survey(model)
     sites = _chosen(survey.sites, names)
-    kinds = list(dict.fromkeys(site.case.name for site in sites))
+    kinds = list(dict.fromkeys(site.instance.name for site in sites))
     for spec in (spec for spec in specs if not spec.backend.catalogued and len(kinds) > 1):
         raise UsageError(f"say with -a which of {', '.join(kinds)} is {spec.text}")
     any_name = list(registry.elementwise())[:1]
@@ -73,9 +75,9 @@ def audit(
     with plan.session() as session:
         run = _Run(model, sites, plan, session)
         for number, batch in enumerate(batches):
-            heartbeat.doing = f"batch {number + 1:,}"
+            progress.doing = f"batch {number + 1:,}"
             run.add(batch, advice + feeds.cutting)
-        heartbeat.doing = "naming causes"
+        progress.doing = "naming causes"
         results = run.results()
     found = Audit(
         str(path),
@@ -86,22 +88,23 @@ def audit(
         tuple(effect for own in run.effects if run.batches for effect in own.found),
     )
     remarks = [*feeds.remarks, *run.remarks()]
-    return replace(plan.conclude("model", results=results, remarks=remarks), audit=found)
+    done = plan.results("model", remarks, results=tuple(results), audit=found, golden=False)
+    return plan.baselines.saved(done, complete=False)
 
 
 def _chosen(sites: Sequence[Site], names: Sequence[str]) -> list[Site]:
     """A name without parameters stands for any."""
     kept = []
     for name in names:
-        case = registry.find_case(name)
+        instance = registry.find_instance(name)
         own = [
             s
             for s in sites
-            if s.case == case or (s.case.activation is case.activation and ":" not in name)
+            if s.instance == instance or (s.instance.op is instance.op and ":" not in name)
         ]
         if not own:
-            has = ", ".join(dict.fromkeys(site.case.name for site in sites)) or "none"
-            raise UsageError(f"the model has no {case.name}; its activations are {has}")
+            has = ", ".join(dict.fromkeys(site.instance.name for site in sites)) or "none"
+            raise UsageError(f"the model has no {instance.name}; its activations are {has}")
         kept += own
     return [site for site in sites if site in kept or not names]
 
@@ -149,16 +152,16 @@ class _Run:
         """A second spelling of one activation is told from the first by its number."""
         found, spellings = [], Counter[Any]()
         for rule, reach in self._reaches.items():
-            spellings[rule.cell] += 1
-            origin = f" @spelling {spellings[rule.cell]}" * (spellings[rule.cell] > 1)
-            golden = self._plan.examination(self._session.started, rule).check()
+            spellings[rule.key] += 1
+            origin = f" @spelling {spellings[rule.key]}" * (spellings[rule.key] > 1)
+            golden = check_group(self._plan, self._session.started, rule)
             own = reach.results(golden)
             found += [replace(r, backend=r.backend + origin, origin=origin) for r in own]
         return found
 
     def use(self, site: Site) -> Use:
         seen, nodes = self._seen.get(site), tuple(node.name for node in site.chain.nodes)
-        use = Use(site.case.name, site.name, nodes, site.chain.operators, self._operators[site])
+        use = Use(site.instance.name, site.name, nodes, site.chain.operators, self._operators[site])
         if seen is None or not seen.count:
             return use
         return replace(
@@ -176,8 +179,9 @@ class _Run:
     def _rule(self, site: Site, x: NDArray[Any]) -> Rule:
         if site not in self._seen:
             alone = site.chain.alone(self._model.proto, x.dtype).SerializeToString()
-            rule = replace(self._plan.rules[0], case=site.case, fmt=FORMATS[x.dtype.name])
-            self._seen[site] = _Seen(replace(rule, graph=base64.b64encode(alone).decode()))
+            graph, fmt = base64.b64encode(alone).decode(), FORMATS[x.dtype.name]
+            cell = Cell(site.instance, fmt, "forward", graph)
+            self._seen[site] = _Seen(Rule(cell, self._plan.contract))
         return self._seen[site].rule
 
     def _measured(self, site: Site, x: NDArray[Any]) -> NDArray[Any]:
@@ -188,18 +192,24 @@ class _Run:
             seen.low = float(np.fmin(seen.low, np.fmin.reduce(x, None)))
             seen.high = float(np.fmax(seen.high, np.fmax.reduce(x, None)))
             if rule not in self._reaches:
-                paper = Paper(rule, (), False, self._plan.gate.witnesses(rule), conditions=False)
-                self._reaches[rule] = Reach(
-                    Examination(paper, self._runners, self._plan.gate.judge)
+                known = self._plan.baselines
+                examination = Examination(
+                    rule,
+                    self._runners,
+                    known.judge,
+                    known.witnesses(rule),
+                    golden=False,
+                    conditions=False,
                 )
+                self._reaches[rule] = Reach(rule.cell, examination)
             self._reaches[rule].add(site, x)
-        return oracle.rounded(rule.case, x, rule.fmt)
+        return oracle.rounded(rule.instance, x, rule.fmt)
 
     def _by_backend(self, runner: Runner, site: Site, x: NDArray[Any]) -> NDArray[Any]:
         rule, stood = self._rule(site, x), self._stood_in[runner.text]
-        if x.size and stood.get(name := f"{rule.case.name} {rule.fmt.name}", True):
-            (outcome,) = in_vectors([runner], rule, x.ravel())
-            stood[name] = outcome.output is not None
-            if outcome.output is not None:
-                return outcome.output[: x.size].reshape(x.shape)
-        return oracle.rounded(rule.case, x, rule.fmt)
+        if x.size and stood.get(name := f"{rule.instance.name} {rule.fmt.name}", True):
+            outcome = outcome_of(runner, rule.cell, rule.cell.vector(x.ravel()))
+            stood[name] = not outcome.status
+            if stood[name]:
+                return outcome.flat.reshape(x.shape)
+        return oracle.rounded(rule.instance, x, rule.fmt)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from parity import oracle
+from parity.core.cell import Cell
 from parity.core.grades import Symptom
 from parity.core.results import Finding, Layer, Result
 from parity.core.summary import Summary, bin_of
@@ -21,8 +23,8 @@ _BATCH = 1 << 17
 
 
 class Reach:
-    def __init__(self, examination: Examination) -> None:
-        self._examination = examination
+    def __init__(self, cell: Cell, examination: Examination) -> None:
+        self._cell, self._examination = cell, examination
         self._waiting: dict[Site, list[NDArray[Any]]] = defaultdict(list)
         self._counts: dict[Site, int] = defaultdict(int)
         self._summaries: dict[tuple[int, Site], Summary] = {}
@@ -49,7 +51,10 @@ class Reach:
     def _grade(self, site: Site) -> None:
         values = np.sort(np.concatenate(self._waiting.pop(site)))  # Binning is then far quicker.
         for start in range(0, values.size, 4 * _BATCH):
-            for side, summary in self._examination.take(values[start : start + 4 * _BATCH]).items():
+            sample = self._cell.vector(values[start : start + 4 * _BATCH])
+            for side, summary in self._examination.add(
+                oracle.reference(self._cell, sample)
+            ).items():
                 before = self._summaries.get((side, site))
                 self._summaries[side, site] = before.merge(summary) if before else summary
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto
 
-from parity.activation import Activation, Case
 from parity.core import registry
 from parity.core.format import FLOAT32, Format
+from parity.core.op import Instance, Op
 from parity.core.results import Unrecognised
 from parity.errors import UsageError
 from parity.oracle import identifying
@@ -29,7 +29,7 @@ _HOLDS_ONE = re.compile(r"[egR]e?lu|GLU|Sigmoid|Tanh|Softmax|Attention|LSTM|GRU|
 class Site:
     """One place where the model applies an activation."""
 
-    case: Case
+    instance: Instance
     chain: Chain
 
     @property
@@ -82,13 +82,13 @@ class Survey:
                 listed.update(one.output[0] for one in doubt[0])
 
     def _add(self, chain: Chain, obstacle: str) -> None:
-        case, names = self._likeness(chain).case, tuple(node.name for node in chain.nodes)
+        instance, names = self._likeness(chain).instance, tuple(node.name for node in chain.nodes)
         if obstacle:
             self.unrecognised.append(
-                Unrecognised(names, chain.operators, f"{case.name} {obstacle}")
+                Unrecognised(names, chain.operators, f"{instance.name} {obstacle}")
             )
         else:
-            self.sites.append(Site(case, chain))
+            self.sites.append(Site(instance, chain))
 
     def _doubt(
         self, node: NodeProto, chains: list[Chain], every: Chains, constants: Constants
@@ -99,7 +99,7 @@ class Survey:
             if (near := self._likeness(chain)).distance < _NEARLY:
                 return list(
                     chain.nodes
-                ), f"it is nearly {near.case.name}, but {near.distance:.1e} off"
+                ), f"it is nearly {near.instance.name}, but {near.distance:.1e} off"
         if chains and (chains[0].rejoins or operators.is_activation(node)):
             return list(chains[0].nodes), "no activation of the catalogue computes it"
         if operators.is_activation(node):
@@ -108,7 +108,7 @@ class Survey:
             return None
         if not chains and every.selects_by_value(node):
             return [node], "it selects by its input's value, with more than constant numbers"
-        if (named := _named(node)) and not named.is_elementwise:
+        if (named := _named(node)) and not named.elementwise:
             return [node], f"it takes several numbers; `parity check -a {named.name}` grades it"
         fused = any(a.name.startswith("activation") for a in node.attribute)
         if fused or (_HOLDS_ONE.search(node.op_type) and not operators.function_of(node)):
@@ -125,9 +125,9 @@ class Survey:
         return self._likenesses[chain.signature]
 
 
-def _named(node: NodeProto) -> Activation | None:
+def _named(node: NodeProto) -> Op | None:
     with contextlib.suppress(UsageError):
-        return registry.find_case(node.op_type).activation
+        return registry.find_instance(node.op_type).op
     return None
 
 

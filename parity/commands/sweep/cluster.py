@@ -1,4 +1,4 @@
-"""Runs shards on Dask distributed, with a lane in each of its workers' threads."""
+"""Runs shards on Dask distributed, with a shard worker in each of its workers' threads."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from parity.errors import UsageError
 
 from .local import Answers
 from .shard import Answer, Shard
-from .shard_worker import Lane, Stopped
+from .shard_worker import ShardWorker, Stopped
 
 _CONNECT_SECONDS = 10
-_IDLE_SECONDS = 20  # after which a lane is closed, in case its sweep was killed
+_IDLE_SECONDS = 20  # after which a shard worker is closed, in case its sweep was killed
 _QUEUED_PER_THREAD = 3
 
 
@@ -89,8 +89,8 @@ def on_cluster(client: Any, patience: float, shards: Iterator[Shard]) -> Answers
 # What follows runs in the cluster's workers.
 
 _lock = threading.Lock()
-_busy: dict[Lane, str] = {}
-_idle: dict[tuple[str, int], tuple[Lane, threading.Timer]] = {}
+_busy: dict[ShardWorker, str] = {}
+_idle: dict[tuple[str, int], tuple[ShardWorker, threading.Timer]] = {}
 _ended: set[str] = set()
 
 
@@ -99,38 +99,38 @@ def _run(sweep: str, shard: Shard) -> Answer:
     with _lock:
         if sweep in _ended:
             raise Stopped
-        lane, timer = _idle.pop(key, None) or (Lane(), None)
-        _busy[lane] = sweep
+        worker, timer = _idle.pop(key, None) or (ShardWorker(), None)
+        _busy[worker] = sweep
     if timer:
         timer.cancel()
     try:
-        return lane.run(shard)
+        return worker.run(shard)
     except BaseException:
-        lane.close()
+        worker.close()
         raise
     finally:
         timer = threading.Timer(0 if sweep in _ended else _IDLE_SECONDS, _close, [key])
         timer.daemon = True
         with _lock:
-            del _busy[lane]
-            _idle[key] = lane, timer
+            del _busy[worker]
+            _idle[key] = worker, timer
         timer.start()
 
 
 def _close(key: tuple[str, int]) -> None:
     with _lock:
-        lane, timer = _idle.pop(key, (None, None))
-    if lane and timer:
+        worker, timer = _idle.pop(key, (None, None))
+    if worker and timer:
         timer.cancel()
-        lane.close()
+        worker.close()
 
 
 def _end(sweep: str) -> None:
     with _lock:
         _ended.add(sweep)
-        busy = [lane for lane, owner in _busy.items() if owner == sweep]
+        busy = [worker for worker, owner in _busy.items() if owner == sweep]
         idle = [key for key in _idle if key[0] == sweep]
-    for lane in busy:
-        lane.interrupt()
+    for worker in busy:
+        worker.interrupt()
     for key in idle:
         _close(key)

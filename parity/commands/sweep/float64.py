@@ -27,7 +27,7 @@ def sample(
 ) -> Summary:
     """The inputs depend only on the span and the outputs, and none is graded twice."""
     random = np.random.PCG64(span.start)  # its raw stream, unlike a Generator's, never changes
-    golden = registry.load("inputs", "golden")(rule.case, FLOAT64).view(np.uint64)
+    golden = registry.load("inputs", "golden")(rule.instance, FLOAT64).view(np.uint64)
     known = np.append(golden, np.array(witnesses, np.uint64))
     known = known[(known >= span.start) & (known <= span.stop - 1)]
     seen = np.unique(np.concatenate([known, *_by_strata(span, random)]))

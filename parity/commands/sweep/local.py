@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from .shard import Answer, Shard
-from .shard_worker import Advance, Lane
+from .shard_worker import Advance, ShardWorker
 
 Answers = Generator[tuple[Shard, Answer], None, None]
 
@@ -30,15 +30,15 @@ def cores() -> int:
 
 def in_this_thread(shards: Iterator[Shard], advance: Advance) -> Answers:
     """For a function passed from Python, which may not be safe to call from two threads."""
-    with contextlib.closing(Lane(advance)) as lane:
+    with contextlib.closing(ShardWorker(advance)) as worker:
         for shard in shards:
-            yield shard, lane.run(shard)
+            yield shard, worker.run(shard)
 
 
 class Cores:
     """Grading holds the GIL for a small part of its time, and kernels run in other processes.
 
-    The lanes last from one `run` to the next, since a worker dies with the thread that started it.
+    Threads last from one `run` to the next, since a process dies with the thread that started it.
     """
 
     def __init__(self, count: int, advance: Advance) -> None:
@@ -46,17 +46,18 @@ class Cores:
         self._rounds: queue.SimpleQueue[Iterator[Shard] | None]
         self._answers, self._rounds = queue.SimpleQueue(), queue.SimpleQueue()
         self._turn = threading.Lock()
-        self._lanes = [Lane(advance) for _ in range(count)]
+        self._workers = [ShardWorker(advance) for _ in range(count)]
         self._threads = [
-            threading.Thread(target=self._work, args=[lane], daemon=True) for lane in self._lanes
+            threading.Thread(target=self._work, args=[worker], daemon=True)
+            for worker in self._workers
         ]
         for thread in self._threads:
             thread.start()
 
     def run(self, shards: Iterator[Shard]) -> Answers:
-        for _ in self._lanes:
+        for _ in self._workers:
             self._rounds.put(shards)
-        busy = len(self._lanes)
+        busy = len(self._workers)
         while busy:
             try:  # A signal that another thread receives does not end a wait.
                 answer = self._answers.get(timeout=0.2)
@@ -70,19 +71,19 @@ class Cores:
                 yield answer
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.interrupt()
+        for worker in self._workers:
+            worker.interrupt()
             self._rounds.put(None)
         deadline = time.monotonic() + _GRACE
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _work(self, lane: Lane) -> None:
+    def _work(self, worker: ShardWorker) -> None:
         try:
-            with contextlib.closing(lane):
+            with contextlib.closing(worker):
                 while (shards := self._rounds.get()) is not None:
                     while shard := self._next(shards):
-                        self._answers.put((shard, lane.run(shard)))
+                        self._answers.put((shard, worker.run(shard)))
                     self._answers.put(None)
         except BaseException as error:
             self._answers.put(error)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from parity.backend import Provenance
 from parity.core import registry
+from parity.core.cell import Cell
+from parity.core.contract import Contract
 from parity.core.format import FORMATS
-from parity.core.grades import Tolerance
-from parity.core.results import Cell, Finding, Result
+from parity.core.results import CellKey, Finding, Result
 from parity.core.summary import Summary
 from parity.engine.spec import Spec
 from parity.grading.rule import Rule
@@ -21,8 +22,8 @@ class Job:
     """One backend on one cell."""
 
     spec: Spec
-    cell: Cell
-    tolerance: Tolerance
+    cell: CellKey
+    contract: Contract
     limits: Limits | None
     timeout: float
     witnesses: tuple[int, ...]
@@ -32,8 +33,8 @@ class Job:
 
     @property
     def rule(self) -> Rule:
-        case = registry.find_case(self.cell.activation)
-        return Rule(case, FORMATS[self.cell.dtype], self.cell.direction, self.tolerance)
+        instance = registry.find_instance(self.cell.activation)
+        return Rule(Cell(instance, FORMATS[self.cell.dtype], self.cell.direction), self.contract)
 
 
 @dataclass(frozen=True)

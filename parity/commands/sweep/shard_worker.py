@@ -1,4 +1,4 @@
-"""A lane takes shards one after another. It keeps one backend running, and grades its outputs."""
+"""Takes shards one after another. It keeps one backend running, and grades its outputs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from parity import oracle
 from parity.backend import Array
 from parity.core.format import FLOAT32, FLOAT64, Floats
+from parity.core.outcome import Outcome
 from parity.core.results import ERROR, Finding, Result
+from parity.core.scope import Scope
 from parity.core.summary import Summary
-from parity.engine.diagnosis import diagnosed
-from parity.engine.session import Session, in_vectors, require_subnormals
+from parity.engine.diagnosis import by_probing
+from parity.engine.session import Session, outcome_of, require_subnormals
 from parity.grading.rule import REVISION, Rule
-from parity.runners.execute import Outcome, Ungraded
+from parity.runners.execute import Ungraded
 from parity.runners.runner import Runner
 from parity.runners.stream import Ramp
 
@@ -34,18 +36,18 @@ _AT_ONCE = 1 << 13
 
 
 class Stopped(Exception):
-    """The lane was interrupted."""
+    """The shard worker was interrupted."""
 
 
 def review(rule: Rule, result: Result, runner: Runner | None) -> tuple[Finding, ...]:
     """A whole job's findings with their causes, from each bin's worst outputs and the kernel."""
-    assert result.summary is not None
-    kept = (result.summary.failing if runner else result.summary.tallies)["by_absolute"]
+    summary = result.scopes[Scope()].summary
+    kept = (summary.failing if runner else summary.tallies)["by_absolute"]
     sample = rule.grade(kept["x"].copy(), kept["got"].copy())
-    return tuple(diagnosed(rule, result.findings, [sample], runner, survey=True))
+    return tuple(by_probing(rule, result.findings, [sample], runner, survey=True))
 
 
-class Lane:
+class ShardWorker:
     def __init__(self, advance: Advance = lambda shard, part: None) -> None:
         self._advance = advance
         self._session: Session | None = None
@@ -69,10 +71,7 @@ class Lane:
             if shard.result is not None:
                 (runner,) = self._session.runners
                 findings = review(rule, shard.result, runner)
-                identity, self._identity = (
-                    self._identity,
-                    None,
-                )  # It may have loaded another kernel.
+                identity, self._identity = self._identity, None  # Another kernel may be loaded.
                 return Answer(identity, findings=findings)
             if not shard.span:
                 return Answer(self._identity)
@@ -114,7 +113,9 @@ class Lane:
         _, got, outcome = self._outputs(rule, np.array(bits, np.uint64))
         if not job.travels:
             return Identity(outcome.provenance)
-        truths = [oracle.digits(rule.case, rule.direction, x) for x in (-30, -2.7, -0.3, 0.3, 2.7)]
+        truths = [
+            oracle.digits(rule.instance, rule.direction, x) for x in (-30, -2.7, -0.3, 0.3, 2.7)
+        ]
         outputs = np.where(np.isnan(got), np.nan, got).tobytes()
         digests = (hashlib.sha256(d).hexdigest() for d in (outputs, f"{REVISION}{truths}".encode()))
         return Identity(outcome.provenance, *digests)
@@ -123,10 +124,10 @@ class Lane:
         assert self._session is not None
         fmt = rule.fmt
         inputs = bits.astype(fmt.unsigned).view(fmt.dtype)
-        x, (outcome,) = fmt.unpack(inputs), in_vectors(self._session.runners, rule, inputs)
-        if outcome.output is None:
+        outcome = outcome_of(self._session.runners[0], rule.cell, rule.cell.vector(inputs))
+        if outcome.status:
             raise Ungraded(outcome)
-        return x, fmt.unpack(outcome.output[: x.size]), outcome
+        return fmt.unpack(inputs), fmt.unpack(outcome.flat), outcome
 
     def _pointwise(self, rule: Rule, bits: NDArray[Any]) -> Summary:
         x, got, _ = self._outputs(rule, bits)
@@ -141,7 +142,7 @@ class Lane:
 
     def _stream(self, shard: Shard, span: spans.Span) -> Iterator[Array | Ramp]:
         assert self._session is not None
-        return self._watched(shard, self._session.stream(span))
+        return self._watched(shard, self._session.runners[0].stream(span))
 
     def _watched(self, shard: Shard, chunks: Iterator[Array | Ramp]) -> Iterator[Array | Ramp]:
         done = 0
@@ -157,4 +158,4 @@ class Lane:
             ends = (FLOAT32.from_bits(bits) for bits in (failure.at[0], failure.at[-1]))
             where = "x = {} to {}".format(*map(FLOAT32.text, sorted(ends)))
             reason = f"{outcome.reason}; on inputs among {where}"
-            raise Ungraded(Outcome(None, ERROR, reason, outcome.provenance)) from None
+            raise Ungraded(Outcome({}, ERROR, reason, outcome.provenance)) from None

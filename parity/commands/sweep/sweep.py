@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from parity.backend import Provenance
+from parity.commands.reproducers import with_reproducers
 from parity.core.format import FLOAT64, FORMATS
 from parity.core.results import ERROR, Result, Results
 from parity.core.summary import Summary
 from parity.engine.plan import Plan
 from parity.errors import UsageError
+from parity.io.progress import Progress
 
 from . import local, spans
 from .checkpoint import Checkpoint
-from .progress import Progress
 from .shard import Answer, Identity, Job, Shard
 from .shard_worker import review
 from .spans import Limits, Span
@@ -27,7 +28,7 @@ Run = Callable[[Iterator[Shard]], local.Answers]
 
 
 @dataclass
-class _Book:
+class _JobState:
     """What has come back of one job."""
 
     number: int
@@ -61,13 +62,31 @@ class _Book:
         return self.failure is None
 
 
+class _ShardProgress(Progress):
+    """Counts in shards, with the parts of those that are under way."""
+
+    def __init__(self, total: int, finished: int, *, shown: bool) -> None:
+        super().__init__("starting", shown=shown, label="sweep", seconds=5)
+        self.total, self.done, self._finished = total, finished, finished
+        self._parts: dict[Shard, float] = {}
+
+    def advance(self, shard: Shard, part: float) -> None:
+        self._parts[shard] = part
+        self.done = self._finished + sum(self._parts.copy().values())
+
+    def finish(self, shard: Shard, *, graded: bool) -> None:
+        """One that is not graded says nothing of the time left."""
+        self._parts.pop(shard, None)
+        self._finished, self.total = self._finished + graded, self.total - (not graded)
+        self.done = self._finished + sum(self._parts.copy().values())
+
+
 def sweep(
     plan: Plan,
     limits: Limits | None,
     resume: Path | None,
     scheduler: str | None,
     jobs: int | None,
-    show_progress: bool,
 ) -> Results:
     in_process = any(spec.functions for spec in plan.specs)
     if in_process and (resume or scheduler):
@@ -75,17 +94,17 @@ def sweep(
             "a function passed from Python cannot be recognised by another run or sent to another "
             "machine: to use resume or scheduler, name it as 'file.py:function'"
         )
-    books = [
-        _Book(number, job)
+    states = [
+        _JobState(number, job)
         for number, job in enumerate(_jobs(plan, limits, travels=bool(resume or scheduler)))
     ]
     with ExitStack() as stack:
         checkpoint = None
         if resume:
-            checkpoint = stack.enter_context(closing(Checkpoint(resume, _question(plan, books))))
-            _restore(books, checkpoint)
-        total, before = (sum(len(getattr(b, n)) for b in books) for n in ("spans", "summaries"))
-        progress = Progress(total, before)
+            checkpoint = stack.enter_context(closing(Checkpoint(resume, _question(plan, states))))
+            _restore(states, checkpoint)
+        total, before = (sum(len(getattr(b, n)) for b in states) for n in ("spans", "summaries"))
+        progress = _ShardProgress(total, before, shown=plan.progress)
         run: Run
         if scheduler:
             from . import cluster
@@ -98,29 +117,31 @@ def sweep(
             run = stack.enter_context(
                 closing(local.Cores(jobs or local.cores(), progress.advance))
             ).run
-        if show_progress:
-            stack.enter_context(progress.shown())
+        stack.enter_context(progress)
         if checkpoint:
-            _require_same_kernels(books, run, checkpoint)
-        _gather(books, run, progress, checkpoint)
-        results = _with_causes(books, [_result(plan, book) for book in books], run)
+            _require_same_kernels(states, run, checkpoint)
+        _gather(states, run, progress, checkpoint)
+        results = _with_causes(states, [_result(plan, state) for state in states], run)
 
-    cells = [rule.cell for rule in plan.rules]
+    cells = [rule.key for rule in plan.rules]
     results.sort(key=lambda result: cells.index(result.cell))
-    sampled = any(result.graded and not result.exhaustive for result in results)
-    remarks = ["float64 has too many values to exhaust, so this is a sample, not a proof"] * sampled
-    return plan.conclude("sweep", limits, results=results, remarks=remarks)
+    remarks = []
+    if any(result.graded and not result.exhaustive for result in results):
+        remarks.append("float64 has too many values to exhaust, so this is a sample, not a proof")
+    terms: Any = {"limits": limits, "golden": False, "conditions": False}
+    found = plan.results("sweep", remarks, results=tuple(results), **terms)
+    return with_reproducers(plan, plan.baselines.saved(found, complete=not limits))
 
 
 def _jobs(plan: Plan, limits: Limits | None, travels: bool) -> Iterator[Job]:
-    """A backend's jobs stand together, so that lanes start it only once."""
+    """A backend's jobs stand together, so that shard workers start it only once."""
     for spec in plan.specs:
         for rule in (rule for rule in plan.rules if plan.serves(spec, rule)):
-            witnesses = plan.gate.witnesses(rule).tolist() if rule.fmt is FLOAT64 else []
+            witnesses = plan.baselines.witnesses(rule).tolist() if rule.fmt is FLOAT64 else []
             yield Job(
-                replace(spec, cases=None),
-                rule.cell,
-                rule.tolerance,
+                replace(spec, instances=None),
+                rule.key,
+                rule.contract,
                 limits,
                 plan.timeout,
                 tuple(witnesses),
@@ -128,32 +149,32 @@ def _jobs(plan: Plan, limits: Limits | None, travels: bool) -> Iterator[Job]:
             )
 
 
-def _question(plan: Plan, books: list[_Book]) -> dict[str, Any]:
+def _question(plan: Plan, states: list[_JobState]) -> dict[str, Any]:
     """What a checkpoint must have been asked, under the words that a refusal uses."""
     return {
         "backends": [spec.label for spec in plan.specs],
-        "cells": [str(rule.cell) for rule in plan.rules],
-        "tolerance flags": plan.rules[0].tolerance.flags,
-        "limits": books[0].job.limits,
-        "jobs": [f"{book.job.spec.label} {book.job.cell}" for book in books],
-        "witnesses from its baseline": [bits for book in books for bits in book.job.witnesses],
+        "cells": [str(rule.key) for rule in plan.rules],
+        "tolerance flags": plan.rules[0].contract.flags,
+        "limits": states[0].job.limits,
+        "jobs": [f"{state.job.spec.label} {state.job.cell}" for state in states],
+        "witnesses from its baseline": [bits for state in states for bits in state.job.witnesses],
     }
 
 
-def _restore(books: list[_Book], checkpoint: Checkpoint) -> None:
+def _restore(states: list[_JobState], checkpoint: Checkpoint) -> None:
     for (number, span), answer in checkpoint.answers.items():
-        if number not in range(len(books)) or span not in books[number].spans:
+        if number not in range(len(states)) or span not in states[number].spans:
             raise checkpoint.refusal("its shards are not those of this sweep")
-        if not books[number].enter(span, answer):
+        if not states[number].enter(span, answer):
             raise checkpoint.refusal("its shards are of different kernels")
 
 
-def _require_same_kernels(books: list[_Book], run: Run, checkpoint: Checkpoint) -> None:
+def _require_same_kernels(states: list[_JobState], run: Run, checkpoint: Checkpoint) -> None:
     """Before any work: finished jobs too, or an edited kernel would inherit their verdict."""
-    asked = (Shard(book.number, Span(0), book.job) for book in books if book.identity)
+    asked = (Shard(state.number, Span(0), state.job) for state in states if state.identity)
     with closing(run(asked)) as answers:
         for shard, answer in answers:
-            was, job = books[shard.number].identity, shard.job
+            was, job = states[shard.number].identity, shard.job
             if answer.status:
                 raise UsageError(f"cannot go on with {job.spec.text} {job.cell}: {answer.reason}")
             if was is not None and was != answer.identity:
@@ -164,57 +185,57 @@ def _require_same_kernels(books: list[_Book], run: Run, checkpoint: Checkpoint) 
 
 
 def _gather(
-    books: list[_Book], run: Run, progress: Progress, checkpoint: Checkpoint | None
+    states: list[_JobState], run: Run, progress: _ShardProgress, checkpoint: Checkpoint | None
 ) -> None:
     def wanted() -> Iterator[Shard]:
-        for book in books:
-            for shard in book.missing():
-                if book.failure:
-                    progress.drop([shard])
+        for state in states:
+            for shard in state.missing():
+                if state.failure:
+                    progress.finish(shard, graded=False)
                 else:
-                    progress.begin(shard)
+                    progress.doing = f"{shard.job.spec.text} {shard.job.cell}"
                     yield shard
 
     with closing(run(wanted())) as answers:
         for shard, answer in answers:
-            if not books[shard.number].enter(shard.span, answer):
-                progress.drop([shard])
+            if not states[shard.number].enter(shard.span, answer):
+                progress.finish(shard, graded=False)
                 continue
             if checkpoint:
                 checkpoint.add(shard, answer)
-            progress.finish(shard)
+            progress.finish(shard, graded=True)
 
 
-def _with_causes(books: list[_Book], results: list[Result], run: Run) -> list[Result]:
-    """A lane has the kernel to ask. If that is no longer the one swept, the tallies must do."""
+def _with_causes(states: list[_JobState], results: list[Result], run: Run) -> list[Result]:
+    """Diagnose with the live kernel; if it has changed, use the saved summary."""
     asked = (
-        Shard(book.number, Span(0), book.job, result)
-        for book, result in zip(books, results, strict=True)
+        Shard(state.number, Span(0), state.job, result)
+        for state, result in zip(states, results, strict=True)
         if result.findings
     )
     named = list(results)
     with closing(run(asked)) as answers:
         for shard, answer in answers:
             result, findings = results[shard.number], answer.findings
-            if answer.identity != books[shard.number].identity or answer.status:
+            if answer.identity != states[shard.number].identity or answer.status:
                 findings = review(shard.job.rule, result, None)
             named[shard.number] = replace(result, findings=findings)
     return named
 
 
-def _result(plan: Plan, book: _Book) -> Result:
-    job, rule, summary = book.job, book.job.rule, None
+def _result(plan: Plan, state: _JobState) -> Result:
+    job, rule, summary = state.job, state.job.rule, None
     result = Result(job.spec.text, job.spec.label, job.cell, "")
-    if failure := book.failure:
+    if failure := state.failure:
         ran = failure.identity.provenance
         result = replace(result, status=failure.status, reason=failure.reason, provenance=ran)
     else:
-        assert book.identity is not None
-        summary = Summary.merge(*(book.summaries[span] for span in book.spans))
-        every = summary.tallies["count"].sum() == sum(map(spans.size, book.covered))
-        result = replace(result, provenance=book.identity.provenance, exhaustive=bool(every))
+        assert state.identity is not None
+        summary = Summary.merge(*(state.summaries[span] for span in state.spans))
+        every = summary.tallies["count"].sum() == sum(map(spans.size, state.covered))
+        result = replace(result, provenance=state.identity.provenance, exhaustive=bool(every))
 
     def was_run(x: float) -> bool:
-        return any(rule.fmt.to_bits(x) in span for span in book.covered)
+        return any(rule.fmt.to_bits(x) in span for span in state.covered)
 
-    return plan.gate.judge.result(rule, result, summary, was_run)
+    return plan.baselines.judge.result(rule, result, summary, was_run)

@@ -1,29 +1,27 @@
 """What a run found. Reports know this and nothing else."""
 
+from parity.core.cell import CellKey
+from parity.core.grades import GRADES
+from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
+from parity.core.scope import Scope
+
 from .audit import Audit, Effect, Unrecognised, Use
 from .findings import (
-    ERROR,
     FIXED,
-    GRADES,
     KNOWN,
     NEW,
     NOT_RERUN,
-    NOT_RUN,
-    UNSUPPORTED,
     WORSE,
-    Cell,
+    CurvePoint,
     Finding,
     Layer,
     Place,
     Point,
     Region,
-    Sample,
     StaleEntry,
     Trial,
-    case_in,
-    scope_of,
 )
-from .runs import Change, Comparison, Mismatch, Reproducer, Result, Results, Value
+from .runs import Change, Comparison, Mismatch, Reproducer, Result, Results, Tallied, Value
 
 __all__ = [
     "ERROR",
@@ -36,9 +34,10 @@ __all__ = [
     "UNSUPPORTED",
     "WORSE",
     "Audit",
-    "Cell",
+    "CellKey",
     "Change",
     "Comparison",
+    "CurvePoint",
     "Effect",
     "Finding",
     "Layer",
@@ -49,12 +48,11 @@ __all__ = [
     "Reproducer",
     "Result",
     "Results",
-    "Sample",
+    "Scope",
     "StaleEntry",
+    "Tallied",
     "Trial",
     "Unrecognised",
     "Use",
     "Value",
-    "case_in",
-    "scope_of",
 ]

@@ -6,23 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from parity.layout import Layout
+from parity.core.sample import Sample
+from parity.core.scope import Scope
 
-GRADES = ("accurate", "imprecise", "wrong")
-UNSUPPORTED, NOT_RUN, ERROR = "unsupported", "not_run", "error"
 NEW, WORSE, KNOWN, FIXED, NOT_RERUN = "NEW", "WORSE", "KNOWN", "FIXED", "NOT RUN"
-
-
-@dataclass(frozen=True, order=True)
-class Cell:
-    """One place in the matrix that every backend is run on."""
-
-    activation: str
-    dtype: str
-    direction: str
-
-    def __str__(self) -> str:
-        return f"{self.activation} {self.dtype} {self.direction}"
 
 
 @dataclass(frozen=True)
@@ -38,18 +25,7 @@ class Place:
     """What a point's x is there."""
 
     def __str__(self) -> str:
-        return f"{self.output}[{', '.join(map(str, self.index))}] of {self.case}"
-
-
-def scope_of(case: str, output: str) -> str:
-    """A scope is the part of a cell that baseline entries are kept for: "" for plain vectors, a
-    family of conditions, or one output of a case."""
-    return f"{case}/{output}"
-
-
-def case_in(scope: str) -> tuple[str, str] | None:
-    case, slash, output = scope.partition("/")
-    return (case, output) if slash else None
+        return f"{self.output}[{', '.join(map(str, self.index))}], in the case '{self.about}'"
 
 
 @dataclass(frozen=True)
@@ -70,12 +46,14 @@ class Point:
 
 @dataclass(frozen=True)
 class Trial:
-    """One call of a kernel, and the place of one output. Its arrays repeat these values."""
+    """A call that shows a fault, and which of its outputs does."""
 
-    layout: Layout
-    x: tuple[float, ...]
-    dy: tuple[float, ...] = (1.0,)
-    index: int = 0
+    sample: Sample
+    at: int
+    """Among the outputs, end to end."""
+    base: Sample
+    source: int
+    """The output of `base` that has the same truth, but for any factor of dy."""
 
 
 @dataclass(frozen=True)
@@ -105,11 +83,11 @@ class Finding:
     """The evidence for the cause, in a sentence."""
     cure: str = ""
     when: str = ""
-    """The family of conditions that it needs, if it does not show in a plain vector."""
+    """The family of conditions that it needs, if it does not show in a plain call."""
     condition: str = ""
     """In words: the calls that show it or, without `when`, those that do not."""
     index: int | None = None
-    """The worst output's place in its call, if it needs a condition."""
+    """The worst output's place in a vector, if it needs a condition."""
     trial: Trial | None = field(default=None, repr=False, compare=False)
     layers: tuple[Layer, ...] = ()
 
@@ -118,9 +96,9 @@ class Finding:
         return self.worst.grade
 
     @property
-    def scope(self) -> str:
+    def scope(self) -> Scope:
         place = self.worst.place
-        return scope_of(place.case, place.output) if place else self.when
+        return Scope(place.case, place.output, self.when) if place else Scope(when=self.when)
 
     @property
     def urgency(self) -> tuple[bool, float, float]:
@@ -141,10 +119,11 @@ class StaleEntry:
 
 @dataclass(frozen=True)
 class Region:
-    """A stretch of a finding over which its error is even, as a baseline would record it."""
+    """A part of a finding with errors of one size, as a baseline would record it."""
 
     grade: str
     symptom: str
+    """With `@scope` after it, outside the plain vectors."""
     low: float
     high: float
     ulps: float
@@ -155,7 +134,7 @@ class Region:
         return math.isnan(low) == math.isnan(self.low) and not (high < self.low or low > self.high)
 
 
-class Sample(NamedTuple):
+class CurvePoint(NamedTuple):
     """One point of a plot. The error and the allowance are in ULP."""
 
     x: float

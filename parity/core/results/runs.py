@@ -4,28 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from parity.backend import Provenance, Script
+from parity.core.cell import CellKey
+from parity.core.grades import GRADES
+from parity.core.outcome import ERROR, NOT_RUN
+from parity.core.scope import Scope
+from parity.core.summary import Summary
 
 from .audit import Audit
-from .findings import (
-    ERROR,
-    FIXED,
-    GRADES,
-    KNOWN,
-    NOT_RUN,
-    Cell,
-    Finding,
-    Point,
-    Region,
-    Sample,
-    StaleEntry,
-    Trial,
-)
+from .findings import FIXED, KNOWN, CurvePoint, Finding, Point, Region, StaleEntry, Trial
 
-if TYPE_CHECKING:
-    from parity.core.summary import Summary
+
+@dataclass(frozen=True)
+class Tallied:
+    """What was graded in one scope."""
+
+    summary: Summary
+    calls: frozenset[str] = frozenset()
+    """Under a family of conditions, the keys of the calls that fail."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Change:
 
     kind: str
     backend: str
-    cell: Cell | None
+    cell: CellKey | None
     text: str
 
 
@@ -46,7 +43,7 @@ class Result:
     """As the user gave it."""
     label: str
     """As a baseline names it."""
-    cell: Cell
+    cell: CellKey
     status: str
     reason: str = ""
     """Why it was not graded."""
@@ -61,7 +58,7 @@ class Result:
     lost: bool = False
     """The baseline had this cell, or a case of it, graded; now it is `unsupported` or `error`."""
     regions: tuple[Region, ...] = field(default=(), repr=False)
-    curve: tuple[Sample, ...] = field(default=(), repr=False)
+    curve: tuple[CurvePoint, ...] = field(default=(), repr=False)
     ns: float | None = None
     """Nanoseconds per element, if the kernel was timed."""
     exhaustive: bool = False
@@ -76,11 +73,10 @@ class Result:
     """For a model: the findings on the golden inputs that its values do not meet."""
     refused: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The names of the cases in `untried`."""
-    summary: Summary | None = field(default=None, repr=False, compare=False)
-    scoped: Mapping[str, tuple[Summary, frozenset[str]]] = field(
-        default_factory=dict, repr=False, compare=False
-    )
-    """For each further scope that ran, what fails in it alone, and in which calls."""
+    scopes: Mapping[Scope, Tallied] = field(default_factory=dict, repr=False, compare=False)
+    """Those that ran. Under conditions, a scope holds only what the plain call does not show."""
+    cases: int = 0
+    """How many named samples were graded."""
 
     @property
     def graded(self) -> bool:
@@ -112,7 +108,7 @@ class Comparison:
     """Inputs at which the two agree though neither is accurate."""
 
     @property
-    def cell(self) -> Cell:
+    def cell(self) -> CellKey:
         return self.sides[0].cell
 
     @property
@@ -131,7 +127,7 @@ class Value:
     """One backend at one input, from `parity eval`. Without a point, `status` says why."""
 
     backend: str
-    cell: Cell
+    cell: CellKey
     x: float
     truth: str
     status: str
@@ -175,9 +171,13 @@ class Results:
         return self._is_grave(finding.grade) and finding.standing != KNOWN
 
     @property
+    def swept(self) -> bool:
+        return self.command == "sweep"
+
+    @property
     def findings(self) -> list[Finding]:
-        """Those that bear on the verdict: for `compare`, only the mismatches."""
-        if self.command == "compare":
+        """Those that bear on the verdict: in a comparison, only the mismatches."""
+        if self.comparisons:
             return [mismatch.finding for c in self.comparisons for mismatch in c.mismatches]
         return [finding for result in self.results for finding in result.findings]
 
@@ -188,7 +188,7 @@ class Results:
         ):
             return "error"
         stale = self.strict and any(entry.standing == FIXED for entry in result.stale)
-        faulty = self.command != "compare" and any(map(self.fails, result.findings))
+        faulty = not self.comparisons and any(map(self.fails, result.findings))
         if result.lost or stale or faulty:
             return "failed"
         if not result.graded:
@@ -200,7 +200,7 @@ class Results:
         """0: passed. 1: failed. 2: the question could not be answered."""
         statuses = {item.status for item in self.results} | {item.status for item in self.values}
         answered = not statuses.isdisjoint(GRADES)
-        if self.command == "compare":
+        if self.comparisons:
             answered = any(c.verdict != "not_compared" for c in self.comparisons)
         outcomes = set(map(self.outcome, self.results))
         broken = any(value.status in (NOT_RUN, ERROR) for value in self.values)
@@ -231,9 +231,9 @@ class Reproducer:
     """Of its files, without a suffix."""
     result: Result
     finding: Finding
-    accepted: tuple[float, float]
-    """The least and the greatest output that would be accurate."""
     trial: Trial | None
-    script: Script | None
-    attributes: Mapping[str, object] | None = None
-    """Of the call on whole tensors, which are saved in place of a script."""
+    inputs: tuple[str, ...]
+    """The names of the tensors that the script's `run` takes."""
+    script: Script | None = None
+    accepted: tuple[float, float] = (0.0, 0.0)
+    """For a script, the least and the greatest output that would be accurate."""

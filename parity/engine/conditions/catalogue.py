@@ -1,143 +1,229 @@
-"""The ways in which a kernel is called beside a plain vector, and the inputs that they take."""
+"""The ways in which a kernel is called beside the plain, dense call.
+
+Each condition repeats the rows of a sample and moves them in memory, so it needs no new truth. An
+element-wise op's rows are single numbers.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import lru_cache
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from parity.core.format import FLOAT64, Floats
-from parity.layout import Layout
-
-# Each family of conditions, and the cause of what fails under it alone.
-FAMILIES = {
-    "length": "position",
-    "rank": "layout",
-    "strided": "layout",
-    "transposed": "layout",
-    "misaligned": "layout",
-    "threads": "position",
-    "upstream": "unknown",
-    "input": "unknown",
-}
+from parity.backend import Array
+from parity.core.cell import Cell
+from parity.core.format import FLOAT64, Floats, Indices
+from parity.core.sample import Sample, Shape
+from parity.layout import VECTOR, Layout
 
 WIDTHS = (4, 8, 16, 32, 64, 128, 256)
 UPSTREAM = (-2.0, 0.75, 3.0, -1.25, 0.5)
 THREADS = 3  # They cut an array at odd places, and at the same ones on every machine.
+LONGEST_ROW = 1 << 18
 
 # Ordinary inputs stand between the extreme ones, so that a few shifts give each place both.
 _SIZES = (1.5, 100, 0.3, 17.844, 2.9, 1e-8, 0.7, 3e38, 4.1, 1e-3, 0.1, 23.5, 6.7, 1e20, 1.1, 10.3)
 _PROBES = (*(sign * size for size in _SIZES for sign in (-1, 1)), -np.inf, np.inf, 0.0)
 _LONG = 131_101  # a prime, so that no number of threads divides it
-_EVERY_SHIFT = (1, 17)  # At these lengths each input takes each place.
+_EVERY_SHIFT, _MOST_SHIFTS = (1, 17), 36  # At these lengths each input takes each place.
 _SHIFTS = (0, 1, 14, 15)
+_BLOCK_OF_ROWS = 64
 
-# Most sizes are multiples of 256, so that a faulty tail is not mistaken for a faulty layout.
+
+def _every_other(shape: Shape) -> Layout:
+    return Layout(shape, tuple(2 * stride for stride in Layout.dense(*shape).strides))
+
+
+def _gaps(shape: Shape) -> Layout:
+    return Layout(shape, Layout.dense(*shape[:-1], shape[-1] + 5).strides)
+
+
+def _transposed(shape: Shape) -> Layout:
+    return Layout(shape, Layout.dense(*shape[::-1]).strides[::-1])
+
+
+def _channels_last(shape: Shape) -> Layout:
+    if len(shape) < 3:
+        return _transposed(shape)
+    first, *rest, channel = Layout.dense(shape[0], *shape[2:], shape[1]).strides
+    return Layout(shape, (first, channel, *rest))
+
+
+def _offset(elements: int) -> Callable[[Shape], Layout]:
+    return lambda shape: Layout.dense(*shape, offset=elements)
+
+
+# A batch of single numbers, and one of longer rows. Each is a whole number of blocks, so that a
+# faulty tail is not mistaken for a faulty layout.
+_RANKS = (((), ()), ((256, 3), (8, 8)), ((8, 32, 3), (2, 4, 8)), ((2, 3, 16, 8), None))
 _LAYOUTS = (
-    ("rank", "at rank 0", Layout.dense()),
-    ("rank", "at rank 2", Layout.dense(256, 3)),
-    ("rank", "at rank 3", Layout.dense(8, 32, 3)),
-    ("rank", "at rank 4", Layout.dense(2, 3, 16, 8)),
-    ("strided", "with a stride of 2", Layout((256,), (2,))),
-    ("strided", "with gaps between rows", Layout((16, 48), (53, 1))),
-    ("transposed", "when transposed", Layout((16, 48), (1, 16))),
-    ("transposed", "with channels last", Layout((2, 3, 16, 8), (384, 1, 24, 3))),
-    ("misaligned", "when misaligned by 1 element", Layout.dense(256, offset=1)),
-    ("misaligned", "when misaligned by 3 elements", Layout.dense(256, offset=3)),
-    ("threads", f"at length {_LONG:,} on {THREADS} threads", Layout.dense(_LONG, threads=THREADS)),
+    ("strided", "with a stride of 2", _every_other, (256,), (64,)),
+    ("strided", "with gaps between rows", _gaps, (16, 48), (128,)),
+    ("transposed", "when transposed", _transposed, (16, 48), (64,)),
+    ("transposed", "with channels last", _channels_last, (2, 3, 16, 8), (2, 4, 8)),
+    ("misaligned", "when misaligned by 1 element", _offset(1), (256,), (64,)),
+    ("misaligned", "when misaligned by 3 elements", _offset(3), (256,), (64,)),
 )
 _WITH_UPSTREAM = (
-    ("", Layout.dense(256), ""),
-    (" at length 1", Layout.dense(1), "length"),
-    (" at length 63", Layout.dense(63), "length"),
-    (" when transposed", Layout((16, 48), (1, 16)), "transposed"),
+    ("", (256,), None, ""),
+    (" at length 1", (1,), None, "length"),
+    (" at length 63", (63,), None, "length"),
+    (" when transposed", (16, 48), _transposed, "transposed"),
 )
-
-
-@dataclass(frozen=True)
-class Condition:
-    """One call. Its element i is input (i + shift) % count."""
-
-    family: str
-    words: str
-    layout: Layout
-    shift: int = 0
-    builds_on: str = ""
-    """A family whose faults would show here too, and so leave this call nothing to say."""
-
-    @property
-    def key(self) -> str:
-        """Tells it from its family's other calls, in a baseline: a shape, and any offset."""
-        shape = "x".join(map(str, self.layout.shape)) or "scalar"
-        return shape + f"+{self.layout.offset}" * bool(self.layout.offset)
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
-    """Calls, one after another. The arrays have a row for each of their elements."""
+class Condition:
+    """A function from Sample to Sample."""
 
-    conditions: tuple[Condition, ...]
-    starts: NDArray[np.intp]
-    input: NDArray[np.uint8]
-    upstream: NDArray[np.uint8]
-    """0 for a dy of 1, else one more than its index in UPSTREAM."""
+    family: str
+    words: str
+    batch: Shape | None
+    """None leaves the rows as they are."""
+    shift: int = 0
+    layout: Callable[[Shape], Layout] | None = None
+    tensor: str = ""
+    """The one that gets the layout, if not all do."""
+    threads: int = 1
+    dy: Array | None = None
+    builds_on: str = ""
+    """A family whose faults would show here too, and so leave this call nothing to say."""
 
-    @classmethod
-    def of(cls, conditions: tuple[Condition, ...], count: int) -> Schedule:
-        def cycle(length: int, condition: Condition) -> NDArray[np.uint8]:
-            one = ((np.arange(length) + condition.shift) % length).astype(np.uint8)
-            return np.tile(one, condition.layout.size // length + 1)[: condition.layout.size]
+    def __call__(self, sample: Sample) -> Sample:
+        if self.batch is not None:
+            sample = sample.rebatched(self.batch, self.shift)
+        if self.dy is not None:
+            dy = np.resize(np.roll(self.dy, -self.shift), sample.tensors["dy"].shape)
+            sample = replace(sample, tensors={**sample.tensors, "dy": dy})
+        if self.layout:
+            sample = sample.laid_out(self.layout, [self.tensor] if self.tensor else sample.tensors)
+        return replace(sample, threads=self.threads) if self.threads > 1 else sample
 
-        upstream = [
-            cycle(len(UPSTREAM), c) + 1 if c.family == "upstream" else np.zeros(c.layout.size, "u1")
-            for c in conditions
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch or ())
+
+    @property
+    def may_be_refused(self) -> bool:
+        """A kernel may take only dense tensors of one rank, but it must take any length."""
+        return self.layout is not None or len(self.batch or ()) != 1
+
+    def key(self, sample: Sample) -> str:
+        """Tells the call that it made from its family's others, in a baseline."""
+        layout = sample.layout(self.tensor or "x")
+        key = "x".join(map(str, sample.tensors["x"].shape)) or "scalar"
+        if layout.offset:
+            key += f"+{layout.offset}"
+        return f"{key}:{self.tensor}" if self.tensor else key
+
+
+class Catalogue:
+    """The conditions that apply to one sample."""
+
+    def __init__(self, cell: Cell, sample: Sample) -> None:
+        self._cell, self._sample, x = cell, sample, sample.tensors["x"]
+        self._row = x.size // sample.rows
+        self.scalar = sample.batch is not None and x.ndim == 1
+        self.block = VECTOR if self.scalar else _BLOCK_OF_ROWS
+        """So many rows leave no kernel a tail."""
+        self.fits = self._row <= LONGEST_ROW
+        self._most_rows = max(2, _LONG // self._row)
+
+    def every(self, *, thorough: bool) -> list[Condition]:
+        """Only if `thorough`: no rows, other shifts, each tensor alone, threads and other dy."""
+        lengths = {
+            0 if thorough else 1,
+            1,
+            2,
+            *(w + step for w in WIDTHS if w <= self.block for step in (-1, 0, 1)),
+        }
+        found = [self._length(n) for n in sorted(lengths) if self._takes((n,), whole=True)]
+        found += [*self._ranks(), *self._layouts()]
+        if thorough:
+            found += [*self._each_tensor(), *self._threads(), *self._upstream()]
+        return [
+            replace(condition, shift=shift) if shift else condition
+            for condition in found
+            for shift in (self._shifts(condition) if thorough and self.scalar else [0])
         ]
-        return cls(
-            conditions,
-            np.cumsum([0, *(condition.layout.size for condition in conditions)]),
-            np.concatenate([cycle(count, condition) for condition in conditions]),
-            np.concatenate(upstream),
-        )
 
-    def call_at(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
-        return np.searchsorted(self.starts, rows, side="right") - 1
+    def other_layouts(self) -> list[Condition]:
+        """The few calls that most often reach another kernel than the plain call does."""
+        shifts = range(min(self._sample.rows, _MOST_SHIFTS) if self._sample.batch else 0)
+        alone = [replace(self._length(1), shift=shift) for shift in shifts]
+        return [*alone, *(rank for rank in self._ranks() if rank.batch), *self._layouts()]
 
-    def rows(self, call: int) -> slice:
-        return slice(self.starts[call], self.starts[call + 1])
+    def _length(self, rows: int) -> Condition:
+        words = f"at length {rows}" if self.scalar else f"with a batch of {rows}"
+        return Condition("length", words, (rows,))
+
+    def _ranks(self) -> Iterator[Condition]:
+        for batches in _RANKS:
+            batch = batches[not self.scalar]
+            if batch is not None and self._takes(batch):
+                words = f"at rank {self._sample.tensors['x'].ndim - 1 + len(batch)}"
+                builds_on = "" if batch else "length"
+                yield Condition("rank", words, self._shrunk(batch), builds_on=builds_on)
+
+    def _layouts(self) -> Iterator[Condition]:
+        for family, words, layout, *batches in _LAYOUTS:
+            batch = batches[not self.scalar]
+            if self._takes(batch):
+                yield Condition(family, words, self._shrunk(batch), layout=layout)
+            elif self._sample.batch is None and len(batch) == 1:
+                yield from self._if_it_moves(Condition(family, words, None, layout=layout))
+
+    def _each_tensor(self) -> Iterator[Condition]:
+        """A kernel may follow the strides of x, and take the others to be the same."""
+        if len(self._sample.tensors) > 1 and not self._cell.op.elementwise:
+            for condition, name in itertools.product(self._layouts(), self._sample.tensors):
+                words = f"{condition.words}, in {name} alone"
+                yield from self._if_it_moves(replace(condition, words=words, tensor=name))
+
+    def _threads(self) -> Iterator[Condition]:
+        if self._sample.batch:
+            counts = itertools.count(max(2, _LONG // self._row))
+            rows = next(count for count in counts if math.gcd(count, 2 * 3 * 5 * 7) == 1)
+            size = f"at length {rows:,}" if self.scalar else f"with a batch of {rows:,}"
+            yield Condition("threads", f"{size} on {THREADS} threads", (rows,), threads=THREADS)
+
+    def _upstream(self) -> Iterator[Condition]:
+        """A tensor op's samples have their own dy, of both signs."""
+        if self._cell.direction == "gradient" and self._cell.op.elementwise:
+            dy = self._cell.fmt.pack(UPSTREAM)
+            for words, batch, layout, base in _WITH_UPSTREAM:
+                words = f"with dy other than 1{words}"
+                yield Condition("upstream", words, batch, layout=layout, dy=dy, builds_on=base)
+
+    def _shifts(self, condition: Condition) -> range | tuple[int, ...]:
+        if condition.family != "length":
+            return _SHIFTS if condition.rows == 1 else (0,)
+        if condition.rows in _EVERY_SHIFT:
+            return range(min(self._sample.rows, _MOST_SHIFTS))
+        return _SHIFTS if condition.rows else (0,)
+
+    def _takes(self, shape: Shape, *, whole: bool = False) -> bool:
+        batch = self._sample.batch
+        if batch is None or (whole and math.prod(shape) > self._most_rows):
+            return False
+        return batch.any_rank or len(shape) == 1
+
+    def _shrunk(self, shape: Shape) -> Shape:
+        """A user's rows may be very long."""
+        if math.prod(shape) <= self._most_rows:
+            return shape
+        return (*[1] * (len(shape) - 1), self._most_rows)
+
+    def _if_it_moves(self, condition: Condition) -> Iterator[Condition]:
+        """A tensor of one axis cannot be transposed."""
+        if any(at != Layout.dense(*at.shape) for at in condition(self._sample).layouts.values()):
+            yield condition
 
 
-@lru_cache(maxsize=32)
-def schedule(count: int, gradient: bool) -> Schedule:
-    """Every condition, for so many inputs."""
-    lengths = sorted({0, 1, 2, *(width + step for width in WIDTHS for step in (-1, 0, 1))})
-    conditions = [
-        Condition("length", f"at length {length}", Layout.dense(length), shift)
-        for length in lengths
-        for shift in (range(count) if length in _EVERY_SHIFT else _SHIFTS if length else [0])
-    ]
-    conditions += [
-        Condition(family, words, layout, shift, "" if layout.shape else "length")
-        for family, words, layout in _LAYOUTS
-        for shift in (_SHIFTS if layout.size == 1 else [0])
-    ]
-    conditions += [
-        Condition("upstream", f"with dy other than 1{words}", layout, shift, base)
-        for words, layout, base in (_WITH_UPSTREAM if gradient else ())
-        for shift in (_SHIFTS if layout.size == 1 else [0])
-    ]
-    return Schedule.of(tuple(conditions), count)
-
-
-@lru_cache(maxsize=32)
-def other_layouts(count: int) -> Schedule:
-    """The few calls that most often reach another kernel than a long dense vector does."""
-    alone = [Condition("length", "at length 1", Layout.dense(1), shift) for shift in range(count)]
-    return Schedule.of((*alone, *(Condition(*row) for row in _LAYOUTS[1:-1])), count)
-
-
-def probes(x: Floats) -> NDArray[np.intp]:
+def probes(x: Floats) -> Indices:
     """Where the inputs nearest to the probes stand in x, and a NaN: the usual one if x has it."""
     order = np.argsort(x, kind="stable")
     numbers = order[: np.count_nonzero(~np.isnan(x))]

@@ -1,4 +1,4 @@
-"""Finds the conditions under which a fault of the plain vector does not show."""
+"""Finds the conditions under which a fault of the plain call does not show."""
 
 from __future__ import annotations
 
@@ -8,48 +8,65 @@ from dataclasses import replace
 
 import numpy as np
 
+from parity import oracle
 from parity.core.results import Finding
+from parity.grading.outputs import Outputs
 from parity.grading.rule import Rule
-from parity.runners.calls import IN_PLACE
+from parity.runners.runner import Runner
 
-from .catalogue import other_layouts
-from .outputs import Run, tensors
+from .catalogue import Catalogue
+from .effects import Changes
+from .schedule import Run, Schedule
 
-_MOST_FOLLOWED = 16
+_MOST_POINTS, _MOST_SAMPLES, _LARGEST_SAMPLE = 16, 2, 1 << 12
 
 
-def with_sparing(rule: Rule, findings: Sequence[Finding], run: Run) -> list[Finding]:
-    """Each finding that is more than marginal, with the calls in which its worst input is right."""
-    plain = [finding.worst for finding in findings if not finding.when][:_MOST_FOLLOWED]
-    worst = rule.grade(np.array([point.x for point in plain]), np.array([p.got for p in plain]))
-    if not (worst := worst[worst.firm]).x.size:
-        return list(findings)
-    plan = other_layouts(worst.x.size)
-    given = tensors(plan, worst.x, rule.fmt, rule.direction == "gradient")
-    outcome = run(given, [condition.layout for condition in plan.conditions])
-    if outcome.output is None:
-        return list(findings)
+def with_passing_layouts(
+    rule: Rule, findings: Sequence[Finding], held: Sequence[Outputs], runner: Runner
+) -> list[Finding]:
+    """Each finding that is more than marginal, with the calls in which its worst output is right.
 
-    bits = outcome.output.view(rule.fmt.unsigned)
-    other = np.flatnonzero(bits != rule.fmt.pack(worst.got).view(bits.dtype)[plan.input])
-    _, kinds = np.unique(bits[other], return_inverse=True)
-    keys = kinds * 256 + plan.input[other]
-    _, first, twin = np.unique(keys, return_index=True, return_inverse=True)
-    graded = rule.grade(worst.x[plan.input[other[first]]], rule.fmt.unpack(bits[other[first]]))
-    right = np.zeros(bits.size, bool)
-    right[other] = ~graded.failing[twin]
+    `held` has the outputs of the named samples.
+    """
+    bases = {o.reference.sample.name: o for o in held if o.places.size <= _LARGEST_SAMPLE}
+    places: dict[str, dict[int, int]] = defaultdict(dict)  # by sample, each finding's worst output
+    points: dict[bytes, int] = {}
+    for number, finding in enumerate(findings):
+        if finding.when:
+            continue
+        if finding.trial:
+            places[finding.scope.case][number] = finding.trial.at
+        elif (pair := np.array([finding.worst.x, finding.worst.got]).tobytes()) in points or len(
+            points
+        ) < _MOST_POINTS:
+            places[""][number] = points.setdefault(pair, len(points))
+    if points:
+        x, got = np.frombuffer(b"".join(points)).reshape(-1, 2).T.copy()
+        vector = oracle.reference(rule.cell, rule.cell.vector(rule.fmt.pack(x)))
+        bases[""] = Outputs.of(rule, vector, got)
+    done = list(findings)
+    for name in [name for name in places if name in bases][:_MOST_SAMPLES]:
+        firm = {n: at for n, at in places[name].items() if bases[name].graded.firm[at]}
+        right = _right_in(bases[name], runner) if firm else {}
+        for number, at in firm.items():
+            if at in right and findings[number].cause != "position":
+                *most, last = right[at]
+                calls = f"{', '.join(most)} and {last}" if most else last
+                done[number] = replace(done[number], condition=f"only in some calls: right {calls}")
+    return done
 
-    words: dict[bytes, list[str]] = defaultdict(list)
-    unanswered = {incident.call for incident in outcome.incidents if incident.kind != IN_PLACE}
-    for call, condition in enumerate(plan.conditions):
-        inputs, own = plan.input[plan.rows(call)], right[plan.rows(call)]
-        for index in np.setdiff1d(inputs[own], inputs[~own]) if call not in unanswered else ():
-            words[worst.x[index].tobytes()].append(condition.words)
-    return [
-        replace(finding, condition=f"not {', nor '.join(dict.fromkeys(spared))}")
-        if not finding.when
-        and finding.cause != "position"
-        and (spared := words.get(np.float64(finding.worst.x).tobytes()))
-        else finding
-        for finding in findings
-    ]
+
+def _right_in(base: Outputs, runner: Runner) -> dict[int, dict[str, None]]:
+    """For each failing output, the words of the conditions that get it right at every place."""
+    catalogue = Catalogue(base.rule.cell, base.reference.sample)
+    schedule = Schedule(base.reference, catalogue.other_layouts(), catalogue.block)
+    run = Run(schedule, runner, runner.run(schedule.call, schedule.samples))
+    changes, right = Changes(run, base), np.zeros(run.bits.size, bool)
+    right[changes.positions] = ~changes.graded.failing[changes.twin]
+    words: dict[int, dict[str, None]] = defaultdict(dict)
+    for call, condition in enumerate(schedule.conditions):
+        source, own = schedule.source[schedule.positions(call)], right[schedule.positions(call)]
+        if own.any() and not run.outcomes[call].altered:
+            for at in np.setdiff1d(source[own], source[~own]).tolist():
+                words[at][condition.words] = None
+    return words

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from parity.core import registry
+from parity.backend import split_options
 from parity.core.format import Format
 from parity.errors import UsageError, unknown
 
@@ -36,7 +36,7 @@ class Address:
                 name, options = (
                     (rest[: first.start()], rest[first.start() :]) if first else (rest, "")
                 )
-                return cls(path, name.strip(), registry.split_options(options.lstrip(","), given))
+                return cls(path, name.strip(), split_options(options.lstrip(","), given))
         return cls(folder / Path(given).expanduser())
 
 

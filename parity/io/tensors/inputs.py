@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from parity.activation import Case
 from parity.core import registry
 from parity.core.format import BFLOAT16, Format
+from parity.core.op import Instance
 from parity.errors import UsageError
 
 from . import Address, Tensor, read_tensors
@@ -27,29 +27,36 @@ class Inputs:
     """On how the file was read."""
     others: Sequence[Tensor] = ()
     """Whole numbers beside the floats: ids, masks, lengths or labels."""
+    _uses: dict[tuple[str, ...] | None, None] = field(default_factory=dict)
 
     @property
     def every(self) -> list[Tensor]:
         return [*self.tensors, *self.others]
 
     @cached_property
-    def captured(self) -> dict[Case, list[Tensor]]:
+    def captured(self) -> dict[Instance, list[Tensor]]:
         """If `parity.capture` named every tensor, those that reached each activation."""
-        found: dict[Case, list[Tensor]] = {}
+        found: dict[Instance, list[Tensor]] = {}
         for tensor in self.tensors:
             name, mark, _ = tensor.name.partition("@")
             try:
-                found.setdefault(registry.find_case(name if mark else ""), []).append(tensor)
+                found.setdefault(registry.find_instance(name if mark else ""), []).append(tensor)
             except UsageError:
                 return {}
         return found
 
-    def in_type(self, fmt: Format, case: Case) -> Iterator[NDArray[Any]]:
-        tensors = self.captured.get(case, self.tensors)
+    def in_type(self, fmt: Format, instance: Instance) -> Iterator[NDArray[Any]]:
+        tensors = self.captured.get(instance, self.tensors)
         return rebatched(batch for tensor in tensors for batch in tensor.in_type(fmt))
 
-    def choice_remark(self, taken: Collection[str] | None) -> str | None:
-        """Which tensors were used: those `taken` by name, or else the floats."""
+    def note_use(self, taken: tuple[str, ...] | None) -> None:
+        """Which tensors an op uses: those `taken` by name, or else the floats."""
+        self._uses[taken] = None
+
+    def remarks_on_use(self) -> list[str]:
+        return list(filter(None, map(self._remark_on, self._uses)))
+
+    def _remark_on(self, taken: Collection[str] | None) -> str | None:
         used = self.tensors if taken is None else [t for t in self.every if t.name in taken]
         if len(self.every) == 1 or self.captured or (taken and len(used) == len(self.every)):
             return None

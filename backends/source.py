@@ -1,0 +1,75 @@
+"""A built-in kernel is Python source that defines `run`, so a reproducer runs what was graded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from parity.backend import Call, Function, Kernel, Provenance
+
+# What a script has in place of the methods of Call that a worker gives to the same source.
+CONVERSIONS = """\
+def widened(array):
+    return array.astype(np.float64)
+
+
+def rounded(values):
+    return np.asarray(values).astype({dtype})
+"""
+
+
+def conversions(call: Call) -> str:
+    if call.dtype == "bfloat16":
+        return "import ml_dtypes\nimport numpy as np\n\n\n" + CONVERSIONS.format(
+            dtype="ml_dtypes.bfloat16"
+        )
+    return "import numpy as np\n\n\n" + CONVERSIONS.format(dtype=f"np.{call.dtype}")
+
+
+def tensors(call: Call) -> list[str]:
+    """What `run` takes, in order. It gets None for one that a sample leaves out."""
+    names = list(call.inputs or ["x"])
+    return names if call.direction == "forward" else [*names, "dy"]
+
+
+def fields(call: Call) -> dict[str, str]:
+    """For `str.format`: each parameter, the inputs, and the arguments of `run`."""
+    lists = {"inputs": call.inputs or ["x"], "arguments": tensors(call)}
+    texts = {name: repr(value) for name, value in call.values.items()}
+    return texts | {name: ", ".join(words) for name, words in lists.items()}
+
+
+def helpers_of(text: str, helpers: Mapping[str, str]) -> str:
+    """The source of those functions that `text` calls."""
+    return "".join(f"{source}\n\n" for name, source in helpers.items() if f"{name}(" in text)
+
+
+def executed(source: str, call: Call, **names: Any) -> dict[str, Any]:
+    names.update(widened=call.widened, rounded=call.rounded)
+    exec(source, names)
+    return names
+
+
+def by_name(run: Function, call: Call) -> Function:
+    """As a Kernel's `run`. The parameters are already in the source."""
+    names = tensors(call)
+    return lambda **given: run(*map(given.get, names))
+
+
+def traced_kernel(
+    run: Function, call: Call, trace: Callable[[Callable[[], object]], Provenance], base: Provenance
+) -> Kernel:
+    """`trace(once)` calls `once`, and says what served it.
+
+    A vector of zeros settles that for an element-wise op. A tensor op's depends on its shapes.
+    """
+    named, ran = by_name(run, call), [base]
+    if not call.inputs:
+        return Kernel(named, trace(lambda: run(*(call.zeros() for _ in tensors(call)))))
+
+    def traced(**given: Any) -> Any:
+        outputs: list[Any] = []
+        ran[0] = trace(lambda: outputs.append(named(**given)))
+        return outputs[0]
+
+    return Kernel(traced, base, lambda: ran[0])

@@ -1,0 +1,21 @@
+"""`parity check` and `parity compare`: run the plan, save the baseline, write reproducers."""
+
+from __future__ import annotations
+
+from parity.core.results import Results
+from parity.engine import run
+from parity.engine.plan import Plan
+
+from .reproducers import with_reproducers
+
+
+def check(plan: Plan, command: str = "check") -> Results:
+    found = plan.results(command, results=tuple(run.check(plan)))
+    return with_reproducers(plan, plan.baselines.saved(found, complete=plan.is_complete))
+
+
+def compare(plan: Plan) -> Results:
+    comparisons = tuple(run.compare(plan))
+    results = tuple(side for comparison in comparisons for side in comparison.sides)
+    found = plan.results("compare", results=results, comparisons=comparisons)
+    return with_reproducers(plan, plan.baselines.saved(found, complete=plan.is_complete))

@@ -1,0 +1,72 @@
+"""`parity eval`: a few numbers, each graded on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from parity import oracle
+from parity.core.format import read_number
+from parity.core.results import Results, Value
+from parity.core.sample import Sample
+from parity.engine.plan import Plan
+from parity.engine.samples import own_sample
+from parity.engine.session import outcome_of
+from parity.errors import UsageError
+from parity.grading.outputs import Outputs, grade
+from parity.grading.rule import Rule
+from parity.runners.runner import Runner
+
+
+def evaluate(plan: Plan, numbers: Sequence[str], length: int) -> Results:
+    """Each number is run as a vector of `length` copies. A tensor op takes them as one row."""
+    exact = [None if "nan:" in number.lower() else read_number(number) for number in numbers]
+    values: list[Value] = []
+    remarks: dict[str, None] = {}
+    with plan.session() as session:
+        for rule in plan.shared_rules:
+            fmt, row = rule.fmt, list(map(rule.fmt.read, numbers))
+            for text, number, x in zip(numbers, exact, row, strict=True):
+                if isinstance(number, Fraction) and number not in (x, read_number(fmt.text(x))):
+                    remarks[f"{text.strip()} is {x!r} in {fmt.name}"] = None
+            for sample, reference in _samples(rule, row, length):
+                for runner in session.runners:
+                    values += _values(rule, runner, sample, reference)
+    return plan.results("eval", remarks, values=tuple(values), conditions=False)
+
+
+def _samples(
+    rule: Rule, row: Sequence[float], length: int
+) -> Iterator[tuple[Sample, oracle.Reference]]:
+    """What is run, and the reference of what it repeats."""
+    cell = rule.cell
+    if cell.op.elementwise:
+        for x in row:
+            one = replace(cell.vector(cell.fmt.pack([x])), padded=False)
+            yield one.rebatched((length,)), oracle.reference(cell, one)
+    elif cell.instance.op.inputs != ("x",):
+        raise UsageError(f"{cell.instance.name} takes several tensors, and eval one row: use check")
+    else:
+        sample = own_sample(cell, {"x": np.array([row])})
+        yield sample, oracle.reference(cell, sample)
+
+
+def _values(
+    rule: Rule, runner: Runner, sample: Sample, reference: oracle.Reference
+) -> Iterator[Value]:
+    """For each output of the reference, the worst of its copies."""
+    outcome, fmt = outcome_of(runner, rule.cell, sample), rule.fmt
+    for at, x in enumerate(reference.x.tolist()):
+        status, point = outcome.status, None
+        if not status:
+            got = fmt.unpack(np.unique(outcome.flat[at :: reference.x.size].view(fmt.unsigned)))
+            places = np.full(got.size, at)
+            graded = grade(rule, reference, got, places)
+            worst = int(np.lexsort((graded.ulps, graded.severity))[-1])
+            point = Outputs(rule, reference, graded, places).point(worst)
+            status = point.grade
+        truth, ran = reference.digits(at), outcome.provenance
+        yield Value(runner.text, rule.key, x, truth, status, point, outcome.reason, ran)

@@ -1,0 +1,47 @@
+"""What comes back from a kernel. Workers import this: numpy only."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from parity.backend import Array, Provenance
+
+UNSUPPORTED, NOT_RUN, ERROR = "unsupported", "not_run", "error"
+
+REFUSED, FAILED, RAISED, CRASHED, LOST = "refused", "failed", "raised", "crashed", "lost"
+"""How a call can end without outputs: the kernel said that it takes no such call; it returned
+the wrong shape or type; it raised anything else; its worker died or hung in it; or in another."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One sample's outputs by name, or the status that says why there are none."""
+
+    outputs: Mapping[str, Array] = field(default_factory=dict)
+    status: str = ""
+    reason: str = ""
+    provenance: Provenance = field(default_factory=Provenance)
+    ending: str = ""
+    altered: tuple[str, ...] = ()
+    """The inputs that afterwards held neither their own values nor a result."""
+    in_place: tuple[str, ...] = ()
+    """The inputs that held a result."""
+
+    @property
+    def flat(self) -> Array:
+        """The outputs end to end, each in row-major order."""
+        arrays = [array.reshape(-1) for array in self.outputs.values()]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def overall(outcomes: Collection[Outcome], *, given_up: bool = False) -> Outcome:
+    """What ran on a cell's samples; or, with a status, why the cell as a whole is not graded."""
+    ran = [outcome.provenance for outcome in outcomes if not outcome.status]
+    if not ran or (given_up and len(ran) < len(outcomes)):
+        return min(outcomes, key=lambda o: (NOT_RUN, ERROR, UNSUPPORTED, "").index(o.status))
+    kernels = " and ".join(dict.fromkeys(one.kernel for one in ran))
+    details = tuple(dict.fromkeys(detail for one in ran for detail in one.details))
+    return Outcome(provenance=replace(ran[0], kernel=kernels, details=details))

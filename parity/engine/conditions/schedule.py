@@ -1,0 +1,129 @@
+"""One sample under many conditions, and a backend's run through them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from parity.backend import Array
+from parity.core.format import Indices, Mask
+from parity.core.outcome import CRASHED, FAILED, RAISED, REFUSED, UNSUPPORTED, Outcome
+from parity.layout import poisoned
+from parity.oracle import Reference
+from parity.runners.runner import Runner
+
+from .catalogue import UPSTREAM, Condition
+
+_MOST_CRASHES = 2  # in one family: each costs a new worker
+_SKIPPED = Outcome({}, UNSUPPORTED, "not tried, since a call like it failed", ending=REFUSED)
+# numpy's own rules for an empty array, and not the kernel's.
+_NUMPY_REFUSALS = ("`vectorize` on size 0", "apply_along_axis when any iteration dimensions are 0")
+
+
+class Schedule:
+    """A `position` is an index into the outputs of all the calls, end to end."""
+
+    def __init__(self, base: Reference, conditions: Sequence[Condition], block: int) -> None:
+        self.base, self.conditions, self.block = base, conditions, block
+        plain = replace(base.sample, cuts=(), padded=False)
+        self.samples = [condition(plain) for condition in conditions]
+        self.call = base.cell.call(plain)
+        self.starts: Indices = np.cumsum([0, *(sample.size for sample in self.samples)])
+
+    @cached_property
+    def source(self) -> Indices:
+        """For each position, the output of the base that has the same truth."""
+        sample = self.base.sample
+        numbered = sample.shaped(np.arange(sample.size))
+        parts = []
+        for condition in self.conditions:
+            for name, numbers in numbered.items():
+                if sample.batch and condition.batch is not None:
+                    rows = (np.arange(condition.rows) + condition.shift) % sample.rows
+                    numbers = numbers.take(rows, sample.batch.axes[name])
+                parts.append(numbers.ravel())
+        return np.concatenate(parts)
+
+    @cached_property
+    def factor(self) -> Array:
+        """For each position: 0 for the base's own dy, else one more than its index in UPSTREAM."""
+        factor = np.zeros(self.starts[-1], np.uint8)
+        for call, condition in enumerate(self.conditions):
+            if condition.dy is not None:
+                turns = np.arange(condition.rows) + condition.shift
+                factor[self.positions(call)] = 1 + turns % len(UPSTREAM)
+        return factor
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(Condition.key, self.conditions, self.samples))
+
+    def positions(self, call: int) -> slice:
+        return slice(self.starts[call], self.starts[call + 1])
+
+    def call_at(self, positions: Indices) -> Indices:
+        return np.searchsorted(self.starts, positions, side="right") - 1
+
+    def rows_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        """The row of each position within its call, and that call's number of rows."""
+        sample, calls, source = self.base.sample, self.call_at(positions), self.source[positions]
+        counts = np.array([condition.rows for condition in self.conditions])[calls]
+        rows = np.zeros(positions.size, np.intp)
+        for name, part in self.base.parts.items() if sample.batch else ():
+            assert sample.batch is not None
+            shape, own = sample.outputs[name], (source >= part.start) & (source < part.stop)
+            inner = math.prod(shape[sample.batch.axes[name] % len(shape) + 1 :])
+            within = positions - self.starts[calls] - counts * part.start // sample.rows
+            rows[own] = (within // inner % counts)[own]
+        return rows, counts
+
+
+class Run:
+    """A backend's outcomes on a schedule. `first` is what came of submitting all its samples."""
+
+    def __init__(self, schedule: Schedule, runner: Runner, first: Sequence[Outcome]) -> None:
+        self.schedule, self.outcomes = schedule, list(first)
+        self._go_on_past_crashes(runner)
+        self.answered: Mask = np.array([not outcome.status for outcome in self.outcomes])
+        self.refused: Mask = np.array(list(map(self._is_refused, range(self.answered.size))))
+        fmt = schedule.base.cell.fmt
+        self.bits: Array = np.concatenate(
+            [
+                poisoned(sample.size, fmt.dtype) if outcome.status else outcome.flat
+                for sample, outcome in zip(schedule.samples, self.outcomes, strict=True)
+            ]
+        ).view(fmt.unsigned)
+
+    def _go_on_past_crashes(self, runner: Runner) -> None:
+        conditions, outcomes = self.schedule.conditions, self.outcomes
+        waiting, crashes = list(range(len(outcomes))), Counter[str]()
+        while crashed := [call for call in waiting if outcomes[call].ending == CRASHED]:
+            culprit = conditions[crashed[0]]
+            crashes[culprit.family] += 1
+            waiting.remove(crashed[0])
+            for call in [call for call in waiting if conditions[call].family == culprit.family]:
+                alike = conditions[call].words == culprit.words
+                if alike or crashes[culprit.family] >= _MOST_CRASHES:
+                    outcomes[call] = _SKIPPED
+                    waiting.remove(call)
+            samples = [self.schedule.samples[call] for call in waiting]
+            again = runner.run(self.schedule.call, samples) if samples else []
+            for call, outcome in zip(waiting, again, strict=True):
+                outcomes[call] = outcome
+
+    def _is_refused(self, call: int) -> bool:
+        outcome, x = self.outcomes[call], self.schedule.samples[call].tensors["x"]
+        if not outcome.status or outcome.ending == CRASHED:
+            return False
+        if outcome.ending not in (FAILED, RAISED):  # It said so, or has hung before.
+            return True
+        if not x.size and any(words in outcome.reason for words in _NUMPY_REFUSALS):
+            return True
+        # Scalars follow other rules of promotion than arrays, so rank 0 may come back as any type.
+        aloud = outcome.ending == RAISED or not x.ndim
+        return aloud and self.schedule.conditions[call].may_be_refused

@@ -1,0 +1,161 @@
+"""The truth of one sample. `reference` is the way in, whichever way its errors are bounded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from flint import arb, ctx
+from numpy.typing import NDArray
+
+from parity.core.cell import Cell
+from parity.core.format import Floats, Mask
+from parity.core.op import Term
+from parity.core.sample import Sample, Tensors
+
+from .balls import TIGHT_BITS, Evaluator, Undecided
+from .bounds import Bounds
+from .certified import DIGITS, digits
+from .terms import Certified, Plain
+from .truth import Truth, truth
+
+_PRECISIONS = (192, 1536, 6144)
+_FAR_BELOW_FLOATS = arb((1, -1200))
+_PIECE = 1 << 17
+
+
+def reference(cell: Cell, sample: Sample) -> Reference:
+    return (_BySlope if cell.op.elementwise else _ByRunningBound)(cell, sample)
+
+
+def evaluate(
+    cell: Cell, tensors: Tensors, own: Mapping[str, Any], math: Any = None
+) -> Mapping[str, Term]:
+    """A tensor op's outputs, with `own` parameters over the cell's; without `math`, in float64."""
+    math, exact = math or Plain(), dict(cell.instance.values)
+    params = {
+        name: math.number(exact[name]) if isinstance(value, float) else value
+        for name, value in cell.instance.arguments.items()
+    }
+    with np.errstate(all="ignore"):
+        outputs: Mapping[str, Term] = cell.op.value(
+            math, SimpleNamespace(**tensors), SimpleNamespace(**{**params, **own})
+        )
+    return outputs
+
+
+class Reference:
+    """Its arrays hold the outputs end to end, as `Outcome.flat` does. Each is made on first use."""
+
+    def __init__(self, cell: Cell, sample: Sample) -> None:
+        self.cell, self.sample = cell, sample
+        ends = np.cumsum([0, *map(math.prod, sample.outputs.values())]).tolist()
+        self.parts = {name: slice(*ends[n : n + 2]) for n, name in enumerate(sample.outputs)}
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """The inputs in float64."""
+        return self.cell.widened(self.sample.tensors)
+
+    @cached_property
+    def x(self) -> Floats:
+        """What each output is binned by and plotted against."""
+        position, params = self.cell.op.position, self.cell.params(self.sample)
+        places = {name: position(self.tensors, params, name) for name in self.parts}
+        return self.flat(places).astype(np.float64, copy=False)
+
+    @cached_property
+    def undefined(self) -> Mask:
+        where = self.cell.op.undefined(self.tensors, self.cell.params(self.sample))
+        return self.flat(dict.fromkeys(self.parts, where))
+
+    @cached_property
+    def truth(self) -> Truth:
+        raise NotImplementedError
+
+    def digits(self, at: int) -> str:
+        """One output to 25 significant digits, from Arb."""
+        raise NotImplementedError
+
+    def pieces(self) -> Iterator[tuple[slice, Reference]]:
+        """Stretches of the outputs that can be graded one after another, in bounded memory."""
+        yield slice(None), self
+
+    def flat(self, outputs: Mapping[str, Any]) -> NDArray[Any]:
+        shapes = self.sample.outputs.items()
+        return np.concatenate([np.broadcast_to(outputs[k], shape).ravel() for k, shape in shapes])
+
+
+class _BySlope(Reference):
+    @cached_property
+    def truth(self) -> Truth:
+        return truth(self.cell.instance, self.cell.direction, self.x, self.cell.fmt)
+
+    def digits(self, at: int) -> str:
+        return digits(self.cell.instance, self.cell.direction, float(self.x[at]))
+
+    def pieces(self) -> Iterator[tuple[slice, Reference]]:
+        x = self.sample.tensors["x"]
+        for start in range(0, x.size, _PIECE):
+            part = slice(start, start + _PIECE)
+            yield part, self if x.size <= _PIECE else _BySlope(self.cell, self.cell.vector(x[part]))
+
+
+class _ByRunningBound(Reference):
+    def __init__(self, cell: Cell, sample: Sample) -> None:
+        super().__init__(cell, sample)
+        self._balls: dict[int, NDArray[Any] | None] = {}
+
+    @cached_property
+    def truth(self) -> Truth:
+        """float64 serves the narrower types, and Arb float64 itself."""
+        fmt = self.cell.fmt
+        outputs = evaluate(self.cell, self.tensors, self.sample.params, Bounds(fmt))
+        value = self.flat({name: term.value for name, term in outputs.items()})
+        move = self.flat({name: term.error for name, term in outputs.items()})
+        offset = np.zeros(value.size)
+        with np.errstate(all="ignore"):
+            if fmt.bits == 64:
+                value, offset = self._certified()
+            ulp = fmt.ulp(value)
+            move = np.where(np.isfinite(move), move, ulp)
+            return Truth(value, offset, ulp, move / ulp, move)
+
+    def digits(self, at: int) -> str:
+        with Evaluator(self.cell.instance):
+            (ball,) = self._tight(slice(at, at + 1))
+            if not ball.is_finite():
+                return str(float(ball))
+            return "0" if 0 in ball else str(ball.str(DIGITS, radius=False))
+
+    def _certified(self) -> tuple[Floats, Floats]:
+        with Evaluator(self.cell.instance):
+            balls = self._tight(slice(None))
+            value = balls.astype(np.float64)
+            offset = ((balls - value) / self.cell.fmt.ulp(value)).astype(np.float64)
+        self._balls.clear()
+        return value, np.where(np.isfinite(offset), offset, 0)
+
+    def _tight(self, part: slice) -> NDArray[Any]:
+        for precision in _PRECISIONS:
+            ctx.prec = precision
+            if precision not in self._balls:
+                try:
+                    outputs = evaluate(self.cell, self.tensors, self.sample.params, Certified())
+                    self._balls[precision] = self.flat(outputs)
+                except Undecided:
+                    self._balls[precision] = None
+            balls = self._balls[precision]
+            if balls is not None and all(map(_is_tight, balls[part])):
+                return balls[part]
+        raise ArithmeticError(f"cannot certify {self.cell.instance.name} on {self.sample.name}")
+
+
+def _is_tight(ball: arb) -> bool:
+    if ball.rel_accuracy_bits() >= TIGHT_BITS or abs(ball) < _FAR_BELOW_FLOATS:
+        return True
+    return bool(ball.is_nan() or not ball.mid().is_finite())  # due, by definition

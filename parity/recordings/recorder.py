@@ -1,0 +1,118 @@
+"""Writes a recording, a cell at a time. docs/formats.md has the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from functools import partial
+from importlib import metadata
+from typing import IO, Any
+
+from parity.backend import Array
+from parity.core.cell import Cell
+from parity.core.outcome import Outcome, overall
+from parity.core.sample import Sample
+from parity.oracle import Reference
+from parity.runners.runner import Runner
+
+from .recording import FORMAT, INDEX, RAN
+
+
+class Recorder:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._archive = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3)
+        self._archive.writestr("activation-parity", f"A recording; {INDEX} lists what it holds.\n")
+        self._entries: list[dict[str, Any]] = []
+        self._inputs: dict[str, str] = {}
+
+    def add(
+        self,
+        cell: Cell,
+        references: Callable[[], Iterable[Reference]],
+        run: Callable[[Sample], Outcome],
+        runner: Runner,
+    ) -> Outcome:
+        """Returns what ran, or why the cell has no outputs."""
+        answers: dict[Sample | None, Outcome] = {}
+
+        def stream() -> Iterator[Array]:
+            for reference in references():
+                answers[None] = answer = run(reference.sample)
+                if answer.status:
+                    return
+                yield answer.flat
+
+        if cell.op.elementwise:
+            member, count = self._write(f"outputs/{len(self._entries)}.bin", stream())
+        else:
+            answers = {reference.sample: run(reference.sample) for reference in references()}
+        outcome = replace(overall(answers.values(), given_up=runner.has_given_up), outputs={})
+        ran = asdict(outcome.provenance)
+        entry = asdict(cell.key) | _status(outcome) | {"ran": {name: ran[name] for name in RAN}}
+        if not outcome.status and cell.op.elementwise:
+            inputs = self._input(lambda: (one.sample.tensors["x"] for one in references()))
+            entry |= {"count": count, "inputs": inputs, "outputs": member}
+        elif not outcome.status:
+            entry["cases"] = [self._case(s, answer) for s, answer in answers.items() if s]
+        self._entries.append(entry)
+        return outcome
+
+    def finish(self, label: str, golden: bool, remarks: Iterable[str]) -> None:
+        index = {
+            "format": FORMAT,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "recorder": f"activation-parity {metadata.version('activation-parity')}",
+            "label": label,
+            "golden": golden,
+            "remarks": list(remarks),
+            "cells": self._entries,
+        }
+        self._archive.writestr(INDEX, json.dumps(index, indent=1))
+
+    def close(self) -> None:
+        self._archive.close()
+
+    def _case(self, sample: Sample, answer: Outcome) -> dict[str, Any]:
+        inputs = {
+            name: {
+                "member": self._input(partial(list, [array])),
+                "shape": array.shape,
+                "whole": array.dtype.kind == "i",
+            }
+            for name, array in sample.tensors.items()
+        }
+        member = f"outputs/{len(self._entries)}-{sample.name}.bin"
+        return {
+            "name": sample.name,
+            "about": sample.about,
+            "attributes": dict(sample.params),
+            "split": sample.cuts[0] if sample.cuts else 0,
+            "inputs": inputs,
+            **_status(answer),
+            "outputs": None if answer.status else self._write(member, [answer.flat])[0],
+        }
+
+    def _input(self, batches: Callable[[], Iterable[Array]]) -> str:
+        """Most cells share their inputs, which are stored once."""
+        digest = hashlib.sha256()
+        for batch in batches():
+            digest.update(batch.tobytes())
+        if (key := digest.hexdigest()) not in self._inputs:
+            self._inputs[key], _ = self._write(f"inputs/{len(self._inputs)}.bin", batches())
+        return self._inputs[key]
+
+    def _write(self, name: str, batches: Iterable[Array]) -> tuple[str, int]:
+        count = 0
+        with self._archive.open(name, "w", force_zip64=True) as member:
+            for batch in batches:
+                member.write(batch.astype(batch.dtype.newbyteorder("<")).tobytes())
+                count += batch.size
+        return name, count
+
+
+def _status(outcome: Outcome) -> dict[str, Any]:
+    return {"status": outcome.status or None, "reason": outcome.reason or None}
