@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
@@ -12,6 +11,8 @@ import numpy as np
 from parity.backend import Absent, Array, Call, Failed, Function, Provenance, Unsupported
 from parity.errors import UsageError
 from parity.layout import Layout
+
+from .host import TORCH, imported
 
 
 class Arrays:
@@ -72,7 +73,7 @@ class TorchArrays(Arrays):
     module = "torch"
 
     def __init__(self, device: str | None) -> None:
-        self._torch = torch = _imported("torch", "torch==2.13.0")
+        self._torch = torch = imported("torch", TORCH)
         try:
             self._device = torch.device(device or "cpu")
             torch.zeros(1, device=self._device).cpu()
@@ -84,9 +85,8 @@ class TorchArrays(Arrays):
             stack = f"{torch.cuda.get_device_name(self._device)}, CUDA {torch.version.cuda}"
         elif self._device.type != "cpu":
             target = self._device.type
-        self.provenance = Provenance(
-            "a Python function on torch", str(torch.__version__), "", target, stack
-        )
+        version = str(torch.__version__)
+        self.provenance = Provenance("a Python function on torch", version, "", target, stack)
 
     def given(self, array: Array, call: Call) -> Any:
         return to_tensor(self._torch, array, call.dtype, self._device)
@@ -137,11 +137,9 @@ class JaxArrays(Arrays):
     module = "jax"
 
     def __init__(self, device: str | None) -> None:
-        self._jax = jax = _imported("jax", "jax")
-        self._device = jax_device(jax, device or "cpu")
-        target = (
-            "" if self._device.platform == "cpu" else self._device.device_kind.replace(" ", "_")
-        )
+        self._jax = jax = imported("jax")
+        self._device = own = jax_device(jax, device or "cpu")
+        target = "" if own.platform == "cpu" else own.device_kind.replace(" ", "_")
         self.provenance = Provenance("a Python function on JAX", jax.__version__, target=target)
 
     def given(self, array: Array, call: Call) -> Any:
@@ -166,10 +164,3 @@ class JaxArrays(Arrays):
 
 
 FRAMEWORKS: dict[str, type[Arrays]] = {"jax": JaxArrays, "torch": TorchArrays}
-
-
-def _imported(name: str, requirement: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise Absent(f"{error}: run `pip install {requirement}`") from None

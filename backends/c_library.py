@@ -28,10 +28,10 @@ from parity.backend import (
     Unsupported,
     split_options,
 )
-from parity.errors import UsageError, unknown
+from parity.errors import UsageError, require_known
 from parity.layout import ALIGNMENT, Layout, poisoned
 
-from .host import choice, cpu_target
+from .host import choice, cpu_target, loaded_libraries
 
 _FORM = re.compile(r"(?P<file>.+\.(?:so(?:\.\d+)*|dylib))(?::(?P<rest>[^/]*))?", re.DOTALL)
 _SYMBOL = re.compile(r"\s*([A-Za-z_][\w.$]*)\s*(?:,(.*))?", re.DOTALL)
@@ -51,8 +51,7 @@ class CLibrary(Backend):
         if (symbol := _SYMBOL.fullmatch(form["rest"] or "")) is None:
             raise UsageError(f"write {text!r} as library.so:symbol or library.so:symbol,grad=g")
         options = split_options(symbol[2] or "", text)
-        for key in options.keys() - {"grad", "kind"}:
-            raise unknown("option of a library", key, ("grad", "kind"))
+        require_known("option of a library", options, ("grad", "kind"))
         choice(options, "kind", _KINDS)
         path = folder / Path(form["file"]).expanduser()
         if "/" in form["file"] and not path.is_file():
@@ -107,7 +106,7 @@ class CLibrary(Backend):
         self.provenance = Provenance(
             os.path.basename(options["file"]),
             target=cpu_target(),
-            details=("loading it made the process flush subnormals",) * bool(flushes[0]),
+            details=("loading it made the process flush subnormals",) if flushes[0] else (),
             source=_digest(self._addresses["symbol"]),
         )
 
@@ -118,9 +117,7 @@ class CLibrary(Backend):
         key, run = "symbol", forward
         if call.direction == "gradient":
             if "grad" not in self._addresses:
-                raise Unsupported(
-                    "no gradient was given: add grad=symbol, a function of x, y and dy"
-                )
+                raise Unsupported("no gradient was given: add grad=g, a function of x, y and dy")
             key, (_, backward) = "grad", self._function("grad", call, 3)
 
             def run(x: Array, dy: Array) -> Array:
@@ -146,9 +143,7 @@ def _address(library: ctypes.CDLL, symbol: str) -> int:
         return int(ctypes.cast(library[symbol], c_void_p).value or 0)
     except AttributeError:
         name = os.path.basename(library._name)
-        raise UsageError(
-            f'{name} has no symbol {symbol}; from C++, declare it extern "C"'
-        ) from None
+        raise UsageError(f'{name} has no symbol {symbol}; in C++, make it extern "C"') from None
 
 
 @cache
@@ -160,9 +155,7 @@ def _form_of(address: int, count: int, kind: str) -> tuple[str, int | None]:
     """
     types = [c_void_p] * (count + 1) + [c_size_t] + [c_double] * count
     function = ctypes.CFUNCTYPE(c_double, *types)(address)
-    arrays = [
-        Layout.dense(8 * _PROBE).place(np.full(8 * _PROBE, 0x3F3F, "u2")) for _ in range(count)
-    ]
+    arrays = [_dense(np.full(8 * _PROBE, 0x3F3F, "u2")) for _ in range(count)]
     out = poisoned(8 * _PROBE, np.uint16)
 
     def call(x: float) -> bytes:
@@ -178,10 +171,8 @@ def _form_of(address: int, count: int, kind: str) -> tuple[str, int | None]:
     if kind == "array":
         return kind, None
     # A float is the low half of the register, so only a function of doubles sees the high half.
-    low = struct.pack("<f", 0.7)
-    inputs = (
-        struct.unpack("<d", low + struct.pack("<d", x)[4:])[0] for x in (-7, -0.7, 0.7, 2.3, 7)
-    )
+    inputs = np.array([-7, -0.7, 0.7, 2.3, 7])
+    inputs.view(np.float32)[::2] = 0.7
     return "scalar", 8 if len({call(x)[:4] for x in inputs}) > 1 else 4
 
 
@@ -237,11 +228,7 @@ def _scalar(address: int, count: int, width: int) -> Callable[..., Array]:
 
 def _digest(address: int) -> str:
     """Of the file that the function was loaded from."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            span, *_, name = line.split(maxsplit=5)
-            low, high = (int(end, 16) for end in span.split("-"))
-            if low <= address < high:
-                with open(name, "rb") as file:
-                    return hashlib.file_digest(file, "sha256").hexdigest()
+    name = next((name for span, name in loaded_libraries().items() if address in span), "")
+    with contextlib.suppress(OSError), open(name, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
     return ""

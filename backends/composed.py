@@ -113,9 +113,7 @@ class Composing(Backend):
             body = textwrap.indent(f"{script.setup}\n\nreturn {run}", "    ")
             setups.append(f"def own_{way}():\n{body}\n\n\n{way} = own_{way}()\n")
         assert script is not None
-        return Script(
-            "\n\n".join([*setups, _source(call, str(length))]), "numpy", script.environment
-        )
+        return replace(script, setup="\n\n".join([*setups, _source(call, length)]), arrays="numpy")
 
 
 def part_of(call: Call) -> Call:
@@ -139,7 +137,7 @@ def _parts(call: Call) -> dict[str, Call]:
     return {way: replace(part_of(call), direction=way) for way in (call.direction, "forward")}
 
 
-def _source(call: Call, length: str) -> str:
+def _source(call: Call, length: int | str) -> str:
     recipe = _recipe(call)
     assert recipe is not None
     length = "False" if part_of(call).inputs else length

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import platform
 import shutil
@@ -47,6 +46,8 @@ def launch(base: Launch, also_search: Path) -> Launch:
 
 def unpack() -> Path:
     """Fetch and unpack the tree, unless it is there. It appears whole or not at all."""
+    from filelock import FileLock  # Debian's interpreter imports this module, and lacks it.
+
     tree = folder()
     if is_unpacked():
         return tree
@@ -56,11 +57,9 @@ def unpack() -> Path:
         raise Absent(f"it takes a Debian-like system, and this one has no {', '.join(missing)}")
     try:
         tree.parent.mkdir(parents=True, exist_ok=True)
-        with (tree.parent / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(tree.parent / "lock"), tempfile.TemporaryDirectory(dir=tree.parent) as draft:
             if not is_unpacked():
-                with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
-                    _bootstrap(Path(scratch)).rename(tree)
+                _bootstrap(Path(draft)).rename(tree)
     except OSError as error:
         raise Absent(f"cannot write to {tree.parent}: {error.strerror}; set PARITY_HOME") from None
     return tree
@@ -77,30 +76,16 @@ def _bootstrap(scratch: Path) -> Path:
         'Acquire::Languages "none";\n'
     )
     apt = ("apt-get", "--quiet", "--config-file", str(settings))
-    _run(
-        scratch, *apt, "update", must_succeed=False
-    )  # one broken third-party source is no obstacle
+    _run(scratch, *apt, "update", must_succeed=False)  # A third-party source may be broken.
     _run(scratch, *apt, "download", "mmdebstrap", "debian-archive-keyring")
     for package in scratch.glob("*.deb"):
         _run(scratch, "dpkg-deb", "--extract", package.name, "tools")
 
     # On Debian, keep to the mirror in use. Elsewhere mmdebstrap knows one.
-    mirrors = _run(
-        scratch, *apt, "indextargets", "--format", "$(REPO_URI)", "Label: Debian"
-    ).split()
-    _run(
-        scratch,
-        "perl",
-        "tools/usr/bin/mmdebstrap",
-        "--mode=chrootless",
-        "--variant=extract",
-        "--skip=check/chrootless,check/signed-by",
-        f"--keyring={scratch / 'tools' / _KEYRING}",
-        f"--include={_PACKAGES}",
-        _SUITE,
-        "tree",
-        *mirrors[:1],
-    )
+    mirrors = _run(scratch, *apt, "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
+    mode = ("--mode=chrootless", "--variant=extract", "--skip=check/chrootless,check/signed-by")
+    wanted = (f"--keyring={scratch / 'tools' / _KEYRING}", f"--include={_PACKAGES}", _SUITE, "tree")
+    _run(scratch, "perl", "tools/usr/bin/mmdebstrap", *mode, *wanted, *mirrors.split()[:1])
     if not (scratch / "tree" / _PYTHON).is_file():
         raise Absent(f"Debian's packages no longer hold {_PYTHON}")
     return scratch / "tree"

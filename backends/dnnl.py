@@ -24,6 +24,8 @@ OPTIONS = {
     "lib": "another libdnnl.so.3, or its folder",
 }
 
+_ISA_SETTINGS = ("MAX_CPU_ISA", "CPU_ISA_HINTS")
+ISA_VARIABLES = tuple(f"{prefix}_{name}" for prefix in ("ONEDNN", "DNNL") for name in _ISA_SETTINGS)
 ISAS = {
     "sse41": 0x1,
     "avx": 0x3,

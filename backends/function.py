@@ -11,16 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from parity.backend import (
-    Array,
-    Backend,
-    Call,
-    Failed,
-    Function,
-    Kernel,
-    Unsupported,
-    name_of,
-)
+from parity.backend import Array, Backend, Call, Failed, Function, Kernel, Unsupported, name_of
 from parity.errors import unknown
 
 from .arrays import FRAMEWORKS, Arrays
@@ -107,12 +98,9 @@ def _kernel(arrays: Arrays, call: Call, function: Function, gradient: Function |
                 y, upstream = forward(arrays.copy(first)), arrays.given(dy, call)
                 shape = arrays.taken(y, call).shape
                 if shape != dy.shape and (dy.ndim or math.prod(shape) != 1):
-                    raise Failed(
-                        f"wrong shape: it returned shape {shape} for y of shape {dy.shape}"
-                    )
-                got = gradient(
-                    first, *others, y, upstream, **_named(gradient, call, 3 + len(others))
-                )
+                    raise Failed(f"wrong shape: it returned {shape} for y of shape {dy.shape}")
+                named = _named(gradient, call, 3 + len(others))
+                got = gradient(first, *others, y, upstream, **named)
             if call.inputs and isinstance(got, (tuple, list)):
                 return [arrays.taken(part, call) for part in _flattened(got)]
             return arrays.taken(got, call)

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import platform
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from parity.backend import Absent, Launch
 from parity.errors import unknown
 
+TORCH = "torch==2.13.0"
 PYTHON_OPTION = {"python": "another interpreter, which needs numpy and the framework"}
 
 
-def launch_python(options: Mapping[str, str]) -> Launch:
+def launch_python(options: Mapping[str, str], **environment: str) -> Launch:
     python = shutil.which(os.path.expanduser(options.get("python", sys.executable)))
     if python is None:
         raise Absent(f"python={options.get('python')} is not a program that can be run")
     # Threads cut an array at machine-dependent places, and each cut ends in a scalar tail.
     # Once they have been started, they should not spin beside the grading.
-    return Launch((python,), {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"})
+    return Launch((python,), {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive", **environment})
+
+
+def imported(name: str, requirement: str = "") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Absent(f"{error}: run `pip install {requirement or name}`") from None
 
 
 def choice(options: Mapping[str, str], name: str, values: Sequence[str]) -> str:
@@ -61,3 +72,11 @@ def cpu_target() -> str:
 def plain_target() -> str:
     """The family of code that uses no vector extension that we know."""
     return "pre_avx2" if platform.machine() == "x86_64" else platform.machine()
+
+
+def loaded_libraries() -> dict[range, str]:
+    """The file behind each range of addresses that holds code. Only Linux says."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else []
+    code = (row for line in lines if (row := line.split(maxsplit=5))[5:] and "x" in row[1])
+    return {range(*(int(end, 16) for end in row[0].split("-"))): row[5] for row in code}

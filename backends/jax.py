@@ -6,27 +6,16 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 
-from parity.backend import (
-    Absent,
-    Array,
-    Call,
-    Failed,
-    Kernel,
-    Launch,
-    Provenance,
-    Script,
-    Unsupported,
-)
+from parity.backend import Array, Call, Failed, Kernel, Launch, Provenance, Script, Unsupported
 from parity.layout import Layout
 
 from . import source
 from .arrays import jax_device, jax_platform
 from .composed import Composing
-from .host import PYTHON_OPTION, cpu_target, is_set, launch_python, target_of
+from .host import PYTHON_OPTION, cpu_target, imported, is_set, launch_python, target_of
 
 # nn is jax.nn.
 KERNELS = {
@@ -83,17 +72,12 @@ class Jax(Composing):
         "device": "cpu (default), gpu or tpu, with an index as in gpu:1",
         "jit": "false to call each function outside jax.jit",
     }
-    variables: ClassVar[tuple[str, ...]] = (
-        "XLA_FLAGS",
-        "JAX_DISABLE_JIT",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS",
-    )
+    variables = ("XLA_FLAGS", "JAX_DISABLE_JIT", "JAX_DISABLE_MOST_OPTIMIZATIONS")
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         _is_jitted(options)
-        environment, launch = _environment(options), launch_python(options)
-        return replace(launch, environment={**launch.environment, **environment})
+        return launch_python(options, **_environment(options))
 
     @classmethod
     def own_script(
@@ -102,11 +86,7 @@ class Jax(Composing):
         return Script(_source(call, options), "numpy", _environment(options))
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        try:
-            import jax
-            import jaxlib
-        except ImportError as error:
-            raise Absent(f"{error}: run `pip install jax`") from None
+        jax, jaxlib = imported("jax"), imported("jaxlib", "jax")
         self._jax, self._options = jax, options
         if _is_jitted(options) and jax.config.jax_disable_jit:
             raise Failed("jit=true did not take effect: JAX_DISABLE_JIT is set")

@@ -19,15 +19,12 @@ from . import dnnl, dnnl_kernels, source
 from .composed import Composing
 from .host import choice, is_set, launch_python, plain_target, target_of
 
-_SETTINGS = ("MAX_CPU_ISA", "CPU_ISA_HINTS", "DEFAULT_FPMATH_MODE")
+_MATH_MODES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
 class OneDnn(Composing):
     summary = "oneDNN through its C API"
-    variables = (
-        *(f"{prefix}_{name}" for prefix in ("ONEDNN", "DNNL") for name in _SETTINGS),
-        "OMP_NUM_THREADS",
-    )
+    variables = (*dnnl.ISA_VARIABLES, *_MATH_MODES, "OMP_NUM_THREADS")
     options = {  # noqa: RUF012
         **dnnl.OPTIONS,
         "inplace": "true to write y over x, and dx over dy",
@@ -37,13 +34,10 @@ class OneDnn(Composing):
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         dnnl.named_isa(options), _from_dst(options), is_set(options, "inplace")
-        launch = launch_python({})
-        environment = dict(launch.environment)
-        folder = dnnl.find_library(options).parent
+        folders = (str(dnnl.find_library(options).parent), os.environ.get("LD_LIBRARY_PATH", ""))
         if "lib" in options:  # It may need a newer C++ or OpenMP runtime, kept beside it.
-            folders = (str(folder), os.environ.get("LD_LIBRARY_PATH", ""))
-            environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
-        return replace(launch, environment=environment)
+            return launch_python({}, LD_LIBRARY_PATH=os.pathsep.join(filter(None, folders)))
+        return launch_python({})
 
     @classmethod
     def own_script(

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
-from parity.backend import (
-    Absent,
-    Array,
-    Call,
-    Failed,
-    Kernel,
-    Launch,
-    Provenance,
-    Script,
-    Unsupported,
-)
+from parity.backend import Array, Call, Failed, Kernel, Launch, Provenance, Script, Unsupported
 from parity.layout import Layout
 
-from . import source
+from . import dnnl, source
 from .composed import Composing
-from .host import PYTHON_OPTION, choice, cpu_target, launch_python, target_of
+from .host import PYTHON_OPTION, choice, cpu_target, imported, launch_python, target_of
 
 # ops is the opset, and constant() has x's type.
 KERNELS = {
@@ -106,18 +97,12 @@ class OpenVino(Composing):
         "shape": "dynamic (default), or static to compile a model for each shape",
     }
     # The plug-in has its own copy of oneDNN, which tells it what the CPU has.
-    variables: ClassVar[tuple[str, ...]] = (
-        "ONEDNN_MAX_CPU_ISA",
-        "DNNL_MAX_CPU_ISA",
-        "ONEDNN_CPU_ISA_HINTS",
-        "DNNL_CPU_ISA_HINTS",
-    )
+    variables = dnnl.ISA_VARIABLES
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         _precision(options), choice(options, "shape", _SHAPES)
-        launch = launch_python(options)
-        return replace(launch, environment={**launch.environment, **_OPT_OUT})
+        return launch_python(options, **_OPT_OUT)
 
     @classmethod
     def own_script(
@@ -127,11 +112,10 @@ class OpenVino(Composing):
         return Script(_IMPORTS + _source(call, options) + run, "numpy", _OPT_OUT)
 
     def __init__(self, options: Mapping[str, str]) -> None:
+        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # as in _IMPORTS
+        imported("openvino")
         self._names: dict[str, Any] = {}
-        try:
-            exec(_IMPORTS, self._names)
-        except ImportError as error:
-            raise Absent(f"{error}: run `pip install openvino`") from None
+        exec(_IMPORTS, self._names)
         self._options, self._threads = options, 1
         version = self._names["ov"].get_version().partition("-")[0]
         self.provenance = Provenance("OpenVINO", version, target=cpu_target())
@@ -160,11 +144,8 @@ class OpenVino(Composing):
     def _describe(self, model: Any) -> Provenance:
         """The hint is only a wish, so the nodes of the runtime model are asked as well."""
         keys = ("layerType", "primitiveType", "runtimePrecision")
-        runtime = model.get_runtime_model()
-        nodes = [
-            [node.get_rt_info()[key].astype(str) for key in keys]
-            for node in runtime.get_ordered_ops()
-        ]
+        operators = model.get_runtime_model().get_ordered_ops()
+        nodes = [[node.get_rt_info()[key].astype(str) for key in keys] for node in operators]
         computing = [node for node in nodes if node[0] not in _NOT_COMPUTING]
         hint = model.get_property(_HINT).to_string()
         used = " and ".join(sorted({precision for _, _, precision in computing}))

@@ -28,7 +28,7 @@ from parity.layout import Layout, poisoned
 
 from . import source
 from .composed import Composing, part_of
-from .host import PYTHON_OPTION, choice, cpu_target, launch_python
+from .host import PYTHON_OPTION, choice, cpu_target, imported, launch_python
 
 OPTIONS = {
     "domain": "whose GELU operators to try first: ai.onnx or com.microsoft",
@@ -125,20 +125,14 @@ class Ort(Composing):
         return Script(setup + _source(call))
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        try:
-            import onnxruntime
-        except ImportError as error:
-            raise Absent(f"{error}: run `pip install onnxruntime`") from None
+        self._ort = onnxruntime = imported("onnxruntime")
         onnxruntime.set_default_logger_severity(_FATAL)
         onnxruntime.disable_telemetry_events()
-        self._ort = onnxruntime
         self._threads, self._level = 1, choice(options, "opt", list(_LEVELS))
         self._contrib_first = options.get("domain", self.domain).lower() == "com.microsoft"
         self.provenance = Provenance("onnxruntime", onnxruntime.__version__, target=cpu_target())
         if self.provider not in onnxruntime.get_available_providers():
-            raise Absent(
-                f"this build of onnxruntime {onnxruntime.__version__} has no {self.provider}"
-            )
+            raise Absent(f"this onnxruntime {self.provenance.version} has no {self.provider}")
 
     def use_threads(self, count: int) -> None:
         self._threads = count

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import importlib.util
 import inspect
@@ -14,12 +13,12 @@ from pathlib import Path
 from types import ModuleType
 
 from parity.backend import Call, Function, Launch, Provenance, Script, split_options
-from parity.errors import UsageError, unknown
+from parity.errors import UsageError, require_known, unknown
 from parity.layout import Layout
 
 from . import source
 from .function import FunctionBackend, own_names
-from .host import cpu_target, launch_python
+from .host import cpu_target, launch_python, loaded_libraries
 
 _FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
 _FUNCTION = re.compile(r"\s*(\w+)\s*(?:,(.*))?", re.DOTALL)
@@ -45,18 +44,14 @@ class PythonFile(FunctionBackend):
         if name is None or (name[2] is not None and "=" not in name[2]):
             raise UsageError(f"write {text!r} as file.py:function or file.py:function,grad=g")
         options = split_options(name[2] or "", text)
-        for key in options.keys() - set(_OPTIONS):
-            raise unknown("option of a file", key, _OPTIONS)
+        require_known("option of a file", options, _OPTIONS)
         path = folder / Path(form["file"]).expanduser()
         if not path.is_file():
             raise UsageError(f"there is no file {path}")
         if "/" in options.get("python", ""):
             options["python"] = str(folder.absolute() / Path(options["python"]).expanduser())
-        return f"{path.name}:{name[1]}", {
-            "file": str(path.absolute()),
-            "function": name[1],
-            **options,
-        }
+        options |= {"file": str(path.absolute()), "function": name[1]}
+        return f"{path.name}:{name[1]}", options
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
@@ -70,9 +65,7 @@ class PythonFile(FunctionBackend):
         lines = ["import runpy, sys", *([] if kind == "numpy" else [f"import {kind}"]), ""]
         lines.append(f"sys.path.insert(0, {str(Path(file).parent)!r})")
         lines.append(f"kernels = runpy.run_path({file!r})")
-        lines.append(
-            f"f, g = kernels[{options['function']!r}], kernels.get({options.get('grad')!r})"
-        )
+        lines.append(f"f, g = map(kernels.get, {options['function'], options.get('grad')})")
         if kind == "torch" and "device" in options:
             lines.append(f"torch.set_default_device({options['device']!r})")
         if kind == "jax":
@@ -122,12 +115,8 @@ def _import(path: Path) -> ModuleType:
 
 def _digest(path: Path) -> str:
     """Of the file, and of the modules and libraries that it has loaded from its own folder."""
-    names = [
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    ]
-    with contextlib.suppress(OSError):
-        maps = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
-        names += [fields[5] for fields in maps if fields[5:] and "x" in fields[1]]
+    names = [getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values())]
+    names += loaded_libraries().values()
     folder, installed = path.resolve().parent, {sys.prefix, sys.base_prefix, "/usr"}
     others = [Path(p).resolve() for p in installed if not folder.is_relative_to(Path(p).resolve())]
     loaded = {Path(name).resolve() for name in names if isinstance(name, str)}

@@ -8,7 +8,10 @@ from typing import Any
 from parity.backend import Call, Function, Kernel, Provenance
 
 # What a script has in place of the methods of Call that a worker gives to the same source.
-CONVERSIONS = """\
+_CONVERSIONS = """\
+import numpy as np
+
+
 def widened(array):
     return array.astype(np.float64)
 
@@ -20,10 +23,8 @@ def rounded(values):
 
 def conversions(call: Call) -> str:
     if call.dtype == "bfloat16":
-        return "import ml_dtypes\nimport numpy as np\n\n\n" + CONVERSIONS.format(
-            dtype="ml_dtypes.bfloat16"
-        )
-    return "import numpy as np\n\n\n" + CONVERSIONS.format(dtype=f"np.{call.dtype}")
+        return "import ml_dtypes\n" + _CONVERSIONS.format(dtype="ml_dtypes.bfloat16")
+    return _CONVERSIONS.format(dtype=f"np.{call.dtype}")
 
 
 def tensors(call: Call) -> list[str]:
@@ -53,7 +54,7 @@ def executed(source: str, call: Call, **names: Any) -> dict[str, Any]:
 def by_name(run: Function, call: Call) -> Function:
     """As a Kernel's `run`. The parameters are already in the source."""
     names = tensors(call)
-    return lambda **given: run(*map(given.get, names))
+    return lambda *first, **named: run(*first, *map(named.get, names[len(first) :]))
 
 
 def traced_kernel(

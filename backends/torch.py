@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 from parity.backend import (
-    Absent,
     Array,
     Backend,
     Call,
@@ -22,9 +21,9 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
-from . import dnnl, source
+from . import dnnl, host, source
 from .arrays import from_tensor, to_tensor
-from .host import PYTHON_OPTION, choice, cpu_target, is_set, launch_python, plain_target, target_of
+from .host import choice, is_set
 from .torch_kernels import WRITTEN_OUT, source_of
 
 # For each value of isa=: its family, and the limits for torch's own oneDNN and its MKL.
@@ -35,7 +34,7 @@ _ISAS = {
 }
 _ISA_NAMES = {"sse41": "default", "avx512_core": "avx512"}  # as the onednn backend spells them
 OPTIONS = {
-    **PYTHON_OPTION,
+    **host.PYTHON_OPTION,
     "compile": "true to run each function through torch.compile",
     "inplace": "true for the forms that overwrite x",
 }
@@ -63,8 +62,7 @@ class Torch(Backend):
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         is_set(options, "inplace"), is_set(options, "compile")
-        launch = launch_python(options)
-        return replace(launch, environment={**launch.environment, **_isa_variables(options)})
+        return host.launch_python(options, **_isa_variables(options))
 
     @classmethod
     def script(
@@ -83,17 +81,13 @@ class Torch(Backend):
     def __init__(self, options: Mapping[str, str]) -> None:
         self._isa = _isa(options)
         # torch takes ATEN_CPU_CAPABILITY on trust, and would then run instructions that fault.
-        if self._isa and _width(cpu_target()) < _width(_ISAS[self._isa][0]):
-            raise Failed(f"isa={options['isa']} did not take effect: this CPU is {cpu_target()}")
-        try:
-            import torch
-        except ImportError as error:
-            raise Absent(f"{error}: run `pip install torch==2.13.0`") from None
+        if self._isa and _width(cpu := host.cpu_target()) < _width(_ISAS[self._isa][0]):
+            raise Failed(f"isa={options['isa']} did not take effect: this CPU is {cpu}")
+        self._torch = torch = host.imported("torch", host.TORCH)
         torch.set_num_threads(1)
-        self._torch: Any = torch
         self._device = torch.device("cpu")
         self._inplace, self._compile = is_set(options, "inplace"), is_set(options, "compile")
-        target = target_of(torch.backends.cpu.get_cpu_capability()) or plain_target()
+        target = host.target_of(torch.backends.cpu.get_cpu_capability()) or host.plain_target()
         self._aten_target = target
         self._require_isa(target)
         if target == "avx2" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -110,12 +104,10 @@ class Torch(Backend):
         if self._compile and "w_hh" in call.inputs:
             raise Unsupported("torch has no compiled form of it")
         torch, names = self._torch, source.executed(source_of(call, self._inplace), call)
-        names["forward"] = self._compiled(names["forward"])
+        names["forward"], device = self._compiled(names["forward"]), self._device
 
         def run(*arrays: Array | None) -> Any:
-            given = [
-                a if a is None else to_tensor(torch, a, call.dtype, self._device) for a in arrays
-            ]
+            given = [a if a is None else to_tensor(torch, a, call.dtype, device) for a in arrays]
             got = names["run"](*given)
             self._finish()
             if isinstance(got, tuple):
@@ -143,10 +135,8 @@ class Torch(Backend):
             details += (f"no single function, so written as {written}",)
         if call.direction == "gradient":
             details += ("autograd",)
-        by_onednn = call.activation == "gelu" and call.direction == "gradient"
-        return replace(
-            provenance, details=details, portable=not by_onednn or "16" not in call.dtype
-        )
+        by_onednn = (call.activation, call.direction) == ("gelu", "gradient") and "16" in call.dtype
+        return replace(provenance, details=details, portable=not by_onednn)
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """As it is, unless compile=true."""
@@ -185,7 +175,7 @@ class Torch(Backend):
             run()
         if not ran:
             return replace(self.provenance, kernel="ATen", target=self._aten_target)
-        target = target_of(ran[-1]) or self._aten_target
+        target = host.target_of(ran[-1]) or self._aten_target
         return replace(self.provenance, kernel=f"its own oneDNN {ran[-1]}", target=target)
 
     def _finish(self) -> None:

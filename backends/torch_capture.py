@@ -55,9 +55,8 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], witness
 
     def array(tensor: Any) -> Array:
         tensor = tensor.detach().cpu()
-        tensor = (
-            torch.cat([part.ravel() for part in tensor.unbind()]) if tensor.is_nested else tensor
-        )
+        if tensor.is_nested:
+            tensor = torch.cat([part.ravel() for part in tensor.unbind()])
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
 
     def is_float(value: Any) -> bool:
@@ -97,9 +96,7 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], witness
     with ExitStack() as stack:
         for path, part in module.named_modules() if isinstance(module, torch.nn.Module) else ():
             if isinstance(part, torch.jit.ScriptModule):
-                raise UsageError(
-                    f"{path or 'the module'} is TorchScript, whose calls cannot be seen"
-                )
+                raise UsageError(f"{path or 'the module'} is TorchScript, which hides its calls")
             follow(stack, path, part)
         with torch.no_grad(), Calls():
             module(*args, **kwargs)

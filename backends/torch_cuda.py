@@ -53,14 +53,9 @@ class TorchCuda(Torch):
         self._device = torch.device("cuda", index)
         torch.cuda.set_device(self._device)
         major, minor = torch.cuda.get_device_capability(self._device)
-        stack = (
-            f"{torch.cuda.get_device_name(self._device)} (cuda:{index})",
-            f"CUDA {torch.version.cuda}",
-            f"driver {_driver_version()}",
-        )
-        self.provenance = replace(
-            self.provenance, target=f"sm_{major}{minor}", stack=", ".join(stack)
-        )
+        name = f"{torch.cuda.get_device_name(self._device)} (cuda:{index})"
+        stack = f"{name}, CUDA {torch.version.cuda}, driver {_driver_version()}"
+        self.provenance = replace(self.provenance, target=f"sm_{major}{minor}", stack=stack)
 
     def _first_run(self, call: Call, run: Callable[[], object]) -> Provenance:
         if "w_hh" not in call.inputs:
@@ -72,9 +67,8 @@ class TorchCuda(Torch):
             cudnn, major = self._torch.backends.cudnn, int(self.provenance.target[3:-1])
             # By default torch lets cuDNN round float32 to TF32's 11 bits in products.
             allowed = cudnn.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-            details = (
-                ("TF32 allowed",) if call.dtype == "float32" and major >= 8 and allowed else ()
-            )
+            allowed = allowed and call.dtype == "float32" and major >= 8
+            details = ("TF32 allowed",) if allowed else ()
             return replace(self.provenance, kernel=f"cuDNN {cudnn.version()}", details=details)
         return replace(self.provenance, kernel="ATen CUDA")
 

@@ -91,6 +91,7 @@ import torch.nn.functional as F
 
 def run({arguments}):
     {body}"""
+_COPY = "x = leaf.clone()  # Autograd lets nothing overwrite a leaf.\n    "
 _GRADIENT = """\
 leaf = x.requires_grad_()
     {copy}return torch.autograd.grad(forward({inputs}), leaf, dy)[0]"""
@@ -106,9 +107,6 @@ def source_of(call: Call, inplace: bool) -> str:
         raise Unsupported("torch has no in-place form of it")
     expression, body = forms[inplace].format(**fields), f"return forward({fields['inputs']})"
     if call.direction == "gradient":
-        copy = (
-            "x = leaf.clone()  # Autograd lets nothing overwrite a leaf.\n    " if inplace else ""
-        )
-        body = _GRADIENT.format(copy=copy, **fields)
+        body = _GRADIENT.format(copy=_COPY if inplace else "", **fields)
     helpers = source.helpers_of(expression, _HELPERS)
     return _SOURCE.format(helpers=helpers, expression=expression, body=body, **fields)

@@ -16,6 +16,7 @@ from scipy import special
 
 from parity.commands.sweep import fast, spans
 from parity.core import registry
+from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32
 from parity.grading.rule import Rule

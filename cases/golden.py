@@ -27,7 +27,7 @@ _NEIGHBOURS = 16
 
 
 def golden_inputs(instance: Instance, fmt: Format) -> NDArray[Any]:
-    """The inputs on which `case` is graded: an array of `fmt`, ascending, with NaNs last."""
+    """The inputs on which it is graded: an array of `fmt`, ascending, with NaNs last."""
     if fmt.bits == 16:
         every = np.arange(1 << 16, dtype=np.uint16).view(fmt.dtype)
         return every[np.argsort(fmt.unpack(every), kind="stable")]
@@ -69,16 +69,10 @@ def _exp_edges(fmt: Format) -> list[Fraction]:
 
     float64 has float32's edges too, since kernels inherit constants from their float32 twins.
     """
-    powers = {
-        power
-        for t in (FORMATS["float32"], fmt)
-        for power in (
-            2 - t.min_exponent,
-            -t.min_exponent,
-            t.precision - t.min_exponent,
-            t.precision,
-        )
-    }
+    powers = set()
+    for own in (FORMATS["float32"], fmt):
+        normal = -own.min_exponent
+        powers |= {normal + 2, normal, normal + own.precision, own.precision}
     return [sign * power * _LN2 for power in sorted(powers) for sign in (-1, 1)]
 
 

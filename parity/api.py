@@ -21,6 +21,7 @@ Activations = str | Sequence[str] | None
 
 _LONGEST_VECTOR = 1 << 24
 _MOST_JOBS = 1024
+_OF_A_RECORDING = {"dtype", "direction", "inputs", "timeout", "arrays", "device", "progress"}
 
 
 def check(
@@ -74,15 +75,12 @@ def sweep(
         raise UsageError("jobs is for this machine; with a scheduler, its workers' threads decide")
     limits = None if range is None else spans.read_limits(range)
     specs = list(map(read_spec, _with_gradient(backend, grad)))
-    for spec in (spec for spec in specs if spec.store):
-        raise UsageError(f"{spec.text} holds only some outputs, so it cannot be swept: use check")
+    if stored := [spec.text for spec in specs if spec.store]:
+        raise UsageError(f"{stored[0]} holds only some outputs, so it cannot be swept: use check")
     everything = all(spec.backend.catalogued for spec in specs) and not activation
     plan = Plan(specs, list(registry.elementwise()) if everything else activation, **options)
-    for rule in (rule for rule in plan.rules if not rule.cell.op.elementwise):
-        raise UsageError(
-            f"a sweep does not apply to {rule.instance.name}: each output depends on several "
-            "numbers, so its inputs cannot be exhausted; use check"
-        )
+    if names := [rule.instance.name for rule in plan.rules if not rule.cell.op.elementwise]:
+        raise UsageError(f"a sweep does not apply to {names[0]}, a tensor op: use check")
     return sweep.sweep(plan, limits, Path(resume) if resume else None, scheduler, jobs)
 
 
@@ -100,16 +98,8 @@ def record(
     """
     from parity.commands.record import record
 
-    for name in options.keys() - {
-        "dtype",
-        "direction",
-        "inputs",
-        "timeout",
-        "arrays",
-        "device",
-        "progress",
-    }:
-        raise UsageError(f"a recording is not graded, so record takes no {name}")
+    if others := sorted(options.keys() - _OF_A_RECORDING):
+        raise UsageError(f"a recording is not graded, so record takes no {others[0]}")
     plan = Plan(_with_gradient(backend, grad), activation, **options)
     if len(plan.specs) != 1:
         raise UsageError("a recording holds one backend")
@@ -131,8 +121,8 @@ def audit(
     from parity.commands.model.audit import audit
 
     given: Any = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() & {"dtype", "direction", "conditions", "repro"}:
-        raise UsageError(f"a model is run forward in its own types, so its audit takes no {name}")
+    if odd := sorted(given.keys() & {"dtype", "direction", "conditions", "repro"}):
+        raise UsageError(f"a model is run forward in its own types, so its audit takes no {odd[0]}")
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise UsageError(f"the batch size is a number of rows, 1 or more, not {batch_size!r}")
     named = _with_gradient(backend, None) or [n for n, b in backends().items() if b.runs_models]

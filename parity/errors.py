@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class UsageError(ValueError):
@@ -20,3 +20,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     else:
         advice = f"choose from {', '.join(names)}" if names else "there are none"
     return UsageError(textwrap.fill(f"unknown {kind} {name!r}: {advice}", 90))
+
+
+def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    if (name := next((name for name in names if name not in known), None)) is not None:
+        raise unknown(kind, name, known)

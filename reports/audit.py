@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
 
 from parity.core.results import Audit, Effect, Finding, Result, Results, Use
 
 from .text import plural, region_text
 
 _MOST_NAMES = 3
+_EFFECT = ["backend", "output", "moves by", "of up to", "changed", "new argmax"]
+_USE = ["", "values", "runs as", "layer"]
 
 Table = tuple[str, list[list[str]]]
 """A title, and rows under a row of headings."""
@@ -27,18 +27,14 @@ def headline(results: Results, audit: Audit) -> str:
     for backend in dict.fromkeys(result.given for result in results.results):
         own = [result for result in results.results if result.given == backend]
         grades = Counter(finding.grade for result in own for finding in result.findings)
-        found = " and ".join(
-            f"{grades[grade]} {grade}" for grade in ("wrong", "imprecise") if grades[grade]
-        )
-        count = sum(grades.values())
-        words = f"reaches {found or 'no'} finding{'s' * (count > 1)} of {backend}"
+        found = " and ".join(f"{grades[g]} {g}" for g in ("wrong", "imprecise") if grades[g])
+        noun = "findings" if grades.total() > 1 else "finding"
+        words = f"reaches {found or 'no'} {noun} of {backend}"
         if effects := [effect for effect in audit.effects if effect.backend == backend]:
             words += f", and {_in_brief(effects)}"
-        if ungraded := sorted({result.status for result in own if not result.graded}):
-            graded = any(result.graded for result in own)
-            words = (
-                f"{words}; " * graded + f"{backend} is {'partly ' * graded}{' and '.join(ungraded)}"
-            )
+        if ungraded := " and ".join(sorted({r.status for r in own if not r.graded})):
+            partly = f"{words}; {backend} is partly {ungraded}"
+            words = partly if any(r.graded for r in own) else f"{backend} is {ungraded}"
         parts.append(words)
     return "; ".join(parts)
 
@@ -68,21 +64,12 @@ def tables(audit: Audit) -> list[Table]:
     for one in audit.unrecognised:
         groups[" ".join(one.operators), one.reason].append(one.nodes[-1])
     others = [[kinds, _some(names, most=1), reason] for (kinds, reason), names in groups.items()]
-    every = [
-        (
-            "Effect on the outputs, against correctly rounded activations",
-            [
-                ["backend", "output", "moves by", "of up to", "changed", "new argmax"],
-                *effects,
-            ],
-        ),
-        (
-            "Activations, and what the untouched model runs for each",
-            [["", "values", "runs as", "layer"], *uses],
-        ),
-        ("Not graded", [["operators", "nodes", "why"], *others]),
-    ]
-    return [table for table in every if len(table[1]) > 1]
+    every = {
+        "Effect on the outputs, against correctly rounded activations": [_EFFECT, *effects],
+        "Activations, and what the untouched model runs for each": [_USE, *uses],
+        "Not graded": [["operators", "nodes", "why"], *others],
+    }
+    return [(title, rows) for title, rows in every.items() if len(rows) > 1]
 
 
 def warnings(audit: Audit) -> list[str]:
@@ -90,27 +77,10 @@ def warnings(audit: Audit) -> list[str]:
         "The inputs are MADE UP from the model's signature. Real ones may reach other values: "
         "give them with --inputs."
     )
-    idle = sum(not use.values for use in audit.uses)
-    return [made_up] * audit.made_up + [
-        f"{plural(idle, 'activation')} saw no values, and went ungraded."
-    ] * bool(idle)
-
-
-def fields(audit: Audit) -> dict[str, Any]:
-    """For JSON."""
-    return {
-        "model": audit.file,
-        "made_up": audit.made_up,
-        "batches": audit.batches,
-        "activations": [
-            {**asdict(use), "range": use.range and list(map(repr, use.range))} for use in audit.uses
-        ],
-        "unrecognised": list(map(asdict, audit.unrecognised)),
-        "effects": [
-            {**asdict(e), "max_change": None if e.max_change == float("inf") else e.max_change}
-            for e in audit.effects
-        ],
-    }
+    found = [made_up] if audit.made_up else []
+    if idle := sum(not use.values for use in audit.uses):
+        found.append(f"{plural(idle, 'activation')} saw no values, and went ungraded.")
+    return found
 
 
 def _effect_row(e: Effect) -> list[str]:
@@ -147,4 +117,5 @@ def _share(count: int, values: int) -> str:
 
 
 def _some(names: Sequence[str], between: str = ", ", most: int = _MOST_NAMES) -> str:
-    return between.join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return between.join(names[:most]) + more

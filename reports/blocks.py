@@ -49,11 +49,7 @@ class Block:
     @classmethod
     def of_comparison(cls, comparison: Comparison, shown: Sequence[Finding]) -> Block:
         rows = [
-            Row(
-                m.side,
-                m.finding,
-                (m.other, m.finding.worst) if m.side else (m.finding.worst, m.other),
-            )
+            Row(m.side, m.finding, (m.finding.worst, m.other)[:: -1 if m.side else 1])
             for m in comparison.mismatches
             if any(m.finding is finding for finding in shown)
         ]
@@ -78,11 +74,6 @@ class Block:
         return self.sides[0].cell
 
     @property
-    def _variable(self) -> str:
-        place = self.rows[0].finding.worst.place
-        return place.variable if place else "x"
-
-    @property
     def heading(self) -> list[str]:
         return paragraph(f"{self.verdict}  ", f"{self.cell}: {self.statement}")
 
@@ -90,9 +81,9 @@ class Block:
         rows = list(self.rows) if everything else self._chosen(_ROWS_IN_FULL, fill=True)
         lines = self.heading
         if rows:
-            header, *numbers = text.table(
-                [[self._variable, "true", *self._names()], *map(self._numbers, rows)]
-            )
+            place = self.rows[0].finding.worst.place
+            columns = [place.variable if place else "x", "true", *self._names()]
+            header, *numbers = text.table([columns, *map(self._numbers, rows)])
             lines += ["", *header]
             for index, (row, first_lines) in enumerate(zip(rows, numbers, strict=True)):
                 said = any(digest.why(r.finding) == digest.why(row.finding) for r in rows[:index])
@@ -112,12 +103,12 @@ class Block:
 
     def overview_rows(self) -> list[list[str]]:
         """x, truth, output, errors and remark for the worst finding of each kind."""
-        several = len({row.side for row in self.rows}) > 1
+        both = len({row.side for row in self.rows}) > 1
         return [
             [
                 *self._numbers(Row(0, row.finding, (row.finding.worst,))),
                 *text.error_texts(row.finding.worst),
-                f"{self._names()[row.side]}: " * several + _in_brief(row.finding),
+                (f"{self._names()[row.side]}: " if both else "") + _in_brief(row.finding),
             ]
             for row in self._chosen(_ROWS_IN_OVERVIEW, fill=False)
         ]
@@ -141,41 +132,32 @@ class Block:
     def _numbers(self, row: Row) -> list[str]:
         worst, digits = row.finding.worst, text.digits_for(*row.points)
         outputs = [f"{point.got:.{digits}g}" for point in row.points]
-        return [
-            text.position_text(worst, self.cell),
-            text.truth_text(worst.truth, digits),
-            *outputs,
-        ]
+        x = text.position_text(worst, self.cell)
+        return [x, text.truth_text(worst.truth, digits), *outputs]
 
     def _explanation(self, row: Row, said: bool) -> list[str]:
         finding = row.finding
-        ulp, absolute = text.error_texts(finding.worst)
         who = f"{self._names()[row.side]} " if len(self.sides) > 1 else ""
-        size = "" if ulp == "-" else f" by {ulp} ULP ({absolute})"
+        size = text.size_text(finding.worst)
         standing = f"{finding.standing}: " if finding.standing else ""
         at = f" at {finding.worst.place}" if finding.worst.place else ""
         lines = [
             f"{standing}{who}{finding.grade}{size}{at}: {finding.worst.remark}",
             text.extent_text(finding, self.cell),
             audit.reach(finding, self.sides[row.side]),
-            "only " * bool(finding.when) + finding.condition,
+            text.condition_text(finding),
         ]
         cause = finding.cause
         if finding.explanation:
             cause += ", as above" if said else f": {finding.explanation}"
-        labelled = {
-            "cause": cause,
-            "cure": "" if said else finding.cure,
-            "baseline": finding.reason,
-        }
-        return flat(paragraph("      ", line) for line in lines) + flat(
-            paragraph(f"      {label}: ", words) for label, words in labelled.items()
-        )
+        notes = {"cause": cause, "cure": "" if said else finding.cure, "baseline": finding.reason}
+        labelled = (paragraph(f"      {label}: ", words) for label, words in notes.items())
+        return flat(paragraph("      ", line) for line in lines) + flat(labelled)
 
 
 def _in_brief(finding: Finding) -> str:
     silent = ("unknown", finding.symptom)  # the remark says as much
-    tags = [finding.cause] * (finding.cause not in silent) + [finding.when] * bool(finding.when)
-    tags += [f"in {plural(len(finding.layers), 'layer')}"] * bool(finding.layers)
-    tags += [finding.worst.place.case] if finding.worst.place else []
-    return finding.worst.remark + f" ({', '.join(tags)})" * bool(tags)
+    cause, place = "" if finding.cause in silent else finding.cause, finding.worst.place
+    layers = f"in {plural(len(finding.layers), 'layer')}" if finding.layers else ""
+    tags = ", ".join(filter(None, (cause, finding.when, layers, place.case if place else "")))
+    return f"{finding.worst.remark} ({tags})" if tags else finding.worst.remark

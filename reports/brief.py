@@ -16,7 +16,7 @@ def render(results: Results, page: Path) -> str:
     parts = [paragraph(f"{digest.verdict(results)}  ", digest.headline(results))]
     for section in lists.sections(results, _MOST_ITEMS):
         lines = flat(paragraph(f"  {i.tag}  ", f"{i.subject}: {i.text}") for i in section.items)
-        more = [f"  and {section.left_out:,} more"] * bool(section.left_out)
+        more = [f"  and {section.left_out:,} more"] if section.left_out else []
         parts.append([*paragraph("", section.title), *lines, *more])
     parts.append(flat(paragraph("", line) for line in [*lists.closing(results), f"Page: {page}"]))
     return "\n\n".join(map("\n".join, parts))

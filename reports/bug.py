@@ -18,14 +18,14 @@ def render(one: Reproducer) -> str:
     result, finding, worst = one.result, one.finding, one.finding.worst
     cell, fmt = result.cell, FORMATS[result.cell.dtype]
     ulp, absolute = text.error_texts(worst)
+    bits = "" if worst.place else f" (bits {fmt.to_bits(worst.x):#x})"
     facts = {
-        "Input": text.where_text(worst, cell)
-        + f" (bits {fmt.to_bits(worst.x):#x})" * (not worst.place),
+        "Input": text.where_text(worst, cell) + bits,
         "Result": repr(worst.got),
         "Truth": f"{worst.truth}, certified in ball arithmetic",
-        "Error": f"{worst.remark}" + f"; {ulp} ULP, {absolute} absolute" * (ulp != "-"),
+        "Error": worst.remark + ("" if ulp == "-" else f"; {ulp} ULP, {absolute} absolute"),
         "Extent": text.extent_text(finding, cell),
-        "Condition": "only " * bool(finding.when) + finding.condition,
+        "Condition": text.condition_text(finding),
         "Cause": ": ".join(filter(None, (finding.cause, finding.explanation))),
         "Usual cure": finding.cure,
         "Versions": str(result.provenance),

@@ -6,21 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from parity.core.results import (
-    ERROR,
-    FIXED,
-    GRADES,
-    KNOWN,
-    NEW,
-    NOT_RERUN,
-    NOT_RUN,
-    UNSUPPORTED,
-    WORSE,
-    CellKey,
-    Finding,
-    Result,
-    Results,
-)
+from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
+from parity.core.results import GRADES, CellKey, Finding, Result, Results
+from parity.core.results.findings import FIXED, KNOWN, NEW, NOT_RERUN, WORSE
 
 from . import audit, text
 
@@ -69,13 +57,11 @@ def terms(results: Results) -> list[str]:
     counts.update(entry.standing for result in results.results for entry in result.stale)
     counts[LOST] = sum(result.lost for result in results.results)
     standings = _counted(counts, (NEW, WORSE, LOST, FIXED, KNOWN, NOT_RERUN)) or "no findings"
+    in_check = not (results.swept or results.values or results.audit)
     found = [
         (results.baseline, f"against {results.baseline}: {standings}"),
         (results.limits, f"x from {' to '.join(results.limits or ())} only"),
-        (
-            not (results.swept or results.values or results.audit or results.conditions),
-            "plain vectors only",
-        ),
+        (in_check and not results.conditions, "plain vectors only"),
         (results.strict, "FIXED entries fail too"),
         (results.fail_on != GRADES[1], f"only {results.fail_on} fails"),
         (results.rule, f"graded with {' '.join(results.rule)}"),
@@ -101,26 +87,24 @@ def when(created: str) -> str:
 
 def describe(finding: Finding, cell: CellKey) -> str:
     worst = finding.worst
-    digits, (ulp, absolute) = text.digits_for(worst), text.error_texts(worst)
-    size = "" if ulp == "-" else f" by {ulp} ULP ({absolute})"
-    return (
-        f"{worst.grade}{size} at {text.where_text(worst, cell)}: got {worst.got:.{digits}g}, "
-        f"true {text.truth_text(worst.truth, digits)}; {worst.remark}; "
-        f"{text.extent_text(finding, cell)}"
-        f"{f'; {finding.condition}' * bool(finding.condition)}"
-        f"{f'; cause: {finding.cause}' * (finding.cause != 'unknown')}"
-    )
+    digits, where = text.digits_for(worst), text.where_text(worst, cell)
+    numbers = f"got {worst.got:.{digits}g}, true {text.truth_text(worst.truth, digits)}"
+    cause = "" if finding.cause == "unknown" else f"cause: {finding.cause}"
+    first = f"{worst.grade}{text.size_text(worst)} at {where}: {numbers}"
+    extent = text.extent_text(finding, cell)
+    return text.joined(first, worst.remark, extent, finding.condition, cause)
 
 
 def why(finding: Finding) -> str:
     """The evidence for the cause, and the cure."""
-    return "; ".join(filter(None, (finding.explanation, finding.cure)))
+    return text.joined(finding.explanation, finding.cure)
 
 
 def inputs(result: Result) -> str:
     if result.cases:
         return f"{text.plural(result.inputs, 'output')} of {text.plural(result.cases, 'case')}"
-    return "all " * (result.exhaustive and result.inputs > 1) + text.plural(result.inputs, "input")
+    count = text.plural(result.inputs, "input")
+    return f"all {count}" if result.exhaustive and result.inputs > 1 else count
 
 
 def known_last(result: Result) -> list[Finding]:
@@ -135,11 +119,8 @@ def notes(result: Result) -> str:
 
 def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -> list[str]:
     """The command that shows the same again: at one input if that will do, else on the cell."""
-    x = (
-        None
-        if not finding or str(finding.scope) or finding.cause == "position"
-        else finding.worst.x
-    )
+    at_one_input = finding and not str(finding.scope) and finding.cause != "position"
+    x = finding.worst.x if finding and at_one_input else None
     if results.audit:
         return []  # It needs the model and its inputs.
     if any(side.provenance.in_process for side in sides):
@@ -156,8 +137,10 @@ def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -
     else:
         words = ["parity", "eval", cell.activation, text.x_text(x, cell)]
         words += text.flat(("-b", side.given) for side in sides)
-    words += ["-d", cell.dtype] * (cell.dtype != "float32")
-    words += ["--direction", cell.direction] * (cell.direction != "forward" or x is None)
+    if cell.dtype != "float32":
+        words += ["-d", cell.dtype]
+    if cell.direction != "forward" or x is None:
+        words += ["--direction", cell.direction]
     return [*words, *results.rule]
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from .json import FORMAT
+from .json import dumped
 from .text import flat, paragraph
 
 if TYPE_CHECKING:
@@ -37,13 +36,13 @@ def render(checkup: Checkup) -> str:
 
 
 def render_json(checkup: Checkup) -> str:
-    body: dict[str, Any] = {"format": FORMAT, **vars(checkup)}
+    body: dict[str, Any] = dict(vars(checkup))
     body["environment"] = {name: _public(value) for name, value in checkup.environment.items()}
     body["backends"] = [
         {"name": b.name, "status": b.status, "detail": _public(_detail(b)), "fix": _fix(b)}
         for b in checkup.backends
     ]
-    return json.dumps(body, indent=1)
+    return dumped(body)
 
 
 def _detail(backend: BackendInfo) -> str:

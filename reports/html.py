@@ -6,7 +6,6 @@ import base64
 import hashlib
 import json
 import shlex
-from collections import Counter
 from importlib import resources
 from typing import Any
 
@@ -57,11 +56,7 @@ def render(results: Results) -> str:
 def _tables(results: Results) -> list[tuple[str, list[list[str]], int]]:
     """Each with the number of rows left out."""
     return [
-        (
-            title,
-            [list(map(digest.shortened, row)) for row in rows[:_MOST_ROWS]],
-            len(rows[_MOST_ROWS:]),
-        )
+        (title, [list(map(digest.shortened, r)) for r in rows[:_MOST_ROWS]], len(rows[_MOST_ROWS:]))
         for title, rows in (audit.tables(results.audit) if results.audit else ())
     ]
 
@@ -78,21 +73,17 @@ def _versions(results: Results) -> dict[str, str]:
 def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, Any]:
     """What the script shows of one result, already in words. Empty fields are left out."""
     findings = digest.known_last(result)
-    flags = Counter(f.standing for f in findings if f.standing not in (None, KNOWN))
-    flags.update([FIXED] * any(entry.standing == FIXED for entry in result.stale))
-    flags.update([digest.LOST] * result.lost)
-    keeps_plot = {
-        "all": True,
-        "faulty": bool(findings),
-        "failing": results.outcome(result) == "failed",
-        "none": False,
-    }[plots]
+    flags = [f.standing for f in findings if f.standing not in (None, KNOWN)]
+    flags += [entry.standing for entry in result.stale if entry.standing == FIXED]
+    flags += [digest.LOST] if result.lost else []
+    failing = results.outcome(result) == "failed"
+    keeps_plot = {"all": True, "faulty": bool(findings), "failing": failing, "none": False}[plots]
     words = digest.repeat(results, [result], findings[0] if findings else None)
     fields = {
         "backend": digest.shortened(result.backend),
         **{key: text.printable(value) for key, value in vars(result.cell).items()},
         "status": result.status,
-        "flags": list(flags),
+        "flags": list(dict.fromkeys(flags)),
         "ulp": "" if result.max_ulp is None else _short(result.max_ulp),
         "ns": _short(result.ns) if result.ns else "",
         "curve": curve_text(result) if keeps_plot else "",
@@ -101,12 +92,12 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
     }
     if most:
         notes = [digest.notes(result), *(f"not graded {words}" for words in result.untried)]
-        notes += [f"not reached: {audit.unreached(result)}"] * bool(result.unreached)
+        notes += [f"not reached: {audit.unreached(result)}"] if result.unreached else []
         fields |= {
             "reason": text.printable(result.reason),
             "inputs": digest.inputs(result) if result.inputs else "",
             "ran": text.printable(str(result.provenance)),
-            "notes": text.printable("; ".join(filter(None, notes))),
+            "notes": text.printable(text.joined(*notes)),
             "repeat": shlex.join(map(text.printable, words)),
         }
     return {key: value for key, value in fields.items() if value}
@@ -114,15 +105,11 @@ def _cell(results: Results, result: Result, most: int, plots: str) -> dict[str, 
 
 def _finding(finding: Finding, result: Result) -> list[str]:
     words = filter(None, (digest.describe(finding, result.cell), digest.why(finding)))
-    described = text.printable(
-        "; ".join(filter(None, (": ".join(words), audit.reach(finding, result))))
-    )
+    described = text.printable(text.joined(": ".join(words), audit.reach(finding, result)))
     return [finding.standing or "", described, text.printable(finding.reason)]
 
 
 def _short(number: float) -> str:
-    return (
-        f"{number:.0f}"
-        if 100 <= number < 1e4
-        else f"{number:.2g}".replace("e+0", "e").replace("e+", "e")
-    )
+    if 100 <= number < 1e4:
+        return f"{number:.0f}"
+    return f"{number:.2g}".replace("e+0", "e").replace("e+", "e")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any
 
 from parity.core.format import FORMATS
 
-from .json import FORMAT
+from .json import dumped, exact
 from .text import flat, paragraph, plural, table
 
 if TYPE_CHECKING:
@@ -40,46 +39,35 @@ def render_json(inspection: Inspection) -> str:
             "name": census.name or None,
             "shape": census.shape,
             "type": census.type,
-            "range": census.range and list(map(repr, census.range)),
+            "range": exact(census.range),
             **{k: {"count": count, "first": census.first[k]} for k, count in census.counts.items()},
             "histogram": {"edges": list(map(repr, census.edges)), "counts": census.histogram},
         }
         for census in inspection.tensors
     ]
-    body = {"format": FORMAT, "file": inspection.file, "tensors": tensors}
-    return json.dumps({**body, "remarks": inspection.remarks}, indent=1)
+    return dumped({"file": inspection.file, "tensors": tensors, "remarks": inspection.remarks})
 
 
 def _in_full(file: str, census: Census) -> list[str]:
     odd = sum(census.counts[kind] for kind in ("nan", "+inf", "-inf"))
-    count = odd + sum(census.histogram)
+    total = plural(odd + sum(census.histogram), "value")
     state = f"{odd:,} not finite" if odd else "all finite"
-    name = file + f":{census.name}" * bool(census.name)
-    lines = paragraph(
-        "", f"{name}: {census.type} {census.shape}, {plural(count, 'value')}, {state}"
-    )
-    rows = [["range", _range(census), ""]] + [
-        [kind, f"{count:,}", "at " * bool(count) + _places(census.first[kind], count)]
-        for kind, count in census.counts.items()
-    ]
-    most = max(census.histogram, default=0)
-    digits = next(
-        d
-        for d in range(3, 18)
-        if len({f"{e:.{d}g}" for e in census.edges}) == len(set(census.edges))
-    )
+    name = f"{file}:{census.name}" if census.name else file
+    lines = paragraph("", f"{name}: {census.type} {census.shape}, {total}, {state}")
+    rows = [[kind, f"{n:,}", _places(census.first[kind], n)] for kind, n in census.counts.items()]
+    most, edges = max(census.histogram, default=0), set(census.edges)
+    digits = next(d for d in range(3, 18) if len({f"{e:.{d}g}" for e in edges}) == len(edges))
     bars = [
         [f"{low:.{digits}g}", "to", f"{high:.{digits}g}", f"{n:,}", "#" * -(-_BAR * n // most)]
         for low, high, n in zip(census.edges, census.edges[1:], census.histogram, strict=False)
     ]
-    lines += ["", *paragraph("  range      ", rows[0][1]), *flat(table(rows[1:]))]
+    lines += ["", *paragraph("  range      ", _range(census)), *flat(table(rows))]
     return lines + (["", *flat(table(bars))] if bars else [])
 
 
 def _places(first: list[tuple[int, ...]], count: int) -> str:
-    return " ".join(f"[{', '.join(map(str, place))}]" for place in first) + " ..." * (
-        count > len(first)
-    )
+    listed = " ".join(str(list(place)) for place in first)
+    return f"at {listed}{' ...' if count > len(first) else ''}" if count else ""
 
 
 def _range(census: Census) -> str:

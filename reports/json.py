@@ -4,70 +4,63 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from parity.backend import Provenance
 from parity.core.format import FORMATS
-from parity.core.results import CellKey, Comparison, Finding, Point, Result, Results, Value
-
-from . import audit
+from parity.core.results import Audit, CellKey, Comparison, Finding, Point, Result, Results, Value
 
 if TYPE_CHECKING:
     from parity.commands.inventory import Inventory
 
 FORMAT = 1
-RUN_FIELDS = (
-    "command",
-    "created",
-    "earlier",
-    "baseline",
-    "fail_on",
-    "strict",
-    "golden",
-    "conditions",
-    "limits",
-    "rule",
-    "optional",
-    "remarks",
-)
-RAN_FIELDS = ("library", "version", "kernel", "target", "stack", "details", "in_process", "stored")
+_TERMS = ("baseline", "fail_on", "strict", "golden", "conditions", "limits", "rule", "optional")
+RUN = ("command", "created", "earlier", *_TERMS, "remarks")
+RAN = ("library", "version", "kernel", "target", "stack", "details", "in_process", "stored")
 
 
 def render(results: Results) -> str:
-    body: dict[str, Any] = {name: getattr(results, name) for name in RUN_FIELDS}
-    body["exit_status"] = results.exit_status
-    body["changes"] = list(map(asdict, results.changes))
+    body: dict[str, Any] = {name: getattr(results, name) for name in RUN}
+    body |= {"exit_status": results.exit_status, "changes": results.changes}
     if results.values:
-        body["values"] = [_value(value) for value in results.values]
+        body["values"] = list(map(_value, results.values))
     else:
-        body["results"] = [
-            _result(r) | _reach(r) if results.audit else _result(r) for r in results.results
-        ]
+        body["results"] = list(map(_reach if results.audit else _result, results.results))
     if results.comparisons:
-        body["comparisons"] = [_comparison(comparison) for comparison in results.comparisons]
-    return _dump(body | audit.fields(results.audit) if results.audit else body)
+        body["comparisons"] = list(map(_comparison, results.comparisons))
+    return dumped(body | _audit(results.audit) if results.audit else body)
 
 
 def render_inventory(inventory: Inventory) -> str:
     backends = [
-        {
-            "name": backend.name,
-            "summary": backend.summary,
-            "options": backend.options,
-            "status": backend.status,
-            "detail": backend.detail,
-            "kernels": [
-                {**asdict(cell), "ran": _ran(ran)} for cell, ran in backend.kernels.items()
-            ],
-        }
-        for backend in inventory.backends
+        vars(b) | {"kernels": [vars(cell) | {"ran": _ran(ran)} for cell, ran in b.kernels.items()]}
+        for b in inventory.backends
     ]
-    return _dump({"activations": list(map(asdict, inventory.activations)), "backends": backends})
+    return dumped({"activations": inventory.activations, "backends": backends})
 
 
-def _dump(body: dict[str, Any]) -> str:
-    return json.dumps({"format": FORMAT, **body}, indent=1, allow_nan=False)
+def dumped(body: dict[str, Any]) -> str:
+    """With the format's version. A dataclass stands for its fields."""
+    return json.dumps({"format": FORMAT, **body}, indent=1, allow_nan=False, default=vars)
+
+
+def exact(ends: tuple[float, float] | None) -> list[str] | None:
+    return None if ends is None else list(map(repr, ends))
+
+
+def _audit(audit: Audit) -> dict[str, Any]:
+    return {
+        "model": audit.file,
+        "made_up": audit.made_up,
+        "batches": audit.batches,
+        "activations": [vars(use) | {"range": exact(use.range)} for use in audit.uses],
+        "unrecognised": audit.unrecognised,
+        "effects": [vars(e) | {"max_change": _finite(e.max_change)} for e in audit.effects],
+    }
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
 
 
 def _result(result: Result) -> dict[str, Any]:
@@ -75,7 +68,7 @@ def _result(result: Result) -> dict[str, Any]:
         "backend": result.given,
         "origin": result.origin.removeprefix(" @") or None,
         "label": result.label,
-        **asdict(result.cell),
+        **vars(result.cell),
         "status": result.status,
         "reason": result.reason or None,
         "inputs": result.inputs,
@@ -93,12 +86,7 @@ def _result(result: Result) -> dict[str, Any]:
         "curve": curve_text(result),
         "lost": result.lost,
         "stale": [
-            {
-                **asdict(entry),
-                "region": list(map(repr, entry.region)),
-                "witness": repr(entry.witness),
-            }
-            for entry in result.stale
+            vars(e) | {"region": exact(e.region), "witness": repr(e.witness)} for e in result.stale
         ],
     }
 
@@ -106,11 +94,11 @@ def _result(result: Result) -> dict[str, Any]:
 def _reach(result: Result) -> dict[str, Any]:
     def reached(finding: Finding) -> dict[str, Any]:
         share = finding.count / result.inputs if finding.layers else 0.0
-        layers = [{**asdict(one), "share": one.count / one.values} for one in finding.layers]
+        layers = [{**vars(one), "share": one.count / one.values} for one in finding.layers]
         own = {"reached": bool(layers), "share": share, "layers": layers}
         return _finding(finding, result.cell) | own
 
-    return {
+    return _result(result) | {
         "findings": list(map(reached, result.findings)),
         "unreached": list(map(reached, result.unreached)),
     }
@@ -127,7 +115,7 @@ def curve_text(result: Result) -> str:
 def _finding(finding: Finding, cell: CellKey) -> dict[str, Any]:
     located = {"condition": finding.condition, "when": finding.when, "index": finding.index}
     return {
-        "region": list(map(repr, finding.region)),
+        "region": exact(finding.region),
         "count": finding.count,
         **_point(finding.worst, cell),
         "symptom": finding.symptom,
@@ -143,26 +131,25 @@ def _finding(finding: Finding, cell: CellKey) -> dict[str, Any]:
 def _point(point: Point, cell: CellKey) -> dict[str, Any]:
     return {
         "grade": point.grade,
-        "x": repr(point.x),
-        "x_bits": _bits(point.x, cell),
+        **_input(point.x, cell),
         "got": repr(point.got),
         "truth": point.truth,
-        "ulp": point.ulp if math.isfinite(point.ulp) else None,
-        "abs_error": point.absolute if math.isfinite(point.absolute) else None,
+        "ulp": _finite(point.ulp),
+        "abs_error": _finite(point.absolute),
         "remark": point.remark or None,
-        **(asdict(point.place) if point.place else {}),
+        **(vars(point.place) if point.place else {}),
     }
 
 
-def _bits(x: float, cell: CellKey) -> str:
+def _input(x: float, cell: CellKey) -> dict[str, str]:
     """`x` alone cannot say which NaN it was."""
     fmt = FORMATS[cell.dtype]
-    return f"0x{fmt.to_bits(x):0{fmt.bits // 4}x}"
+    return {"x": repr(x), "x_bits": f"0x{fmt.to_bits(x):0{fmt.bits // 4}x}"}
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
     return {
-        **asdict(comparison.cell),
+        **vars(comparison.cell),
         "verdict": comparison.verdict,
         "blame": comparison.blame,
         "both_off": comparison.both_off,
@@ -179,22 +166,17 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
 
 
 def _value(value: Value) -> dict[str, Any]:
-    ungraded = {
-        "grade": value.status,
-        "x": repr(value.x),
-        "x_bits": _bits(value.x, value.cell),
-        "truth": value.truth,
-    }
-    ungraded_nulls = dict.fromkeys(("got", "ulp", "abs_error", "remark"))
+    ungraded = {"grade": value.status, **_input(value.x, value.cell), "truth": value.truth}
+    nulls = dict.fromkeys(("got", "ulp", "abs_error", "remark"))
     return {
         "backend": value.backend,
-        **asdict(value.cell),
-        **(_point(value.point, value.cell) if value.point else {**ungraded, **ungraded_nulls}),
+        **vars(value.cell),
+        **(_point(value.point, value.cell) if value.point else {**ungraded, **nulls}),
         "reason": value.reason or None,
         "ran": _ran(value.provenance),
     }
 
 
 def _ran(provenance: Provenance) -> dict[str, Any] | None:
-    fields = {name: getattr(provenance, name) for name in RAN_FIELDS}
+    fields = {name: getattr(provenance, name) for name in RAN}
     return fields if provenance.library else None

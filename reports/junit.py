@@ -12,6 +12,7 @@ from . import digest, lists
 from .text import printable
 
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "tolerated": "skipped"}
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 _MOST_FINDINGS = 10
 
 
@@ -32,9 +33,8 @@ def render(results: Results) -> str:
         name, key = printable(result.backend), (result.backend, result.cell)
         if name not in suites:
             suites[name] = SubElement(root, "testsuite", name=name)
-        case = SubElement(
-            suites[name], "testcase", classname=name, name=printable(str(result.cell))
-        )
+        cell = printable(str(result.cell))
+        case = SubElement(suites[name], "testcase", classname=name, name=cell)
         outcome = "failed" if key in blamed else results.outcome(result)
         if outcome != "passed":
             _explain(SubElement(case, _TAGS[outcome]), outcome, result, items[key])
@@ -44,12 +44,7 @@ def render(results: Results) -> str:
         SubElement(case, "error", message="nothing was graded")
 
     for element in (root, *root):
-        for count, tag in (
-            ("tests", "testcase"),
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
+        for count, tag in _COUNTED.items():
             element.set(count, str(len(element.findall(f".//{tag}"))))
     del root.attrib["skipped"]  # Jenkins's junit-10.xsd has it on a suite only.
     ElementTree.indent(root)

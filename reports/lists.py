@@ -47,12 +47,11 @@ def sections(results: Results, most: int) -> list[Section]:
         for item in attention(results)
     ]
     said = {(item.tag, item.subject) for item in flagged}
+    unsaid = [item for item in cells if (item.tag, item.subject) not in said]
     lists = {
         "Against the baseline" if results.baseline else "Findings": flagged,
         f"Versions changed since {since(results)}": versions,
-        f"Results changed since {since(results)}": [
-            i for i in cells if (i.tag, i.subject) not in said
-        ],
+        f"Results changed since {since(results)}": unsaid,
         "Absent, and not required": absent(results),
     }
     found = []
@@ -70,13 +69,10 @@ def sections(results: Results, most: int) -> list[Section]:
 
 def closing(results: Results) -> list[str]:
     """What is left to say under the lists."""
-    quiet = results.earlier is not None and not results.changes
-    warnings = audit.warnings(results.audit) if results.audit else []
-    return (
-        warnings
-        + [f"Nothing changed since {since(results)}."] * quiet
-        + list(map(shortened, results.remarks))
-    )
+    lines = audit.warnings(results.audit) if results.audit else []
+    if results.earlier is not None and not results.changes:
+        lines.append(f"Nothing changed since {since(results)}.")
+    return lines + list(map(shortened, results.remarks))
 
 
 def attention(results: Results) -> list[Item]:
@@ -106,12 +102,8 @@ def since(results: Results) -> str:
 
 def absent(results: Results) -> list[Item]:
     """The backends that were allowed to be absent, and were."""
-    skipped = (
-        r for r in results.results if r.status == NOT_RUN and results.outcome(r) == "skipped"
-    )
-    return list(
-        dict.fromkeys(Item("NOT RUN", r.backend, None, shortened(r.reason)) for r in skipped)
-    )
+    gone = (r for r in results.results if r.status == NOT_RUN and results.outcome(r) == "skipped")
+    return list(dict.fromkeys(Item("NOT RUN", r.backend, None, shortened(r.reason)) for r in gone))
 
 
 def _of_result(results: Results, result: Result, findings: Sequence[Finding]) -> Iterator[Item]:
@@ -120,19 +112,15 @@ def _of_result(results: Results, result: Result, findings: Sequence[Finding]) ->
         tag = "ABSENT" if result.status == NOT_RUN else "ERROR"
         yield Item(tag, backend, cell if tag == "ERROR" else None, shortened(result.reason))
     elif result.lost:
-        yield Item(
-            LOST,
-            backend,
-            cell,
-            shortened(f"graded before, now unsupported: {result.reason or result.untried[0]}"),
-        )
+        reason = result.reason or result.untried[0]
+        yield Item(LOST, backend, cell, shortened(f"graded before, now unsupported: {reason}"))
 
     by_tag: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.standing in (NEW, WORSE) or results.fails(finding):
             by_tag[finding.standing or finding.grade.upper()].append(finding)
     for tag, (worst, *rest) in by_tag.items():
-        words = "; ".join(filter(None, (describe(worst, cell), audit.reach(worst, result))))
+        words = text.joined(describe(worst, cell), audit.reach(worst, result))
         yield Item(tag, backend, cell, shortened(words + _more(rest), 1 + bool(worst.layers)))
 
     if fixed := [entry for entry in result.stale if entry.standing == FIXED]:

@@ -29,7 +29,8 @@ def _render(results: Results, most: int) -> str:
             f"- **{escaped(item.tag)}** {escaped(item.subject)}: {escaped(item.text)}"
             for item in section.items
         ]
-        lines += [f"- and {section.left_out:,} more, on the page"] * bool(section.left_out)
+        if section.left_out:
+            lines.append(f"- and {section.left_out:,} more, on the page")
         parts += [f"### {escaped(section.title)}", "\n".join(lines)]
     parts += map(escaped, lists.closing(results)[:most])
     tallies = [f"- {escaped(line)}" for line in digest.tallies(results)[:most]]

@@ -75,18 +75,12 @@ def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
     if finding.symptom == "input_altered":
         state = "bytes(a)" if kind == "bytes" else "repr(a.tolist())"
         state = f"[{state} for a in ({', '.join(sample.tensors)},)]"
-        return [
-            *lines,
-            f"before = {state}",
-            call,
-            f"assert {state} == before, 'it altered its input'",
-        ]
+        check = f"assert {state} == before, 'it altered its input'"
+        return [*lines, f"before = {state}", call, check]
     if finding.symptom == "call_failed":
         shapes = [(shape, True) for shape in sample.outputs.values()]
-        check = (
-            f"assert [(tuple(y.shape), y.dtype == x.dtype) for y in outputs({call})] == {shapes}"
-        )
-        return [*lines, call if kind == "bytes" else check]
+        forms = f"[(tuple(y.shape), y.dtype == x.dtype) for y in outputs({call})]"
+        return [*lines, call if kind == "bytes" else f"assert {forms} == {shapes}"]
 
     output, index = sample.locate(one.trial.at)
     for cut in sample.cuts:  # State is carried from one call to the next.
@@ -146,11 +140,8 @@ def _listed(array: Array, fmt: Format, *, bits: bool = False) -> str:
     flat = array.ravel().view(fmt.unsigned)
     periods = range(1, min(flat.size, _LONGEST_PERIOD))
     period = next((p for p in periods if (flat[p:] == flat[:-p]).all()), flat.size)
-    words = (
-        map(hex, flat[:period])
-        if bits
-        else (_literal(v, fmt) for v in fmt.unpack(flat[:period]).tolist())
-    )
+    values = fmt.unpack(flat[:period]).tolist()
+    words = map(hex, flat[:period]) if bits else (_literal(value, fmt) for value in values)
     lines = textwrap.wrap(", ".join(words), 80, break_long_words=False, break_on_hyphens=False)
     listed = "[" + "\n    ".join(lines) + "]"
     if period == flat.size:

@@ -47,4 +47,4 @@ def _entry(result: Result | None) -> str:
     words = [f"{counts[grade]:,} {grade}" for grade in reversed(GRADES) if counts[grade]]
     if not words:
         words = [f"accurate, {result.max_ulp or 0:.3g} ULP"]
-    return ", ".join(words + [f"in a sample of {result.inputs:,}"] * (not result.exhaustive))
+    return ", ".join(words if result.exhaustive else [*words, f"in a sample of {result.inputs:,}"])

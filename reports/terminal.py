@@ -6,17 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from parity.core.results import (
-    FIXED,
-    GRADES,
-    KNOWN,
-    NOT_RUN,
-    CellKey,
-    Finding,
-    Result,
-    Results,
-    Value,
-)
+from parity.core.outcome import NOT_RUN
+from parity.core.results import FIXED, GRADES, KNOWN, CellKey, Finding, Result, Results, Value
 
 from . import audit, digest, text
 from .blocks import Block
@@ -57,8 +48,9 @@ def _of_model(results: Results, which: slice, everything: bool) -> list[list[str
     sections = [] if which.start else [paragraph("", w) for w in audit.warnings(results.audit)]
     for title, rows in audit.tables(results.audit)[which]:
         shown = rows if everything else rows[: 1 + _MOST_ROWS]
-        more = [f"  and {len(rows) - len(shown):,} more (--all prints them)"] * (shown != rows)
-        sections.append([title, *flat(text.table(shown)), *more])
+        sections.append([title, *flat(text.table(shown))])
+        if left_out := len(rows) - len(shown):
+            sections[-1].append(f"  and {left_out:,} more (--all prints them)")
     return sections
 
 
@@ -115,16 +107,12 @@ def _overview(blocks: list[Block]) -> list[list[str]]:
 
 
 def _stale(results: Results) -> list[str]:
-    return flat(
-        paragraph(
-            "FIXED  ",
-            f"{result.cell}: {result.backend} no longer shows "
-            + text.scope_text(entry.symptom, entry.region, result.cell),
-        )
-        for result in results.results
-        for entry in result.stale
-        if entry.standing == FIXED
-    )
+    lines = []
+    for result in results.results:
+        for entry in (entry for entry in result.stale if entry.standing == FIXED):
+            what = text.scope_text(entry.symptom, entry.region, result.cell)
+            lines += paragraph("FIXED  ", f"{result.cell}: {result.backend} no longer shows {what}")
+    return lines
 
 
 def _ungraded(results: Results) -> list[str]:
@@ -138,17 +126,15 @@ def _ungraded(results: Results) -> list[str]:
     for (status, backend, reason, lost), cells in sorted(groups.items()):
         lines += paragraph(f"{status.upper()}  ", f"{backend}: {reason}")
         if status != NOT_RUN:
-            lines += paragraph("      ", _cells(cells) + ", which the baseline had graded" * lost)
-    refused: dict[tuple[str, str], list[CellKey]] = defaultdict(list)
+            before = ", which the baseline had graded" if lost else ""
+            lines += paragraph("      ", _cells(cells) + before)
+    refused: dict[str, list[CellKey]] = defaultdict(list)
     for result in results.results:
+        before = "; the baseline had more graded" if result.lost else ""
         for words in result.untried:
-            refused[result.backend, words + "; the baseline had more graded" * result.lost].append(
-                result.cell
-            )
-    for (backend, words), cells in refused.items():
-        lines += paragraph("NOT GRADED  ", f"{backend} {words}") + paragraph(
-            "      ", _cells(cells)
-        )
+            refused[f"{result.backend} {words}{before}"].append(result.cell)
+    for words, cells in refused.items():
+        lines += paragraph("NOT GRADED  ", words) + paragraph("      ", _cells(cells))
     return lines
 
 
@@ -175,8 +161,7 @@ def _values(values: Sequence[Value]) -> list[list[str]]:
             numbers = text.x_text(value.x, cell), text.truth_text(point.truth, digits)
             got, errors = f"{point.got:.{digits}g}", text.error_texts(point)
             rows.append([*numbers, value.backend, got, *errors, point.grade, point.remark])
-        ran = flat(
-            paragraph("  ran  ", line) for line in dict.fromkeys(str(v.provenance) for v in own)
-        )
+        kernels = dict.fromkeys(str(value.provenance) for value in own)
+        ran = flat(paragraph("  ran  ", line) for line in kernels)
         sections.append([str(cell), *flat(text.table(rows)), "", *ran])
     return sections

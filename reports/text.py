@@ -21,7 +21,21 @@ def printable(text: str) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(*parts: str) -> str:
+    """Those that are not empty, with semicolons between them."""
+    return "; ".join(filter(None, parts))
+
+
+def condition_text(finding: Finding) -> str:
+    return f"only {finding.condition}" if finding.when else finding.condition
+
+
+def size_text(point: Point) -> str:
+    """To follow a grade."""
+    return "" if math.isinf(point.ulp) else " by {} ULP ({})".format(*error_texts(point))
 
 
 def x_text(x: float, cell: CellKey) -> str:
@@ -76,7 +90,7 @@ def truth_text(truth: str, digits: int) -> str:
     if not exponent or 1e-300 < abs(value) < math.inf:
         return f"{value:.{digits}g}"
     if len(exponent) > _LONGEST_EXPONENT:
-        return f"{'-' * truth.startswith('-')}{'huge' if value else 'tiny'}"
+        return f"{'-' if truth.startswith('-') else ''}{'huge' if value else 'tiny'}"
     return f"{Decimal(mantissa):.{digits}g}e{exponent}"
 
 
@@ -90,13 +104,8 @@ def error_texts(point: Point) -> list[str]:
 
 def paragraph(lead: str, text: str) -> list[str]:
     """`text` after `lead`, with further lines indented to match."""
-    return textwrap.wrap(
-        printable(text),
-        WIDTH,
-        initial_indent=lead,
-        subsequent_indent=" " * len(lead),
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(WIDTH, lead, " " * len(lead), break_on_hyphens=False)
+    return wrapper.wrap(printable(text))
 
 
 def command(lead: str, words: Iterable[str]) -> list[str]:

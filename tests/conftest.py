@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -5,12 +7,14 @@ import signal
 import subprocess
 import sys
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import parity
+from parity.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,19 +23,15 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@dataclass
 class Run:
-    """One run of the installed command."""
+    """One run of the command."""
 
-    def __init__(self, *arguments, cwd=None, **environment):
-        done = subprocess.run(
-            [Path(sys.executable).with_name("parity"), *map(str, arguments)],
-            cwd=cwd,
-            env={**os.environ, **environment},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        self.status, self.out, self.err = done.returncode, done.stdout, done.stderr
+    status: int
+    out: str
+    err: str
+
+    def __post_init__(self):
         assert "Traceback" not in self.err + self.out
 
     @property
@@ -40,9 +40,34 @@ class Run:
 
 
 @pytest.fixture
+def process(tmp_path):
+    """Runs the installed `parity` in an empty folder, where the process itself is the point."""
+
+    def run(*arguments, **environment):
+        command = [Path(sys.executable).with_name("parity"), *map(str, arguments)]
+        options = {"cwd": tmp_path, "env": {**os.environ, **environment}, "timeout": 300}
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        return Run(done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture
 def cli(tmp_path):
-    """Runs `parity` in an empty folder."""
-    return lambda *arguments, **environment: Run(*arguments, cwd=tmp_path, **environment)
+    """The same in this process. The environment reaches its workers."""
+
+    def run(*arguments, **environment):
+        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:  # noqa: PT012
+            patch.chdir(tmp_path)
+            for name, value in {"OPENBLAS_NUM_THREADS": "1", **environment}.items():
+                patch.setenv(name, str(value))
+            patch.setattr(sys, "argv", ["parity", *map(str, arguments)])
+            with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+                main()
+        return Run(ended.value.code, *(stream.buffer.getvalue().decode() for stream in (out, err)))
+
+    return run
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ def in_order(terms, order):
         return terms.sum(-1, keepdims=True)
     if order == "lanes":
         pad = [(0, 0)] * (terms.ndim - 1) + [(0, -terms.shape[-1] % 8)]
-        terms = np.cumsum(np.pad(terms, pad).reshape(*terms.shape[:-1], -1, 8), -2)[..., -1, :]
+        shape = *terms.shape[:-1], -(-terms.shape[-1] // 8), 8
+        terms = np.cumsum(np.pad(terms, pad).reshape(shape), -2)[..., -1, :]
     arranged = {
         "backwards": lambda: terms[..., ::-1],
         "ascending": lambda: np.sort(terms),

@@ -25,9 +25,9 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def plugged(cli, site):
+def plugged(process, site):
     path = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
-    return lambda *arguments: cli(*arguments, PYTHONPATH=path)
+    return lambda *arguments: process(*arguments, PYTHONPATH=path)
 
 
 def test_its_backend_is_graded_on_a_built_in_activation(plugged):
@@ -54,9 +54,9 @@ def test_its_formulas_give_the_truth(plugged, kernel_file, direction, truth):
     assert float(value["truth"]) == pytest.approx(truth, rel=1e-15)
 
 
-def test_without_it_neither_name_is_known(cli):
-    assert "unknown backend" in cli("check", "textbook", "-a", "relu").err
-    assert "unknown activation" in cli("check", "numpy", "-a", "isru").err
+def test_without_it_neither_name_is_known(process):
+    assert "unknown backend" in process("check", "textbook", "-a", "relu").err
+    assert "unknown activation" in process("check", "numpy", "-a", "isru").err
 
 
 def test_the_page_shows_the_examples_code():

@@ -1,4 +1,4 @@
-"""Ops whose outputs each depend on several inputs: formulas, golden samples and usual mistakes."""
+"""Ops on whole tensors: their formulas, golden samples and usual mistakes."""
 
 from . import cells, gated_units, losses, softmax
 

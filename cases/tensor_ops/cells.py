@@ -107,11 +107,8 @@ def _samples(gates: int, names: str) -> Iterator[Sample]:
         yield Sample(f"saturated-{size}", f"8 steps, with biases of {size} and -{size}", shut)
     if "c" in names:
         full = tensors("full", 4)
-        yield Sample(
-            "large-state",
-            "4 steps from a cell state of up to 300",
-            {**full, "c0": 300 * full["c0"]},
-        )
+        full["c0"] *= 300
+        yield Sample("large-state", "4 steps from a cell state of up to 300", full)
     fresh = {k: v for k, v in tensors("fresh", 4).items() if not k.endswith("0")}
     yield Sample("default-state", "4 steps, with no initial state given", fresh)
     turned = tensors("turned", 6, 4)
@@ -173,8 +170,8 @@ def _mistakes(own: Op, seen: Observation) -> Iterator[Mistake]:
 
 def _with_order(mistake: Mistake, order: str, true: str) -> Mistake:
     layouts = [name for name, orders in ORDERS.items() if order in orders]
-    words = f"your gates are {' '.join(order)}" + f" (as in {', '.join(layouts)})" * bool(layouts)
-    words += f", and the weights' are {' '.join(true)}"
+    known = f" (as in {', '.join(layouts)})" if layouts else ""
+    words = f"your gates are {' '.join(order)}{known}, and the weights' are {' '.join(true)}"
     cure = "reorder the blocks of the weights"
     if layouts:
         cure += f', as parity.convert_weights(weights, "torch", "{layouts[0]}") does'
@@ -185,10 +182,8 @@ def _with_order(mistake: Mistake, order: str, true: str) -> Mistake:
 def _cell(name: str, step: Callable[..., State], gates: int, state: str) -> Op:
     def shapes(t: Tensors, p: Params) -> dict[str, tuple[int, ...]]:
         (*leading, _), hidden = t["x"].shape, t["w_hh"].shape[1]
-        return {
-            "y": (*leading, hidden),
-            **dict.fromkeys(state, (leading[not p.batch_first], hidden)),
-        }
+        rows = leading[not p.batch_first]
+        return {"y": (*leading, hidden), **dict.fromkeys(state, (rows, hidden))}
 
     def batch(t: Tensors, p: Params) -> Batch:
         axes = dict.fromkeys((*state, *(f"{letter}0" for letter in state)), 0)

@@ -13,19 +13,8 @@ from parity.core.mistake import Mistake, Observation
 from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Sample, Tensors
 
-from .parts import (
-    GELU,
-    GELU_TANH,
-    SIGMOID,
-    SILU,
-    along,
-    bell,
-    lacks_axis,
-    not_finite,
-    refused_axis,
-    rows_across_axis,
-    stretches,
-)
+from . import parts
+from .parts import GELU, GELU_TANH, SIGMOID, SILU, along, bell, lacks_axis, stretches
 
 
 def _unit(name: str, gate: Activation) -> Op:
@@ -44,9 +33,9 @@ def _unit(name: str, gate: Activation) -> Op:
         gradient=gradient,
         params={"axis": "-1"},
         param_aliases={"dim": "axis"},
-        refuses=refused_axis,
+        refuses=parts.refused_axis,
         integers=("axis",),
-        batch=rows_across_axis,
+        batch=parts.rows_across_axis,
         probes=("low-body", "low-end", "axis-middle"),
         outputs=lambda t, p: {"y": np.split(t["x"], 2, p.axis)[0].shape},
         position=_gate_inputs,
@@ -65,7 +54,7 @@ def _objection(tensors: Tensors, p: Params) -> str | None:
     shape = tensors["x"].shape
     if not lacks_axis(tensors, p) and shape[p.axis] % 2:
         return f"axis {p.axis} of x must have two halves, and its shape is {shape}"
-    return lacks_axis(tensors, p) or not_finite(tensors)
+    return lacks_axis(tensors, p) or parts.not_finite(tensors)
 
 
 def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
@@ -89,11 +78,7 @@ def _mistakes(gate: Activation, seen: Observation) -> Iterator[Mistake]:
     evens_first = np.concatenate([np.arange(0, 2 * half, 2), np.arange(1, 2 * half, 2)])
     cure = "the first half is the value, and the second goes through the gate"
     for cause, words, order in (
-        (
-            "swapped_halves",
-            "the halves are swapped: it gates the first",
-            np.arange(2 * half) - half,
-        ),
+        ("swapped_halves", "the halves are swapped: it gates the first", np.arange(-half, half)),
         ("interleaved", "it takes the gate from odd places, not the second half", evens_first),
         ("interleaved", "it takes the gate from even places", np.roll(evens_first, half)),
     ):
@@ -136,10 +121,8 @@ def _lost_digits(gate: Activation, seen: Observation, fmt: Format) -> Iterator[M
         if gate is not SIGMOID:
             slope = s + b * (slope if gate is SILU else np.exp(-b * b / 2) / np.sqrt(2 * np.pi))
         if gate is not GELU and b.min() > 0:
-            cause, form = (
-                "gradient_from_output",
-                "y * (1 - y) in its slope, which cancels near y = 1",
-            )
+            cause = "gradient_from_output"
+            form = "y * (1 - y) in its slope, which cancels near y = 1"
         dx = np.concatenate([dy * value, dy * a * slope], axis)
         yield Mistake(cause, f"its gate behaves like {form}", cure, {"dx": dx}, True)
 

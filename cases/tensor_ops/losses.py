@@ -93,10 +93,9 @@ def _through_sigmoid(seen: Observation, yes: Floats, no: Floats) -> Iterator[Mis
     for floor in (-inf, -100, np.log(1e-7), np.log(1e-12)):
         logs = np.maximum(np.log([yes, no]), floor)
         words = "it takes the logs of sigmoid(x) and 1 - sigmoid(x), which round to 0 and 1"
-        words += f", and cuts them off at {floor:.3g}" * bool(floor > -inf)
-        yield Mistake(
-            "log_of_sigmoid", words, _STABLE, {"y": -t * logs[0] - (1 - t) * logs[1]}, True
-        )
+        words += f", and cuts them off at {floor:.3g}" if floor > -inf else ""
+        loss = -t * logs[0] - (1 - t) * logs[1]
+        yield Mistake("log_of_sigmoid", words, _STABLE, {"y": loss}, rounding=True)
 
 
 BCE = Op(

@@ -60,9 +60,7 @@ def refused_axis(p: Params) -> str | None:
 
 def lacks_axis(tensors: Tensors, p: Params) -> str | None:
     rank = tensors["x"].ndim
-    return (
-        None if -rank <= p.axis < rank else f"x must have an axis {p.axis}, and its rank is {rank}"
-    )
+    return None if -rank <= p.axis < rank else f"x must have an axis {p.axis}; its rank is {rank}"
 
 
 def along(axis: int, rows: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf, nan
 from typing import Any
 
@@ -87,44 +88,32 @@ def _refused(p: Params) -> str | None:
     return refused_axis(p)
 
 
-_SHARED: dict[str, Any] = {
-    "params": {"axis": "-1", "temperature": "1"},
-    "param_aliases": {"dim": "axis"},
-    "refuses": _refused,
-    "integers": ("axis", "lengths"),
-    "batch": rows_across_axis,
-    "probes": ("length-33", "rows-apart", "axis-middle"),
-    "undefined": lambda t, p: _Rows(Params(**t), p).undefined,
-    "objection": _objection,
-}
-
-ACTIVATIONS = (
-    Op(
-        "softmax",
-        value=_softmax,
-        gradient=_softmax_gradient,
-        range=(0, 1),
-        samples=softmax_rows.golden,
-        mistakes=softmax_mistakes.of_softmax,
-        **_SHARED,
-    ),
-    Op(
-        "log_softmax",
-        value=_log_softmax,
-        gradient=_log_softmax_gradient,
-        range=(-inf, 0),
-        samples=softmax_rows.golden,
-        mistakes=softmax_mistakes.of_log_softmax,
-        **_SHARED,
-    ),
-    Op(
-        "masked_softmax",
-        value=_softmax,
-        gradient=_softmax_gradient,
-        range=(0, 1),
-        inputs=("x", "lengths"),
-        samples=softmax_rows.golden_masked,
-        mistakes=softmax_mistakes.of_softmax,
-        **_SHARED,
-    ),
+SOFTMAX = Op(
+    "softmax",
+    value=_softmax,
+    gradient=_softmax_gradient,
+    params={"axis": "-1", "temperature": "1"},
+    param_aliases={"dim": "axis"},
+    refuses=_refused,
+    range=(0, 1),
+    integers=("axis", "lengths"),
+    batch=rows_across_axis,
+    samples=softmax_rows.golden,
+    probes=("length-33", "rows-apart", "axis-middle"),
+    undefined=lambda t, p: _Rows(Params(**t), p).undefined,
+    objection=_objection,
+    mistakes=softmax_mistakes.of_softmax,
 )
+LOG_SOFTMAX = replace(
+    SOFTMAX,
+    name="log_softmax",
+    value=_log_softmax,
+    gradient=_log_softmax_gradient,
+    range=(-inf, 0),
+    mistakes=softmax_mistakes.of_log_softmax,
+)
+MASKED_SOFTMAX = replace(
+    SOFTMAX, name="masked_softmax", inputs=("x", "lengths"), samples=softmax_rows.golden_masked
+)
+
+ACTIVATIONS = (SOFTMAX, LOG_SOFTMAX, MASKED_SOFTMAX)

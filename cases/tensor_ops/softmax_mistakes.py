@@ -43,9 +43,8 @@ class _Softmax:
                 rounding = find in (self._ranges, self._sums)
                 yield Mistake(cause, explanation, cure, self._outputs(logs), rounding)
                 if not self._valid.all():  # It may zero the padding afterwards.
-                    yield Mistake(
-                        cause, explanation, cure, self._outputs(self._masked(logs)), rounding
-                    )
+                    zeroed = self._outputs(self._masked(logs))
+                    yield Mistake(cause, explanation, cure, zeroed, rounding)
         ((name, got),) = self._seen.got.items()
         rows, padding = self._turned(got), np.where(self._valid, 0, self._raw)
         filled = (~self._valid & (rows != 0)).any(-1, keepdims=True)
@@ -77,15 +76,12 @@ class _Softmax:
             return
         raw, inside, rounded = self._raw, self._valid, self._fmt.round
         longer = inside | np.roll(inside, 1, -1) | (np.arange(raw.shape[-1]) == 0)
+        zeroed_after, zeroed_before = self._masked(_logs(raw)), _logs(raw * inside)
         found = {
             "the lengths are ignored": _logs(raw),
             "one place of the padding is counted": _logs(np.where(longer, raw, -inf)),
-            "the padding is zeroed after the softmax, so it still takes its share": self._masked(
-                _logs(raw)
-            ),
-            "the padding's logits are set to 0, so each still counts as exp(0)": _logs(
-                raw * inside
-            ),
+            "the padding is zeroed after the softmax, so it still takes its share": zeroed_after,
+            "the padding's logits are set to 0, so each still counts as exp(0)": zeroed_before,
         }
         for low in (-1e4, -1e9, -self._fmt.largest, -inf):
             added = np.where(inside, raw, rounded(raw + low))

@@ -77,15 +77,9 @@ def _rows(fmt: Format) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]:
     long, places = bell("blocks", 5, 1003), np.arange(1003)
     towering = long + 800 * (places == np.array([[0], [40], [500], [999], [1002]]))
     yield "towering", "rows of 1,003, with one logit 800 above the rest", towering, {}
-    runs = (places >= np.array([[256], [1002], [0], [0], [0]])) & (
-        places < np.array([[1003], [1003], [400], [1], [1003]])
-    )
-    yield (
-        "minus-inf-runs",
-        "rows of 1,003 that begin or end with a run of -inf",
-        np.where(runs, long, -inf),
-        {},
-    )
+    starts, stops = np.array([[256, 1002, 0, 0, 0], [1003, 1003, 400, 1, 1003]])[..., None]
+    runs = np.where((places >= starts) & (places < stops), long, -inf)
+    yield "minus-inf-runs", "rows of 1,003 that begin or end with a run of -inf", runs, {}
     ties = np.rint(bell("ties", 4, 24)).clip(-1, 1) * np.array([[0], [0.7], [3], [20]])
     yield "ties", "rows of three values, or one", ties, {}
 

@@ -37,7 +37,7 @@ def read(path: Path) -> Baseline:
     comments = []
     has_header = False
     rule: tuple[str, ...] = ()
-    lines = files.decode(files.read_bytes(path, "baseline", _MOST_BYTES), path)
+    lines = files.read_text(path, "baseline", _MOST_BYTES).split("\n")
     for count, line in enumerate(map(str.strip, lines), start=1):
         try:
             if line.startswith("#"):
@@ -70,11 +70,8 @@ def write(path: Path, baseline: Baseline) -> None:
         where += _listing("without", coverage.without)
         cells[label, cell.activation, where].append(f"{cell.dtype}/{cell.direction}")
     rows = [
-        (
-            (label, CellKey(name, "", ""), 0),
-            f"{_quoted(label)} {name} graded {' '.join(own)}{where}",
-        )
-        for (label, name, where), own in cells.items()
+        ((label, CellKey(name, "", ""), 0), f"{_quoted(label)} {name} graded {' '.join(own)}{on}")
+        for (label, name, on), own in cells.items()
     ]
     rows += [
         ((label, cell, int(bin_of(entry.low))), _line(label, cell, entry))
@@ -82,13 +79,7 @@ def write(path: Path, baseline: Baseline) -> None:
         for entry in entries
     ]
     rule = [_RULE + " ".join(baseline.rule)] if baseline.rule else []
-    lines = [
-        f"{_HEADER}{FORMAT}",
-        *rule,
-        *baseline.comments,
-        "",
-        *(line for _, line in sorted(rows)),
-    ]
+    lines = [f"{_HEADER}{FORMAT}", *rule, *baseline.comments, "", *(row[1] for row in sorted(rows))]
     files.write_texts({path: "\n".join(lines) + "\n"})
 
 
@@ -144,12 +135,8 @@ def _split(line: str) -> tuple[str, list[str], dict[str, str], str]:
         except ValueError:
             raise UsageError(f"the label {label} is not a JSON string") from None
     options = split_options(",".join(word for word in rest if "=" in word), line[:40])
-    return (
-        label,
-        [name, *(w for w in rest if "=" not in w)],
-        options,
-        " ".join((match[3] or "").split()),
-    )
+    words = [name, *(word for word in rest if "=" not in word)]
+    return label, words, options, " ".join((match[3] or "").split())
 
 
 def _cell(activation: str, dtype: str, direction: str) -> CellKey:
@@ -189,6 +176,5 @@ def _entry(
     if not (ulps >= 0 and absolute >= 0):
         raise UsageError("ulp and abs are sizes of errors: zero or more")
     witness = FORMATS[cell.dtype].read(options["witness"])
-    return cell, Entry(
-        _SYMPTOMS[word], low, high, ulps, absolute, witness, only, reason, swept, scope, at
-    )
+    numbers = low, high, ulps, absolute, witness
+    return cell, Entry(_SYMPTOMS[word], *numbers, only, reason, swept, scope, at)

@@ -39,11 +39,8 @@ class Known:
         borrowed = [e for e in elsewhere if scope.when and e.scope == scope.plain]
         own = [e for e in entries if e.scope == scope and e not in elsewhere]
         graded = baseline.graded.get((label, cell))
-        return cls(
-            tuple(own),
-            graded is not None and (graded.portable or target in graded.seen),
-            tuple(borrowed),
-        )
+        was_graded = graded is not None and (graded.portable or target in graded.seen)
+        return cls(tuple(own), was_graded, tuple(borrowed))
 
     def standings(self, failing: Tallies) -> list[tuple[str, str]]:
         """Each tally's standing, and the reason in the entry that decided it."""
@@ -63,10 +60,8 @@ class Known:
         bounded = np.zeros(failing.size, bool)
         for entry in self.entries:
             here = _in_bins(entry, failing) & _alike(entry, failing)
-            low[here], high[here] = (
-                np.minimum(low[here], entry.low),
-                np.maximum(high[here], entry.high),
-            )
+            low[here] = np.minimum(low[here], entry.low)
+            high[here] = np.maximum(high[here], entry.high)
             bounded |= here & ~_exceeds(entry, failing) & (entry.symptom != Symptom.DIGITS_LOST)
         bounded &= (failing["firm_low"] >= low) & (failing["firm_high"] <= high)
         bounded &= failing["symptom"] == Symptom.DIGITS_LOST

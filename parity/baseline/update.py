@@ -54,11 +54,9 @@ def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | No
     seen = ((before.seen if before else frozenset()) - gone) | {p.target for p in ran}
     portable = not gone and all(p.portable for p in ran) and (before is None or before.portable)
     without = frozenset[str]().union(*(result.refused for result in group))
-    return (
-        Coverage(seen, portable, before.without if before and not ran else without)
-        if seen
-        else None
-    )
+    if before and not ran:
+        without = before.without
+    return Coverage(seen, portable, without) if seen else None
 
 
 def _entries(
@@ -114,10 +112,8 @@ def _similar(old: Entry, new: Entry) -> bool:
 
 def _with_reasons(entry: Entry, donors: Iterable[Entry]) -> Entry:
     """`entry` with the reasons of the entries that it takes over from, so that none is lost."""
-    reasons = [
-        entry.reason,
-        *(old.reason for old in donors if entry.region.overlaps(old.low, old.high)),
-    ]
+    nearby = (old for old in donors if entry.region.overlaps(old.low, old.high))
+    reasons = [one.reason for one in (entry, *nearby)]
     parts = dict.fromkeys(part for reason in reasons for part in reason.split("; ") if part)
     return replace(entry, reason="; ".join(parts))
 

@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from parity.core.format import FORMATS, Floats, Format, Mask
+from parity.core.format import FORMATS, Floats, Format, Indices, Mask
 
 from . import narrow
 from .evidence import Claim, Evidence, distance, same, share, stretches
@@ -103,13 +102,10 @@ def threshold(e: Evidence) -> Iterator[Claim]:
                 if np.ptp(e.got[fading]) == 0:
                     branch = e.fmt.text(e.got[run[0]] + 0)
                 way = "up" if run.step > 0 else "down"
-                end = e.x[fading[-1]]
-                way += f" to about {end:.3g}" * bool(
-                    0 < fading[-1] < e.x.size - 1 and e.got[run[0]]
-                )
-                words = (
-                    f"from {e.place(edge)} {way} it gives {branch}, off at first by {off[0]:.2g}"
-                )
+                if 0 < fading[-1] < e.x.size - 1 and e.got[run[0]]:
+                    way += f" to about {e.x[fading[-1]]:.3g}"
+                size = f"off at first by {off[0]:.2g}"
+                words = f"from {e.place(edge)} {way} it gives {branch}, {size}"
                 advice = "move the switch to where the two branches agree within the type"
                 yield Claim("threshold", words, advice, _mask(e, _with_stragglers(e, fading)))
 
@@ -141,24 +137,19 @@ def _generic_intermediate(e: Evidence, working: Format, x: float, got: float) ->
     for factor in dict.fromkeys((1.0, 2.0, scale, 2 * scale, 0.5)):
         argument = f"{factor:g} * x" if factor != 1 else "x"
         if abs(factor * size - top) <= tolerance:
-            return f"exp({'-' * (x < 0)}{argument}) overflows"
+            return f"exp({'-' if x < 0 else ''}{argument}) overflows"
         if not math.isfinite(got) and any(abs(factor * size + b) <= tolerance for b in bottoms):
-            return f"exp({'-' * (x > 0)}{argument}) underflows"
+            return f"exp({'-' if x > 0 else ''}{argument}) underflows"
     for power, name in ((1, "x"), (2, "x**2"), (3, "x**3")):
         factor = float(f"{math.exp(min(top - power * math.log(size), 99)):.3g}")
         loose = wide or (power == 1 and working is e.fmt)
         if factor == 1 or (loose and (1 if power == 1 else 1 / 64) <= factor <= 64):
-            return f"{f'{factor:g} * ' * (factor != 1)}{name} overflows"
+            return f"{name} overflows" if factor == 1 else f"{factor:g} * {name} overflows"
     return None
 
 
 def _clamp_words(
-    e: Evidence,
-    edge: Floats,
-    got: Floats,
-    level: float,
-    flat: NDArray[np.intp],
-    gate: bool,
+    e: Evidence, edge: Floats, got: Floats, level: float, flat: Indices, gate: bool
 ) -> str | None:
     way = "up" if edge[0] > 0 else "down"
     truth, inner = e.exact(edge), flat[-1]

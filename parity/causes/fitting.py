@@ -56,7 +56,6 @@ def fitted(
                 numbers = trial
                 break
     if e.fmt.bits <= 32:  # The kernel's constant was itself rounded from what was typed.
-        numbers = np.where(
-            numbers == start, numbers, [float(FLOAT32.text(n)) for n in FLOAT32.round(numbers)]
-        )
+        typed = [float(FLOAT32.text(number)) for number in FLOAT32.round(numbers)]
+        numbers = np.where(numbers == start, numbers, typed)
     return [float(number) for number in numbers]

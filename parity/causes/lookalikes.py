@@ -72,10 +72,8 @@ def constant(e: Evidence) -> Iterator[Claim]:
             values = model(e.finite_x, numbers)
             if (covers := e.bears_out(values)) is not None:
                 words = say(*(f"{number:.12g}" for number in numbers))
-                claim = Claim(
-                    "constant", words, "give the constant every digit of the type", covers
-                )
-                found.append((_misfit(e, values), claim))
+                advice = "give the constant every digit of the type"
+                found.append((_misfit(e, values), Claim("constant", words, advice, covers)))
     yield from _best(found)
 
 
@@ -86,11 +84,10 @@ def _with_constants(
 
 
 def _slips(formula: Formula, own: Sequence[float], *numbers: str) -> str:
-    slips = (
-        f"{number} for {true:.12g}"
-        + " (rounded to float32)" * (number == f"{float(FLOAT32.round(true)):.12g}")
-        for true, number in zip(own, numbers, strict=True)
-    )
+    slips = []
+    for true, number in zip(own, numbers, strict=True):
+        rounded = number == f"{float(FLOAT32.round(true)):.12g}"
+        slips.append(f"{number} for {true:.12g}{' (rounded to float32)' if rounded else ''}")
     return f"it has {' and '.join(slips)} in {formula.text}"
 
 
@@ -125,9 +122,8 @@ def _variants(e: Evidence, *, faint: bool) -> Iterator[Claim]:
 
 
 def _with_params(activation: Op, way: str, x: Floats, numbers: Sequence[float]) -> Floats:
-    return vectorised.formula(
-        activation, way, x, dict(zip(activation.params, numbers, strict=True))
-    )
+    params = dict(zip(activation.params, numbers, strict=True))
+    return vectorised.formula(activation, way, x, params)
 
 
 def _if_alike(e: Evidence, activation: Op, params: dict[str, float]) -> Floats | None:
@@ -145,17 +141,16 @@ def _variant_claim(e: Evidence, activation: Op, params: dict[str, float], covers
     own = activation is e.rule.instance.op
     usual = {key: float(value) for key, value in activation.instance().values}
     listed = ",".join(f"{key}={value:.12g}" for key, value in params.items() if value != usual[key])
-    name = activation.name + f":{listed}" * bool(listed)
+    name = f"{activation.name}:{listed}" if listed else activation.name
     if own:
         changed = [key for key in params if not np.isclose(params[key], e.params[key], 1e-15, 0)]
-        words = ", ".join(
-            f"{key} is {params[key]:.12g}, not {e.params[key]:.12g}" for key in changed
-        )
+        words = ", ".join(f"{k} is {params[k]:.12g}, not {e.params[k]:.12g}" for k in changed)
         if np.allclose(list(params.values()), list(e.params.values()), rtol=_A_SLIP, atol=0):
             return Claim("constant", f"its {words}", "give the constant every digit", covers)
         words = f"its {words}"
     else:
-        words = f"it is {'the gradient of ' * (e.rule.direction == 'gradient')}{name}"
+        of = "" if e.rule.direction == "forward" else "the gradient of "
+        words = f"it is {of}{name}"
     advice = f"compute {e.rule.instance.name}, or grade it with -a {name}"
     return Claim("variant", words, advice, covers)
 

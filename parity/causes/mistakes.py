@@ -59,9 +59,8 @@ class Mistakes:
 
     def _is_refuted(self, mistake: Mistake) -> bool:
         contradicted, shares = self._on_small_cases
-        return (
-            mistake.explanation in contradicted or shares.get(mistake.cause, 1) < _OF_ALL_FAILURES
-        )
+        rare = shares.get(mistake.cause, 1) < _OF_ALL_FAILURES
+        return rare or mistake.explanation in contradicted
 
     @cached_property
     def _on_small_cases(self) -> tuple[set[str], dict[str, float]]:
@@ -80,11 +79,8 @@ class Mistakes:
                 like = _fits(graded, outputs, self._left_over(mistake))
                 if mistake.rounding:
                     size = np.nan_to_num(error, nan=0, posinf=0).max()
-                    like |= (
-                        graded.failing
-                        & (graded.absolute <= _PLAINLY_OFF * size)
-                        & (error > graded.allowance / 4)
-                    )
+                    as_large = graded.failing & (graded.absolute <= _PLAINLY_OFF * size)
+                    like |= as_large & (error > graded.allowance / 4)
                     like |= ~np.isfinite(outputs) & ~np.isfinite(graded.got)
                 off = ~(error <= _PLAINLY_OFF * graded.allowance) & np.isfinite(graded.truth)
                 off &= ~held.reference.undefined

@@ -66,10 +66,8 @@ def out_of_range(e: Evidence) -> Iterator[Claim]:
     for end, past in ((low, e.got < low), (high, e.got > high)):
         if not (own := past & (e.symptom == Symptom.OUT_OF_RANGE)).any():
             continue
-        end_text = e.fmt.text(end)
-        words = (
-            f"it passes the hard end at {end_text} by up to {np.abs(e.got - end)[own].max():.2g}"
-        )
+        end_text, most = e.fmt.text(end), np.abs(e.got - end)[own].max()
+        words = f"it passes the hard end at {end_text} by up to {most:.2g}"
         for grid in grids:
             if share(grid.covers[own]) >= 0.9:
                 yield Claim("out_of_range", f"{words}, since {grid.explanation}", grid.cure, own)

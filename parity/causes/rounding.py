@@ -47,8 +47,8 @@ def _spelled(e: Evidence) -> Iterator[tuple[float, Callable[[], Claim]]]:
                     continue
                 at = np.flatnonzero(live & alike)
                 typical = int(at[np.argsort((own / e.allowance)[at])[-(at.size // 4) - 1]])
-                why = _culprit(trace, typical) or "it inherits the error of y" * formula.uses_y
-                if why:
+                inherited = "it inherits the error of y" if formula.uses_y else ""
+                if why := _culprit(trace, typical) or inherited:
                     covers = side & (e.error <= 4 * envelope + e.allowance) & np.isfinite(e.error)
                     part = round(share(alike[side & e.off & (e.got != 0) & in_range]), 1)
                     part += share(np.isfinite(values) == np.isfinite(e.got)) / 100  # breaks ties
@@ -57,21 +57,14 @@ def _spelled(e: Evidence) -> Iterator[tuple[float, Callable[[], Claim]]]:
 
 def on_a_grid(e: Evidence) -> Iterator[Claim]:
     """Small outputs are whole multiples of a large number's spacing, as a difference of two is."""
-    one, grown = np.ones(e.x.size), np.exp(e.got)
+    one, grown, due = np.ones(e.x.size), np.exp(e.got), np.exp(e.t)
     # Each in words; as the sum; the sum's error; its truth; how far rounding blurs it; its size.
     shapes = (
         ("", e.got, e.error, e.t, 0, one),
         ("", e.got, e.error, e.t, 0, e.size),
         ("the logarithms of 1 plus ", np.expm1(e.got), e.error, e.t, e.fmt.ulp(e.got), one),
         ("x times ", e.got / e.x, e.error / e.size, e.t / e.x, e.fmt.ulp(e.got) / e.size, one),
-        (
-            "the logarithms of ",
-            grown,
-            abs(grown - np.exp(e.t)),
-            np.exp(e.t),
-            grown * e.fmt.ulp(e.got),
-            one,
-        ),
+        ("the logarithms of ", grown, abs(grown - due), due, grown * e.fmt.ulp(e.got), one),
     )
     for working in e.working_types:
         for words, value, error, truth, blur, scale in shapes:

@@ -13,6 +13,7 @@ import numpy as np
 from parity.core import registry
 from parity.core.format import FLOAT64, Floats, Format, Mask
 from parity.grading.rule import Rule
+from parity.oracle.vectorised import erf, sigmoid
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,10 @@ class Spellings:
     formulas: tuple[str, ...]
 
 
-def _erf(x: Floats) -> Any:
-    from scipy import special
-
-    return special.erf(x)
-
-
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt")},
-    "erf": _erf,
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "erf": erf,
+    "sigmoid": sigmoid,
     "softplus": lambda x: np.logaddexp(0, x),
 }
 _VANISHING = ("exp", "sigmoid", "softplus")

@@ -34,9 +34,9 @@ def inputs(
 
     fmt, golden = find_format(one_type(dtype) or "float32"), registry.load("inputs", "golden")
     instances = list(map(registry.find_instance, given.get("activation", registry.elementwise())))
-    for instance in (instance for instance in instances if not instance.op.elementwise):
+    if tensor_ops := [instance.name for instance in instances if not instance.op.elementwise]:
         raise UsageError(
-            f"{instance.name} is graded on cases of many shapes, which no one file holds: "
+            f"{tensor_ops[0]} is graded on cases of many shapes, which no one file holds: "
             "make a tensor of your own, and pass it with --inputs"
         )
     sets = [golden(instance, fmt) for instance in instances]
@@ -71,23 +71,18 @@ def record(
     counts = Counter(outcome.status or "recorded" for outcome in outcomes.values())
     ran = dict.fromkeys(o.provenance.in_brief for o in outcomes.values() if not o.status)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    lines = [
-        f"wrote {out}: {tally}; ran {'; '.join(ran)}",
-        *(f"note  {r}" for r in plan.sources.remarks(outcomes)),
-    ]
-    Output.show("\n".join(lines) + "\n")
+    notes = "".join(f"note  {remark}\n" for remark in plan.sources.remarks(outcomes))
+    Output.show(f"wrote {out}: {tally}; ran {'; '.join(ran)}\n{notes}")
     for cell, outcome in outcomes.items():
         if outcome.status == ERROR:
             print(f"parity: {cell}: {outcome.reason}", file=sys.stderr)
-    raise typer.Exit(2 * bool(counts[ERROR]))
+    raise typer.Exit(2 if counts[ERROR] else 0)
 
 
 @app.command()
 @shared("json")
 def inspect(
-    file: Annotated[str, typer.Argument(metavar="FILE")],
-    dtype: OneType = None,
-    **given: Any,
+    file: Annotated[str, typer.Argument(metavar="FILE")], dtype: OneType = None, **given: Any
 ) -> None:
     """Look at a dumped tensor. It shows the range, a histogram, and where NaNs and zeros are."""
     from parity.core.format import FLOAT32, find_format

@@ -11,7 +11,7 @@ from parity.errors import UsageError
 from parity.io.project import Project, find_project
 
 from .app import app, paths_in_use
-from .options import BASELINE, CELLS, GRADES, OUTPUTS, shared
+from .options import BASELINE, CELLS, GRADES, OUTPUTS, Backends, shared
 from .output import Output
 
 _RUN = (*CELLS, "inputs", "conditions", *GRADES, *BASELINE, "repro", "timeout")
@@ -33,10 +33,7 @@ def compare(
 
 @app.command()
 @shared(*_RUN, *OUTPUTS)
-def check(
-    backends: Annotated[list[str] | None, typer.Argument(metavar="[BACKEND...]")] = None,
-    **given: Any,
-) -> None:
+def check(backends: Backends = None, **given: Any) -> None:
     """Grade backends against the truth. By default, those of [tool.parity]."""
     from parity import api
     from parity.commands.check import check
@@ -120,9 +117,7 @@ def report(
     json = given.pop("json", None)
     if saved:
         if given or require:
-            raise UsageError(
-                "--from renders results as they were graded, so it takes no run's options"
-            )
+            raise UsageError("--from renders results as they were graded: drop the run's options")
         old = read_results(saved)
         results = write_report(out, lambda: old, previous, timings, json, fresh=False)
     else:

@@ -7,16 +7,13 @@ import typer
 from parity.errors import UsageError, unknown
 
 from .app import app
-from .options import shared
+from .options import Backends, shared
 from .output import Output
 
 
 @app.command("list")
 @shared("activation", "json")
-def list_kernels(
-    backends: Annotated[list[str] | None, typer.Argument(metavar="[BACKEND...]")] = None,
-    **given: Any,
-) -> None:
+def list_kernels(backends: Backends = None, **given: Any) -> None:
     """List the activations, and the kernels that each backend has."""
     from parity.commands.inventory import take_inventory
 
@@ -44,10 +41,7 @@ def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
 
 @app.command()
 @shared("json")
-def doctor(
-    backends: Annotated[list[str] | None, typer.Argument(metavar="[BACKEND...]")] = None,
-    **given: Any,
-) -> None:
+def doctor(backends: Backends = None, **given: Any) -> None:
     """Say which backends are ready, and how to get the others. It is fit for a bug report."""
     from parity.commands.doctor import checkup
 

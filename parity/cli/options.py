@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Argument, Option
 
 from parity.errors import UsageError
 
@@ -72,6 +73,7 @@ GRADES = ("fail_on", "ulps", "rtol", "atol")
 BASELINE = ("baseline", "save_baseline", "strict")
 OUTPUTS = ("json", "html", "everything")
 
+Backends = Annotated[list[str] | None, Argument(metavar="[BACKEND...]")]
 OneType = Annotated[
     list[str] | None,
     Option("-d", "--dtype", metavar="TYPE", help="The type of the values. [default: float32]"),
@@ -89,17 +91,12 @@ def shared(*names: str) -> Callable[[F], F]:
 
     def extended(command: F) -> F:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        more = [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_SHARED[name]
-            )
-            for name in names
-        ]
+        named = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY, default=None)
+        more = [named(name, annotation=_SHARED[name]) for name in names]
 
         def run(**values: Any) -> None:
-            command(
-                **{k: v for k, v in values.items() if k not in names or v not in (None, [], ())}
-            )
+            unset = [name for name in names if values[name] in (None, [], ())]
+            command(**{name: value for name, value in values.items() if name not in unset})
 
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         run.__annotations__ = {p.name: p.annotation for p in (*own, *more)}

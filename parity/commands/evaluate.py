@@ -48,7 +48,7 @@ def _samples(
             one = replace(cell.vector(cell.fmt.pack([x])), padded=False)
             yield one.rebatched((length,)), oracle.reference(cell, one)
     elif cell.instance.op.inputs != ("x",):
-        raise UsageError(f"{cell.instance.name} takes several tensors, and eval one row: use check")
+        raise UsageError(f"{cell.instance.name} takes more tensors than eval's one row: use check")
     else:
         sample = own_sample(cell, {"x": np.array([row])})
         yield sample, oracle.reference(cell, sample)

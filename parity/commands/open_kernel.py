@@ -35,9 +35,8 @@ class OpenKernel:
         arrays = np.broadcast_arrays(*map(fmt.cast, given.values()))
         outcome = outcome_of(self._runner, cell, cell.vector(*(a.ravel() for a in arrays)))
         if outcome.status:
-            raise UsageError(
-                f"{self._runner.text} is {outcome.status} for {cell.key}: {outcome.reason}"
-            )
+            name = self._runner.text
+            raise UsageError(f"{name} is {outcome.status} for {cell.key}: {outcome.reason}")
         y = outcome.flat.reshape(arrays[0].shape)
         return FLOAT32.pack(fmt.unpack(y)) if fmt is BFLOAT16 else y
 

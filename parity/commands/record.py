@@ -34,8 +34,7 @@ def record(plan: Plan, path: Path) -> dict[CellKey, Outcome]:
             if outcome.status == NOT_RUN:
                 break
         if outcome.status == NOT_RUN or all(outcome.status for outcome in outcomes.values()):
-            raise UsageError(
-                f"nothing was recorded: {spec.text} is {outcome.status}: {outcome.reason}"
-            )
+            why = f"{spec.text} is {outcome.status}: {outcome.reason}"
+            raise UsageError(f"nothing was recorded: {why}")
         recorder.finish(spec.label, plan.sources.is_golden, plan.sources.roundings(outcomes))
     return outcomes

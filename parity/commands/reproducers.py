@@ -73,17 +73,13 @@ def with_reproducers(plan: Plan, results: Results) -> Results:
                     trial = _smallest(plan, rule, session.runners[0], finding)
                 made.append(Reproducer(name, result, finding, trial, rule.cell.op.inputs))
                 if trial and result.provenance.repeatable:
-                    script, ends = (
-                        _script(spec, rule, trial, result),
-                        _accepted(rule, finding, trial),
-                    )
+                    script = _script(spec, rule, trial, result)
+                    ends = _accepted(rule, finding, trial)
                     made[-1] = replace(made[-1], script=script, accepted=ends)
 
-    script_of, report_of = (
-        registry.load("reports", f"reproducer-{n}") for n in ("script", "report")
-    )
-    texts = {folder / f"{one.name}.md": report_of(one) for one in made}
-    texts |= {folder / f"{one.name}.py": script_of(one) for one in made if one.script}
+    render = {kind: registry.load("reports", f"reproducer-{kind}") for kind in ("script", "report")}
+    texts = {folder / f"{one.name}.md": render["report"](one) for one in made}
+    texts |= {folder / f"{one.name}.py": render["script"](one) for one in made if one.script}
     files.write_texts(texts)
     remark = f"wrote {len(texts) - len(made)} scripts and {len(made)} bug reports to {folder}"
     if not made:
@@ -127,9 +123,8 @@ def _candidates(plan: Plan, rule: Rule, finding: Finding) -> Iterator[tuple[Samp
         own = {name: array.ravel()[[found.at]] for name, array in found.sample.tensors.items()}
         if finding.when == "upstream":
             yield unpadded(**own), 0
-        copies = {
-            name: np.resize(array, found.sample.tensors["x"].shape) for name, array in own.items()
-        }
+        shape = found.sample.tensors["x"].shape
+        copies = {name: np.resize(array, shape) for name, array in own.items()}
         yield replace(found.sample, tensors=copies), found.at
         yield found.sample, found.at
         return

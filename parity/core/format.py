@@ -73,9 +73,8 @@ class Format:
         """The spacing in each value's binade, and at least the smallest subnormal."""
         bits = np.asarray(values, np.float64).view(np.int64)
         power = np.asarray(bits & _EXPONENT_BITS).view(np.float64)
-        spacing: Floats = np.clip(power, self.smallest_normal, 2.0**1023) * 2.0 ** (
-            1 - self.precision
-        )
+        epsilon = 2.0 ** (1 - self.precision)
+        spacing: Floats = np.clip(power, self.smallest_normal, 2.0**1023) * epsilon
         return spacing
 
     def round(self, values: ArrayLike) -> Floats:

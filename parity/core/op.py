@@ -181,9 +181,7 @@ class Op:
             return Fraction(text.lower() in ("true", "1"))
         number = read_number(text)
         if number != 0 and not FLOAT64.smallest <= max(number, -number) <= FLOAT64.largest:
-            raise UsageError(
-                f"{name}={text}: a parameter must be finite and within float64's range"
-            )
+            raise UsageError(f"{name}={text}: it must be finite and within float64's range")
         if name in self.integers and number % 1:
             raise UsageError(f"{name}={text}: it must be a whole number")
         return Fraction(number)

@@ -8,10 +8,9 @@ from importlib import metadata
 from typing import Any
 
 from parity.backend import split_options
-from parity.core.op import Instance
 from parity.errors import unknown
 
-from .op import Op
+from .op import Instance, Op
 
 
 @cache

@@ -29,9 +29,8 @@ class Baselines:
         self._known = None
         if path := self._path:
             about_to_be_made = self._save_path and self._save_path.resolve() == path.resolve()
-            self._known = (
-                baseline.Baseline() if about_to_be_made and not path.exists() else self._read(path)
-            )
+            is_new = about_to_be_made and not path.exists()
+            self._known = baseline.Baseline() if is_new else self._read(path)
         self.judge, self.strict = Judge(self._known), options.get("strict", False)
         if self.strict and self._known is None:
             raise UsageError("strict fails on a baseline's stale entries, so it needs a baseline")

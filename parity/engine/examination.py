@@ -25,30 +25,23 @@ from .conditions.effects import Effects
 from .conditions.passing_layouts import with_passing_layouts
 from .conditions.schedule import Run, Schedule
 from .diagnosis import diagnosed
-from .judge import Judge
+from .plan import Plan
 from .session import submitted
 from .side import Side
 
 
 class Examination:
-    """`witnesses` are the bits of the inputs of which a baseline wants to know whether they ran."""
-
-    def __init__(
-        self,
-        rule: Rule,
-        runners: Sequence[Runner],
-        judge: Judge,
-        witnesses: Array,
-        *,
-        golden: bool,
-        conditions: bool,
-    ) -> None:
-        self._rule, self._judge, self._sides = rule, judge, [Side(runner) for runner in runners]
-        self._golden, self._conditions = golden, conditions
-        self._witnesses, self._witnessed = witnesses, np.zeros(witnesses.size, bool)
+    def __init__(self, plan: Plan, rule: Rule, runners: Sequence[Runner], *, golden: bool) -> None:
+        self._rule, self._judge = rule, plan.baselines.judge
+        self._sides = list(map(Side, runners))
+        self._golden, self._conditions = golden, plan.conditions
+        # A baseline wants to know whether these inputs ran.
+        self._witnesses = plan.baselines.witnesses(rule)
+        self._witnessed = np.zeros(self._witnesses.size, bool)
         self._seen = np.zeros(1 << 16, bool)  # of a 16-bit type's values
         self._disputes: Disputes | None = None
         self._untried: list[str] = []
+        self._has_probed = False
 
     def check(self, references: Iterable[Reference] = ()) -> list[Result]:
         return [
@@ -84,8 +77,8 @@ class Examination:
         # A named sample that ends in an error is a finding, as long as the kernel answers others.
         failed = [i for i, o in outcomes.items() if o.status == ERROR and reference.sample.name]
         # Only the conditions report an altered input, so they are tried where one is first seen.
-        altered = any(o.altered and not self._sides[i].has_altered for i, o in outcomes.items())
-        finish = self._probe(reference, got, altered and bool(reference.sample.name))
+        altering = [i for i, o in outcomes.items() if o.altered and not self._sides[i].has_altered]
+        finish = self._probe(reference, got, altering if reference.sample.name else [])
         summaries: dict[int, list[Summary]] = defaultdict(list)
         for part, piece in reference.pieces() if got or failed else ():
             graded = {index: self._graded(piece, bits[part]) for index, bits in got.items()}
@@ -120,25 +113,27 @@ class Examination:
         return outcomes
 
     def _probe(
-        self, base: Reference, got: Mapping[int, Array], altered: bool
+        self, base: Reference, got: Mapping[int, Array], altering: Sequence[int]
     ) -> Callable[[], None]:
         """Sets the conditions going, if they are tried on this sample. Returns what ends them."""
         cell, name = self._rule.cell, base.sample.name
-        first = not any(side.probed for side in self._sides)
+        first = not self._has_probed
         wanted = name in cell.op.probes or (first and not (cell.op.probes and self._golden))
-        if not (got and (wanted or altered) and self._conditions):
+        if not (got and (wanted or altering) and self._conditions):
             return lambda: None
+        self._has_probed |= wanted
         if not name:
             at = catalogue.probes(base.x)
             base = oracle.reference(cell, cell.vector(base.sample.tensors["x"][at]))
             got = {index: bits[at] for index, bits in got.items()}
         every = catalogue.Catalogue(cell, base.sample)
-        live = [self._sides[index] for index in got if self._sides[index].runner.is_live]
+        live = [self._sides[i] for i in (got if wanted else altering)]
+        live = [side for side in live if side.runner.is_live]
         if not every.fits:
             self._untried.append(f"under conditions: a row is over {catalogue.LONGEST_ROW:,} long")
         if not (live and every.fits):
             return lambda: None
-        schedule = Schedule(base, every.every(thorough=first), every.block)
+        schedule = Schedule(base, every.every(thorough=first and wanted), every.block)
         collect = submitted([side.runner for side in live], schedule.call, schedule.samples)
 
         def finish() -> None:
@@ -185,10 +180,8 @@ class Examination:
         return self._judge.result(self._rule, result, summary, was_run, held, effects)
 
     def _bare(self, side: Side, outcome: Outcome) -> Result:
-        runner, ran = side.runner, side.outcome.provenance
-        return Result(
-            runner.text, runner.label, self._rule.key, outcome.status, outcome.reason, ran
-        )
+        names, ran = (side.runner.text, side.runner.label), side.outcome.provenance
+        return Result(*names, self._rule.key, outcome.status, outcome.reason, ran)
 
     def _diagnosed(self, side: Side, findings: Sequence[Finding]) -> list[Finding]:
         named = diagnosed(self._rule, findings, side, survey=not self._golden)

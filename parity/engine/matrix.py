@@ -42,7 +42,7 @@ def project_plan(
         required |= {spec.text for spec in matching} or {text}
 
     asked = list(map(registry.find_instance, activations))
-    instances = [_cases(spec, project, asked) for spec in specs]
+    instances = [_instances(spec, project, asked) for spec in specs]
     if options.get("inputs") is not None and not asked:
         instances = [[instance for instance in own if instance.op.elementwise] for own in instances]
     if not any(instances):
@@ -52,28 +52,20 @@ def project_plan(
     merged: Any = {key: value for key, value in project.options.items() if key not in replaced}
     if "baseline" in merged | options:
         require_own_labels(specs)
-    return Plan(
-        [
-            replace(spec, instances=frozenset(own))
-            for spec, own in zip(specs, instances, strict=True)
-            if own
-        ],
-        [instance.name for own in instances for instance in own],
-        [spec.text for spec in specs if spec.backend.catalogued and spec.text not in required],
-        **merged | options,
-    )
+    bound = [replace(s, instances=frozenset(own)) for s, own in zip(specs, instances, strict=True)]
+    optional = [s.text for s in specs if s.backend.catalogued and s.text not in required]
+    every = [instance.name for own in instances for instance in own]
+    return Plan([spec for spec in bound if spec.instances], every, optional, **merged | options)
 
 
-def _cases(spec: Spec, project: Project, asked: list[Instance]) -> list[Instance]:
+def _instances(spec: Spec, project: Project, asked: list[Instance]) -> list[Instance]:
     if project.kernels.get(spec.text):
         own = map(registry.find_instance, project.kernels[spec.text])
         return [instance for instance in own if not asked or instance in asked]
     if asked or project.activations:
         return asked or list(map(registry.find_instance, project.activations))
     if spec.store:
-        return list(
-            map(registry.find_instance, dict.fromkeys(c.activation for c in spec.store.cells))
-        )
+        return list(dict.fromkeys(registry.find_instance(c.activation) for c in spec.store.cells))
     if not spec.backend.catalogued:
         raise UsageError(f"say which activation {spec.text} computes: with -a, or under `kernels`")
     return [activation.instance() for activation in registry.activations().values()]

@@ -1,16 +1,16 @@
-"""The options that every question takes, and their checks."""
+"""The options that every command takes, and their checks."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from numpy.typing import ArrayLike
 
-from parity.errors import UsageError, unknown
+from parity.errors import UsageError, require_known
 
 DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
@@ -47,9 +47,8 @@ class Options(TypedDict, total=False):
 def checked(options: Options) -> Options:
     """The options that were given a value, each of the right kind."""
     given: Any = {name: value for name, value in options.items() if value is not None}
+    require_known("option", given, Options.__annotations__)
     for name, value in given.items():
-        if name not in Options.__annotations__:
-            raise unknown("option", name, Options.__annotations__)
         kind, words = _KINDS.get(name, (object, ""))
         if not isinstance(value, kind):
             raise UsageError(f"{name} must be {words}, not {value!r}")
@@ -63,12 +62,6 @@ def listed(given: object) -> list[Any]:
     if isinstance(given, Iterable) and not isinstance(given, str):
         return list(given)
     return [] if given is None else [given]
-
-
-def choice(kind: str, given: str, known: Sequence[str]) -> str:
-    if given not in known:
-        raise unknown(kind, given, known)
-    return given
 
 
 def path_of(given: PathLike | None) -> Path | None:

@@ -11,14 +11,14 @@ from parity.core.contract import Contract
 from parity.core.format import Format, find_format
 from parity.core.op import DIRECTIONS
 from parity.core.results import GRADES, Results
-from parity.errors import UsageError
+from parity.errors import UsageError, require_known
 from parity.grading.rule import Rule
 from parity.io import files
 from parity.oracle import Reference
 from parity.recordings.outputs import OutputsFile
 
 from .baselines import Baselines
-from .options import Options, checked, choice, listed, path_of
+from .options import Options, checked, listed, path_of
 from .selection import Selection
 from .session import Session
 from .sources import Sources
@@ -63,7 +63,7 @@ class Plan:
             raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
         if not names and inputs and all(spec.backend.catalogued for spec in self.specs):
             names = [instance.name for instance in inputs.captured]
-        direction = direction and choice("direction", direction, DIRECTIONS)
+        require_known("direction", [direction] if direction else [], DIRECTIONS)
         asked, cells = Selection(names, types, direction, self.contract, inputs is not None), {}
         for spec in self.specs:
             rules = asked.rules(spec, self.sources.recorded)
@@ -116,9 +116,7 @@ class Plan:
 def _told_apart(specs: list[Spec], for_functions: dict[str, str]) -> list[Spec]:
     """Two functions may have one name, as all lambdas do."""
     if for_functions and not any(spec.functions for spec in specs):
-        raise UsageError(
-            "arrays= and device= go with a function; a file takes 'k.py:f,device=cuda'"
-        )
+        raise UsageError("arrays= and device= go with a function; a file has 'k.py:f,device=cuda'")
     for index, spec in enumerate(specs):
         if spec.functions:
             specs[index] = spec = replace(spec, options=for_functions)

@@ -55,11 +55,4 @@ def check_group(plan: Plan, group: Group, rule: Rule) -> list[Result]:
 
 
 def _examination(plan: Plan, group: Group, rule: Rule) -> Examination:
-    return Examination(
-        rule,
-        [runner for _, runner in group],
-        plan.baselines.judge,
-        plan.baselines.witnesses(rule),
-        golden=plan.sources.is_golden,
-        conditions=plan.conditions,
-    )
+    return Examination(plan, rule, [runner for _, runner in group], golden=plan.sources.is_golden)

@@ -54,9 +54,7 @@ def own_samples(cell: Cell, inputs: Inputs) -> Iterator[Sample]:
         )
     wanted = {name: named[name] for name in (*op.inputs, "dy") if name in named}
     if (size := sum(tensor.size for tensor in wanted.values())) > MOST_VALUES:
-        raise UsageError(
-            f"the inputs have {size:,} values; for {op.name} the limit is {MOST_VALUES:,}"
-        )
+        raise UsageError(f"{op.name} was given {size:,} values; the limit is {MOST_VALUES:,}")
     return iter([own_sample(cell, {k: t.whole().astype(np.float64) for k, t in wanted.items()})])
 
 

@@ -91,9 +91,7 @@ class Sources:
             bits = np.empty(0, cell.fmt.unsigned)
             for x, _ in store.pairs(cell.key):
                 if (bits := np.union1d(bits, x.view(bits.dtype))).size > _MOST_MATCHED:
-                    raise UsageError(
-                        f"the two hold different inputs for {cell.key}, and too many to match"
-                    )
+                    raise UsageError(f"the two hold too many different inputs for {cell.key}")
             sets.append(bits)
         if not (shared := np.intersect1d(sets[0], sets[1], assume_unique=True)).size:
             raise UsageError(f"the two share no input for {cell.key}: record both on the same ones")

@@ -11,7 +11,7 @@ from typing import Any
 from parity.backend import Absent, Backend, Function, name_of, split_options
 from parity.core import registry
 from parity.core.op import Instance
-from parity.errors import UsageError, unknown
+from parity.errors import UsageError, require_known, unknown
 from parity.io.tensors import Address
 from parity.io.tensors.source import Source
 from parity.recordings.outputs import OutputsFile
@@ -80,8 +80,7 @@ def read_spec(given: BackendLike | Spec, folder: Path = Path()) -> Spec:
         return _stored(given, written, folder)
 
     backend, options = backends()[name], split_options(rest, given)
-    for key in options.keys() - backend.options.keys():
-        raise unknown(f"option of {name}", key, backend.options)
+    require_known(f"option of {name}", options, backend.options)
     for key, path in options.items():
         if key == "lib" or (key == "python" and "/" in path):
             options[key] = str(folder.absolute() / Path(path).expanduser())

@@ -42,16 +42,9 @@ def findings(rule: Rule, tallies: Tallies, standings: Standings | None = None) -
         symptom = Symptom(part["symptom"][0])
         worst = worst_of(part["by_absolute"], "absolute")
         standing, reason = standings[run[worst]] if standings else (None, "")
-        found.append(
-            Finding(
-                symptom.word,
-                (float(part["low"][0]), float(part["high"][-1])),
-                int(part["count"].sum()),
-                _point(rule, part["by_absolute"][worst], symptom),
-                standing=standing,
-                reason=reason,
-            )
-        )
+        region, count = (float(part["low"][0]), float(part["high"][-1])), int(part["count"].sum())
+        point = _point(rule, part["by_absolute"][worst], symptom)
+        found.append(Finding(symptom.word, region, count, point, standing=standing, reason=reason))
     return sorted(found, key=lambda finding: finding.urgency, reverse=True)
 
 

@@ -93,9 +93,8 @@ class Outputs:
         groups: dict[tuple[Any, ...], list[int]] = {}
         for (symptom, bin_), number in tally.items():
             standing = standings[number][0] if standings else ""
-            groups.setdefault((symptom, standing, np.isnan(tallies["low"][number])), []).append(
-                bin_
-            )
+            is_nan = np.isnan(tallies["low"][number])
+            groups.setdefault((symptom, standing, is_nan), []).append(bin_)
         found, bins = [], bin_of(x)
         for (symptom, _, _), own in sorted(groups.items()):
             at = np.flatnonzero((graded.symptom == symptom) & np.isin(bins, own))

@@ -128,9 +128,8 @@ class Rule:
         symptom[exact] = Symptom.NONE
 
         notes, reading = np.zeros(x.shape, np.uint16), np.zeros(x.shape, np.uint8)
-        graded = Graded(
-            x, got, t.copy(), symptom, notes, ulps, absolute, allowance, allowed, reading
-        )
+        errors = ulps, absolute, allowance, allowed
+        graded = Graded(x, got, t.copy(), symptom, notes, *errors, reading)
         other_zero = exact & (got == 0) & (np.signbit(got) != np.signbit(t))
         graded.excuse(other_zero & np.isfinite(x) & (x != 0), Note.SIGN_OF_ZERO)
 
@@ -184,9 +183,8 @@ class Rule:
         graded.symptom[at[self.needs_sign(graded.x[at], truth.value[at])]] = Symptom.DIGITS_LOST
 
     def _excuse_flushed_results(self, graded: Graded, truth: Truth) -> None:
-        at = np.flatnonzero(
-            graded.failing & (graded.got == 0) & (graded.symptom <= Symptom.FAR_OFF)
-        )
+        mild = graded.failing & (graded.symptom <= Symptom.FAR_OFF)
+        at = np.flatnonzero(mild & (graded.got == 0))
         flushed = self.may_flush(truth.value[at], graded.allowance[at])
         graded.excuse(at[flushed], Note.RESULT_FLUSHED)
 

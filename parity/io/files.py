@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import fcntl
+import io
+import json
 import os
 import secrets
 import shutil
@@ -26,15 +26,19 @@ def read_bytes(path: Path, kind: str, most: int) -> bytes:
     return data
 
 
-def decode(data: bytes, path: Path) -> list[str]:
-    """The lines of UTF-8 text, or of the UTF-16 that PowerShell writes."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def as_text(file: IO[bytes], errors: str = "strict") -> IO[str]:
+    """UTF-8, or the UTF-16 or UTF-32 that PowerShell writes, with any line ending."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors)
+
+
+def read_text(path: Path, kind: str, most: int) -> str:
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return as_text(io.BytesIO(read_bytes(path, kind, most))).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
 def require_writable(path: Path) -> None:
@@ -58,11 +62,21 @@ def require_folder(path: Path) -> None:
 def turn_at(path: Path) -> Iterator[None]:
     """Waits for other runs that are updating a file. Its folder is locked, since it is replaced."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # Some network file systems have no such lock.
+        with contextlib.suppress(OSError):  # It may be one that cannot be read.
             folder = os.open(path.resolve().parent, os.O_RDONLY)
             stack.callback(os.close, folder)
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            locked(folder, wait=True)
         yield
+
+
+def locked(descriptor: int, *, wait: bool) -> bool:
+    """Locks a file until it is closed. False if another run has it."""
+    import filelock  # slow to import
+
+    try:
+        return filelock.lock_descriptor(descriptor, blocking=wait)
+    except OSError:  # Some network file systems have no locks.
+        return True
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:
@@ -103,9 +117,7 @@ def _draft_of(path: Path, drafts: dict[Path, Path]) -> Iterator[IO[bytes]]:
                 yield file
             return
         target = path.resolve()
-        drafts[target] = draft = target.with_name(
-            f".{target.name[:200]}.{secrets.token_hex(4)}.tmp"
-        )
+        drafts[target] = draft = target.parent / f".{target.name[:200]}.{secrets.token_hex(4)}.tmp"
         with draft.open("xb") as file:
             yield file
             file.flush()

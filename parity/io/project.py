@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any
 
 from parity.errors import UsageError, unknown
 
+from . import files
+
+_MOST_BYTES = 64 << 20
 _LISTS = ("backends", "activations", "dtypes", "require")
 _PATHS = ("baseline", "timings")
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
@@ -32,7 +36,7 @@ class Project:
     require: tuple[str, ...] = ()
     timings: Path | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Defaults for `plan.Options`."""
+    """Defaults for `Options`."""
 
     @property
     def file(self) -> Path:
@@ -45,15 +49,12 @@ def find_project(start: Path) -> Project | None:
     path = next((path for path in paths if path.is_file()), None)
     if path is None:
         return None
+    if "parity" not in (text := files.read_text(path, "file", _MOST_BYTES)):
+        return None
     try:
-        data = path.read_bytes()
-        if b"parity" not in data:
-            return None
-        import tomllib
-
-        table = tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("parity")
+        table = tomllib.loads(text).get("tool", {}).get("parity")
         return None if table is None else _project(path.parent, table)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
 
 

@@ -60,10 +60,10 @@ class Balls:
 
 
 class Evaluator:
-    """Evaluates one case's formulas. Use it as a context: Arb's precision is global state."""
+    """Evaluates one function's formulas. Use it as a context: Arb's precision is global state."""
 
     def __init__(self, instance: Instance) -> None:
-        self._case = instance
+        self._instance = instance
         self._rungs: dict[int, tuple[Balls, Params]] = {}
 
     def __enter__(self) -> Evaluator:
@@ -80,7 +80,7 @@ class Evaluator:
         for precision in PRECISIONS:
             ctx.prec = precision
             if precision not in self._rungs:
-                exact = {k: arb(fmpq(v.numerator, v.denominator)) for k, v in self._case.values}
+                exact = {k: arb(fmpq(*v.as_integer_ratio())) for k, v in self._instance.values}
                 self._rungs[precision] = Balls(), Params(**exact)
             math, params = self._rungs[precision]
             try:
@@ -98,7 +98,7 @@ class Evaluator:
                 return ball
         if abs(ball) < _NOTHING:
             return arb(0)
-        raise ArithmeticError(f"cannot certify {self._case.name} at {x}: the ball is {ball}")
+        raise ArithmeticError(f"cannot certify {self._instance.name} at {x}: the ball is {ball}")
 
 
 @lru_cache(maxsize=256)

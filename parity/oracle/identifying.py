@@ -17,7 +17,7 @@ from parity.errors import UsageError
 
 from . import vectorised
 
-_MOST_NUMBERS = 8
+_MOST_NUMBERS, _TIE = 8, 1e-13
 _CANCELLED = 1e-14  # what float64 leaves of a tail such as 1 + erf(x)
 # What constants of each type can move a function by. gelu and gelu_tanh are 4.7e-4 apart.
 _TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 4e-6, "float64": 4e-6}
@@ -63,10 +63,7 @@ def nearest(
     ):
         for instance in instances:
             one = _likeness(instance, x, y, _TOLERANCES[fmt.name])
-            if best is None or (not one.holds, one.distance + 1e-13) < (
-                not best.holds,
-                best.distance,
-            ):
+            if not best or (not one.holds, one.distance + _TIE) < (not best.holds, best.distance):
                 best = one
         if best and best.holds:
             break

@@ -21,21 +21,7 @@ class _Arrays:
 
     pi = math.pi
     number = staticmethod(float)
-
-    def exp(self, x: Real) -> Real:
-        return np.exp(x)
-
-    def expm1(self, x: Real) -> Real:
-        return np.expm1(x)
-
-    def log1p(self, x: Real) -> Real:
-        return np.log1p(x)
-
-    def sqrt(self, x: Real) -> Real:
-        return np.sqrt(x)
-
-    def tanh(self, x: Real) -> Real:
-        return np.tanh(x)
+    exp, expm1, log1p, sqrt, tanh = np.exp, np.expm1, np.log1p, np.sqrt, np.tanh
 
     def erfc(self, x: Real) -> Real:
         from scipy import special  # slow to import, and only gelu needs it
@@ -48,8 +34,18 @@ class _Arrays:
     shortcut = if_positive
 
 
+def erf(x: Real) -> Real:
+    from scipy import special
+
+    return special.erf(x)
+
+
+def sigmoid(x: Real) -> Real:
+    return np.exp(-np.logaddexp(0, -x))
+
+
 def serves(instance: Instance, fmt: Format) -> bool:
-    """Whether float64 has bits and range to spare for this case in this type."""
+    """Whether float64 has bits and range to spare for this function in this type."""
     low, high = _TAME_PARAMETERS
     return fmt.bits <= 32 and all(v == 0 or low <= abs(v) <= high for _, v in instance.values)
 

@@ -65,12 +65,10 @@ def parity_session(parity_sessions: Any, spec: Spec, pytestconfig: pytest.Config
 def test_cell(parity_session: Session, spec: Spec, rule: Rule, pytestconfig: pytest.Config) -> None:
     plan = _plan(pytestconfig)
     try:
-        results = plan.results(
-            "check", results=tuple(check_cell(plan, parity_session.started, rule))
-        )
+        (result,) = check_cell(plan, parity_session.started, rule)
     except UsageError as error:
         pytest.fail(str(error), pytrace=False)
-    (result,) = results.results
+    results = plan.results("check", results=(result,))
     outcome = results.outcome(result)
     if outcome in ("failed", "error"):
         pytest.fail(registry.load("reports", "terminal")(results), pytrace=False)

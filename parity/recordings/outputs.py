@@ -13,7 +13,7 @@ from parity.core.format import FLOAT32, Format
 from parity.core.outcome import Outcome
 from parity.core.results import CellKey
 from parity.core.sample import Sample
-from parity.errors import UsageError, unknown
+from parity.errors import UsageError, require_known
 from parity.grading.rule import Rule
 from parity.io.tensors import Address, Tensor
 from parity.io.tensors.inputs import Inputs, read_inputs
@@ -28,10 +28,9 @@ class OutputsFile(Store):
     """It knows neither its inputs nor its cell until it is `bound`."""
 
     def __init__(self, address: Address) -> None:
-        for key in address.options.keys() - {*_SAID, "decimal"}:
-            raise unknown(f"option of {address.path}", key, (*_SAID, "decimal"))
+        require_known(f"option of {address.path}", address.options, (*_SAID, "decimal"))
         said = {key: value for key, value in address.options.items() if key in _SAID}
-        self.label = address.path.name + f":{address.name}" * bool(address.name)
+        self.label = ":".join(filter(None, (address.path.name, address.name)))
         self._ran = replace(Provenance(f"the outputs in {self.label}"), **said)  # type: ignore[arg-type]
         rest = {key: value for key, value in address.options.items() if key not in _SAID}
         self._address = replace(address, options=rest)
@@ -102,7 +101,6 @@ class OutputsFile(Store):
 def _only(inputs: Inputs) -> Tensor:
     first, *rest = inputs.tensors
     if rest:
-        raise UsageError(
-            f"{first.file} has several tensors: name one, as {first.file}:{first.name}"
-        )
+        example = f"{first.file}:{first.name}"
+        raise UsageError(f"{first.file} has several tensors: name one, as {example}")
     return first

@@ -103,9 +103,7 @@ class Recording(Store):
         if not all(isinstance(text, str) for text in texts):
             raise ValueError(f"the provenance of {cell} is not text")
         if "cases" in entry:
-            cases = (
-                RecordedSample(self._archive, FORMATS[cell.dtype], case) for case in entry["cases"]
-            )
+            cases = map(partial(RecordedSample, self._archive, FORMATS[cell.dtype]), entry["cases"])
             self._cases[cell] = {case.name: case for case in cases}
         elif not entry["status"]:
             x, y = (self._tensor(entry[key], entry["count"], cell) for key in ("inputs", "outputs"))

@@ -91,7 +91,6 @@ class Replay(Runner):
                 return replace(outcome, status=ERROR, reason=reason)
         if not found.all():
             x_text = fmt.text(fmt.from_bits(int(inputs[~found][0])))
-            return replace(
-                outcome, status=UNSUPPORTED, reason=f"it holds no output for x = {x_text}"
-            )
+            reason = f"it holds no output for x = {x_text}"
+            return replace(outcome, status=UNSUPPORTED, reason=reason)
         return replace(outcome, outputs=sample.shaped(output[places].view(fmt.dtype)))

@@ -62,11 +62,9 @@ class Worker:
             code = self._process.wait(5)
         except subprocess.TimeoutExpired:
             return "it closed its connection"
-        cause = (
-            f"it crashed: {signal.strsignal(-code)}"
-            if code < 0
-            else f"it exited with status {code}"
-        )
+        cause = f"it exited with status {code}"
+        if code < 0:
+            cause = f"it crashed: {signal.strsignal(-code)}"
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
         lines = self._output.read().decode(errors="replace").strip().splitlines()
         return cause + (f"; its last words were: {lines[-1]}" if lines else "")

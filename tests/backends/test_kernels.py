@@ -23,7 +23,7 @@ ORT_DNNL = names(
 ORT_FLOAT64 = ALL - names(
     "thresholded_relu hardsigmoid elu selu softplus softrelu softsign hardswish mish gelu"
 )
-SEVERAL = names("softmax log_softmax masked_softmax glu swiglu geglu bce_with_logits lstm gru")
+TENSOR_OPS = names("softmax log_softmax masked_softmax glu swiglu geglu bce_with_logits lstm gru")
 EVERY_TYPE = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -59,14 +59,14 @@ def test_list_prints_the_pinned_matrix(cli, need, backend):
     found = {(k["activation"], k["dtype"], k["direction"]) for k in listed["kernels"]}
     if backend == "torch" and "avx2_vnni_2" in str(listed):  # torch refuses these two there
         found |= {("gelu", dtype, "gradient") for dtype in EVERY_TYPE[:2]}
-    several = {cell for cell in found if cell[0] not in ALL}
+    tensor_ops = {cell for cell in found if cell[0] not in ALL}
     lacking = names("log_softmax lstm gru") if backend == "ort-dnnl" else set()
-    assert {(name, way) for name, dtype, way in several if dtype == "float32"} == {
+    assert {(name, way) for name, dtype, way in tensor_ops if dtype == "float32"} == {
         (name, way)
-        for name in SEVERAL - lacking
+        for name in TENSOR_OPS - lacking
         for way in (FORWARD if name in ("lstm", "gru") else directions)
     }
-    assert found - several == {
+    assert found - tensor_ops == {
         (name, dtype, direction)
         for dtype in types
         for name in types[dtype]

@@ -8,7 +8,7 @@ from parity.core import registry
 from parity.core.format import FORMATS
 from parity_backends.numpy import Numpy
 
-PARAMETERS = [(a.name, key) for a in registry.activations().values() for key in a.params]
+PARAMETERS = [(a.name, key) for a in registry.elementwise().values() for key in a.params]
 
 
 @pytest.mark.parametrize(("name", "key"), PARAMETERS)

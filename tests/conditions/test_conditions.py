@@ -170,14 +170,14 @@ def test_a_call_that_is_refused_aloud_is_listed_and_not_graded(kernel, words):
     assert not taking.untried
 
 
-def test_a_fault_of_the_plain_vector_says_which_calls_are_spared():
+def test_a_fault_of_the_plain_vector_says_which_calls_are_right():
     def kernel(x):
         fast = x.flags.c_contiguous and x.size > 1
         return np.where(fast & (x > 100), np.inf, tanh(x)).astype(x.dtype)
 
     finding = check(kernel).findings[0]
     assert not finding.when
-    assert finding.condition.startswith("not at length 1, nor with a stride of 2")
+    assert finding.condition.startswith("only in some calls: right at length 1, with a stride of 2")
     compared = parity.compare(tanh, kernel, "tanh", direction="forward")
     assert compared.findings[0].condition == finding.condition
 

@@ -7,6 +7,7 @@ import pytest
 
 from parity import UsageError
 from parity.core import registry
+from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32, FORMATS
 from parity.core.grades import Note, Symptom

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 import parity
 from parity.core import registry
+from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32
-from parity.core.scopes[Scope()].summary import Summary
+from parity.core.summary import Summary
 from parity.grading.rule import Rule
 
 
@@ -18,7 +19,9 @@ def test_summaries_merge_to_the_same_in_any_order(seed, parts):
     random = np.random.default_rng(seed)
     x = FLOAT32.round([*random.normal(0, 9, 500), np.nan, np.inf, -np.inf, 0, 1e-40])
     got = FLOAT32.round(np.maximum(x, 0) + random.choice([0, 0, 1e-6, -1e-6, 1, np.nan], x.size))
-    graded = Rule(Cell(registry.find_instance("relu"), FLOAT32, "forward"), Contract()).grade(x, got)
+    graded = Rule(Cell(registry.find_instance("relu"), FLOAT32, "forward"), Contract()).grade(
+        x, got
+    )
     shards = np.array_split(random.permutation(x.size), parts)
     merged = reduce(Summary.merge, (Summary.of(graded[shard]) for shard in shards))
     assert merged.tallies.tobytes() == Summary.of(graded).tallies.tobytes()

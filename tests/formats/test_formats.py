@@ -57,9 +57,7 @@ def test_a_checkpoint_gives_its_shards(tmp_path):
     question = json.loads(path.read_text().splitlines()[1].partition(" ")[2])
     checkpoint = Checkpoint(path, question)
     checkpoint.close()
-    tallies = np.concatenate(
-        [answer.scopes[Scope()].summary.tallies for answer in checkpoint.answers.values()]
-    )
+    tallies = np.concatenate([answer.summary.tallies for answer in checkpoint.answers.values()])
     assert tallies["count"].sum() == 2**19 + 1  # the floats from -21 to -20
 
 

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from parity.activation import Activation
 from parity.commands.sweep import fast, pieces
 from parity.core import registry
+from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32
 from parity.core.grades import Symptom
 from parity.core.op import DIRECTIONS
-from parity.core.scopes[Scope()].summary import Summary
+from parity.core.summary import Summary
 from parity.grading.rule import Rule
 from parity.runners.stream import Ramp
 

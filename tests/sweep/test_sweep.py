@@ -112,14 +112,13 @@ def test_a_sweep_finds_what_check_finds_on_the_same_inputs(backend, need):
 
 def test_onnxruntimes_sigmoid_passes_one_at_a_few_floats(need):
     need("ort")
+    import onnx.parser
     import onnxruntime
 
-    from parity_backends.onnx_graphs import Graph
-
-    graph = Graph("float32")
-    graph("Sigmoid", "x")
+    text = '<ir_version: 9, opset_import: ["": 17]> g (float[n] x) => (float[n] y) {y = Sigmoid(x)}'
+    model = onnx.parser.parse_model(text).SerializeToString()
     x = np.arange(*(FLOAT32.to_bits(end) for end in (15, 19)), dtype=np.uint32).view(np.float32)
-    above = x[onnxruntime.InferenceSession(graph.model(17, 1)).run(None, {"x": x})[0] > 1]
+    above = x[onnxruntime.InferenceSession(model).run(None, {"x": x})[0] > 1]
     findings = parity.sweep("ort", "sigmoid", range="15:19").findings
     ours = [finding for finding in findings if finding.symptom == "out_of_range"]
     assert sum(finding.count for finding in ours) == above.size

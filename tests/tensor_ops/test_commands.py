@@ -38,7 +38,7 @@ def test_onednns_softrelu_makes_the_loss_of_a_confident_prediction_negative(cli,
     run = cli("compare", "numpy", "onednn", "-a", "bce_with_logits", *FORWARD)
     assert run.status == 1
     assert "negative, which bce_with_logits never is" in " ".join(run.out.split())
-    assert "hard targets that they predict" in run.out
+    assert "hard targets that they predict" in " ".join(run.out.split())
     assert max(map(len, run.out.splitlines())) <= 100
 
 

@@ -164,7 +164,7 @@ def test_swapped_halves_are_named(name):
 def test_swapped_halves_of_a_gradient_are_named():
     def gradient(x, y, dy):
         a, b = np.split(x.astype(np.float64), 2, -1)
-        return np.hstack([dy * a * expit(b) * expit(-b), dy * expit(b)]).astype(x.dtype)
+        return np.concatenate([dy * a * expit(b) * expit(-b), dy * expit(b)], -1).astype(x.dtype)
 
     assert named([(unit(expit), gradient)], "glu", direction="gradient") == {"swapped_halves"}
 

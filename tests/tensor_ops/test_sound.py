@@ -1,4 +1,4 @@
-"""Kernels that differ only in honest choices are not flagged; small faults still are."""
+"""Kernels that differ only in sound choices are not flagged; small faults still are."""
 
 import numpy as np
 import pytest

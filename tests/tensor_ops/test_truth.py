@@ -1,5 +1,7 @@
 """The truths, held to mpmath formulas written separately; and the fast path held to Arb."""
 
+from dataclasses import replace
+
 import mpmath as mp
 import numpy as np
 import pytest

@@ -57,9 +57,8 @@ def _more(items: Sequence[object]) -> str:
 
 def _versions(results: Sequence[Result]) -> str:
     ran = [result.provenance for result in results if result.status != NOT_RUN]
-    versions = {
-        f"{p.library} {p.version}" + f" ({p.stack})" * bool(p.stack) for p in ran if p.library
-    }
+    named = (f"{p.library} {p.version} ({p.stack})" for p in ran if p.library)
+    versions = {words.removesuffix(" ()") for words in named}
     targets = sorted({provenance.target for provenance in ran} - {""})
     return ", ".join([*sorted(versions), *targets]) or "not run"
 

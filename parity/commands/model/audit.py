@@ -54,23 +54,22 @@ def audit(
     progress: Progress,
 ) -> Results:
     specs = list(map(read_spec, backends))
-    for spec in (spec for spec in specs if spec.store):
-        raise UsageError(f"{spec.text} holds only some outputs, and a model needs a live backend")
+    if stored := [spec.text for spec in specs if spec.store]:
+        raise UsageError(f"{stored[0]} holds only some outputs, and a model needs a live backend")
     model = load(path, names_in(inputs) if inputs is not None else ())
     expected, survey = expected_inputs(model.proto.graph), Survey(model)
     sites = _chosen(survey.sites, names)
     kinds = list(dict.fromkeys(site.instance.name for site in sites))
-    for spec in (spec for spec in specs if not spec.backend.catalogued and len(kinds) > 1):
-        raise UsageError(f"say with -a which of {', '.join(kinds)} is {spec.text}")
+    if len(kinds) > 1 and (own := [spec.text for spec in specs if not spec.backend.catalogued]):
+        raise UsageError(f"say with -a which of {', '.join(kinds)} is {own[0]}")
     any_name = list(registry.elementwise())[:1]
     plan = Plan(specs, kinds or any_name, **{**options, "conditions": False})  # type: ignore[arg-type]
 
     feeds = Feeds(expected, inputs, batch_size)
-    batches: Iterable[Batch] = (
-        feeds if inputs is not None else [made_up(model.proto.graph, expected)]
-    )
+    batches: Iterable[Batch] = feeds
     advice = "the model fails on these inputs"
     if inputs is None:
+        batches = [made_up(model.proto.graph, expected)]
         advice = f"give --inputs for {'; '.join(map(str, expected[:8]))}, as made-up ones fail"
     with plan.session() as session:
         run = _Run(model, sites, plan, session)
@@ -97,11 +96,8 @@ def _chosen(sites: Sequence[Site], names: Sequence[str]) -> list[Site]:
     kept = []
     for name in names:
         instance = registry.find_instance(name)
-        own = [
-            s
-            for s in sites
-            if s.instance == instance or (s.instance.op is instance.op and ":" not in name)
-        ]
+        own = [site for site in sites if site.instance.op is instance.op]
+        own = [site for site in own if site.instance == instance or ":" not in name]
         if not own:
             has = ", ".join(dict.fromkeys(site.instance.name for site in sites)) or "none"
             raise UsageError(f"the model has no {instance.name}; its activations are {has}")
@@ -153,7 +149,7 @@ class _Run:
         found, spellings = [], Counter[Any]()
         for rule, reach in self._reaches.items():
             spellings[rule.key] += 1
-            origin = f" @spelling {spellings[rule.key]}" * (spellings[rule.key] > 1)
+            origin = f" @spelling {spellings[rule.key]}" if spellings[rule.key] > 1 else ""
             golden = check_group(self._plan, self._session.started, rule)
             own = reach.results(golden)
             found += [replace(r, backend=r.backend + origin, origin=origin) for r in own]
@@ -164,9 +160,8 @@ class _Run:
         use = Use(site.instance.name, site.name, nodes, site.chain.operators, self._operators[site])
         if seen is None or not seen.count:
             return use
-        return replace(
-            use, dtype=seen.rule.fmt.name, values=seen.count, range=(seen.low, seen.high)
-        )
+        ends = seen.low, seen.high
+        return replace(use, dtype=seen.rule.fmt.name, values=seen.count, range=ends)
 
     def remarks(self) -> Iterable[str]:
         for backend, own in self._stood_in.items():
@@ -192,15 +187,7 @@ class _Run:
             seen.low = float(np.fmin(seen.low, np.fmin.reduce(x, None)))
             seen.high = float(np.fmax(seen.high, np.fmax.reduce(x, None)))
             if rule not in self._reaches:
-                known = self._plan.baselines
-                examination = Examination(
-                    rule,
-                    self._runners,
-                    known.judge,
-                    known.witnesses(rule),
-                    golden=False,
-                    conditions=False,
-                )
+                examination = Examination(self._plan, rule, self._runners, golden=False)
                 self._reaches[rule] = Reach(rule.cell, examination)
             self._reaches[rule].add(site, x)
         return oracle.rounded(rule.instance, x, rule.fmt)

@@ -72,17 +72,11 @@ class Chain:
             helper.make_node(operator, inputs, [f"t{n}"], domain=domain, **own)
             for n, (domain, operator, inputs, own) in enumerate(self._steps())
         ]
-        numbers = [
-            numpy_helper.from_array(np.array(v, dtype), k) for k, v in self._values().items()
-        ]
+        values = (np.array(value, dtype) for value in self._values().values())
+        numbers = list(map(numpy_helper.from_array, values, self._values()))
         kind = helper.np_dtype_to_tensor_dtype(dtype)
-        x, y = (
-            helper.make_tensor_value_info(name, kind, None) for name in ("x", nodes[-1].output[0])
-        )
-        graph = helper.make_graph(nodes, "activation", [x], [y], numbers)
-        return helper.make_model(
-            graph, opset_imports=like.opset_import, ir_version=max(like.ir_version, 4)
-        )
+        x, y = (helper.make_tensor_value_info(n, kind, None) for n in ("x", nodes[-1].output[0]))
+        return graphs.model_like(like, helper.make_graph(nodes, "activation", [x], [y], numbers))
 
     def _values(self) -> dict[str, float]:
         return {f"c{n}": constant.value for n, constant in enumerate(self.constants.values())}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from parity.core.format import FORMATS, Format
+from parity.core.format import FLOAT32, FLOAT64, FORMATS, Format
 
 from . import graphs, operators
 from .loading import Model
@@ -49,13 +49,12 @@ def _filled(
 ) -> Constant | None:
     if node.op_type not in ("ConstantOfShape", "Expand") or node.input[-1] not in shapes:
         return None
-    fill = graphs.attributes(node).get("value")
-    constant = _of_tensor(model, fill) if fill else Constant(0.0, FORMATS["float32"])
-    constant = (
-        known.get(node.input[0])
-        if node.op_type == "Expand"
-        else constant and replace(constant, shape=())
-    )
+    if node.op_type == "Expand":
+        constant = known.get(node.input[0])
+    else:
+        fill = graphs.attributes(node).get("value")
+        constant = _of_tensor(model, fill) if fill else Constant(0.0, FLOAT32)
+        constant = constant and replace(constant, shape=())
     return constant and replace(constant, like=constant.like | {shapes[node.input[-1]]})
 
 
@@ -77,25 +76,19 @@ def _of_node(model: Model, node: NodeProto, known: Constants) -> Constant | None
         if "value" in own:
             return _of_tensor(model, own["value"])
         if len(set(numbers := own.get("value_floats", ()))) == 1:
-            return Constant(numbers[0], FORMATS["float32"], (len(numbers),))
-        number = own.get("value_float", own.get("value_int"))
-        return (
-            None
-            if number is None
-            else Constant(number, FORMATS["float32"] if "value_float" in own else None)
-        )
+            return Constant(numbers[0], FLOAT32, (len(numbers),))
+        if "value_float" in own:
+            return Constant(own["value_float"], FLOAT32)
+        return Constant(own["value_int"], None) if "value_int" in own else None
     if first is None:
         return None
     if node.op_type == "Cast":
         fmt = FORMATS.get(helper.tensor_dtype_to_np_dtype(own["to"]).name)
         return replace(first, value=float(fmt.round(first.value)), fmt=fmt) if fmt else None
     if node.op_type == "CastLike":
-        return replace(first, fmt=first.fmt or FORMATS["float64"])
-    if (
-        node.op_type in ("Unsqueeze", "Squeeze", "Reshape")
-        and first.shape in ((), (1,))
-        and not first.like
-    ):
+        return replace(first, fmt=first.fmt or FLOAT64)
+    reshapes = node.op_type in ("Unsqueeze", "Squeeze", "Reshape")
+    if reshapes and first.shape in ((), (1,)) and not first.like:
         return replace(first, shape=())  # How many axes of 1 it has matters only to a scalar x.
     function = operators.function_of(node)
     if not (function and first.fmt and all(name in known for name in node.input)):

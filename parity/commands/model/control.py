@@ -34,9 +34,8 @@ def _loop(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
 
 def _scan(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
     def each(name: str, arrays: Sequence[Any]) -> Any:
-        axes, ways = (
-            settings.get(f"scan_{name}_{k}", [0] * len(arrays)) for k in ("axes", "directions")
-        )
+        axes = settings.get(f"scan_{name}_axes", [0] * len(arrays))
+        ways = settings.get(f"scan_{name}_directions", [0] * len(arrays))
         return zip(arrays, axes, (-1 if way else 1 for way in ways), strict=True)
 
     kept = len(inputs) - settings["num_scan_inputs"]
@@ -53,14 +52,10 @@ def _scan(run: Run, inputs: list[Any], settings: Settings) -> list[Any]:
 def _stacked(steps: list[list[Any]], outputs: Sequence[Any]) -> list[Any]:
     if steps:
         return [np.stack(parts) for parts in zip(*steps, strict=True)]
-    types = (output.type.tensor_type for output in outputs)
-    return [
-        np.zeros(
-            [0, *(d.dim_value for d in t.shape.dim)],
-            helper.tensor_dtype_to_np_dtype(t.elem_type or 1),
-        )
-        for t in types
-    ]
+    types = [output.type.tensor_type for output in outputs]
+    shapes = ([0, *(axis.dim_value for axis in own.shape.dim)] for own in types)
+    dtypes = (helper.tensor_dtype_to_np_dtype(own.elem_type or 1) for own in types)
+    return list(map(np.zeros, shapes, dtypes))
 
 
 RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -56,27 +56,16 @@ class Feeds:
         """A tensor with one axis more than the model's is a stack of batches."""
         tensors = {one: self._shaped(one, named[one.name]) for one in self._inputs}
         stacked = [one for one, tensor in tensors.items() if not one.fits(tensor.shape)]
-        if stacked and all(
-            tensors[one].shape and one.fits(tensors[one].shape[1:]) for one in stacked
-        ):
-            cut, rows, drop = stacked, 1, True
-        else:
-            cut, rows = self._cutting(tensors)
-            drop = False
-        for one, tensor in tensors.items():
-            shape = (rows, *tensor.shape[1:])[drop:] if one in cut else tensor.shape
-            if not one.fits(shape) or (
-                one in cut
-                and one.shape
-                and not drop
-                and isinstance(one.shape[0], int)
-                and tensor.shape[0] % rows
-            ):
-                raise self._misfit(f"in {where}, {one.name} has the shape {list(tensor.shape)}")
-        if len(counts := {tensors[one].shape[0] for one in cut}) > 1:
-            raise self._misfit(
-                f"the tensors of {where} differ in their first axis: {sorted(counts)}"
-            )
+        shapes = {one: tensor.shape for one, tensor in tensors.items()}
+        drop = bool(stacked) and all(shapes[one] and one.fits(shapes[one][1:]) for one in stacked)
+        cut, rows = (stacked, 1) if drop else self._cutting(tensors)
+        for one, shape in shapes.items():
+            fixed = one in cut and not drop and one.shape and isinstance(one.shape[0], int)
+            fed = (rows, *shape[1:])[drop:] if one in cut else shape
+            if not one.fits(fed) or (fixed and shape[0] % rows):
+                raise self._misfit(f"in {where}, {one.name} has the shape {list(shape)}")
+        if len(counts := {shapes[one][0] for one in cut}) > 1:
+            raise self._misfit(f"in {where}, the tensors' first axes differ: {sorted(counts)}")
         streams = {
             one: tensor.rows(rows) if one in cut else repeat(tensor.whole())
             for one, tensor in tensors.items()
@@ -95,43 +84,34 @@ class Feeds:
         if one.fits((1, *tensor.shape)):
             return replace(tensor.in_row_order(), shape=(1, *tensor.shape))
         rest = [axis for axis in one.shape[1:] if isinstance(axis, int)]
+        row = math.prod(rest)
         flat = tensor.type == "text" or (len(tensor.shape) == 1 and not tensor.name)
-        if (
-            flat
-            and len(rest) == len(one.shape) - 1
-            and all(rest)
-            and not tensor.size % math.prod(rest)
-        ):
-            return replace(tensor, shape=(tensor.size // math.prod(rest), *rest))
+        if flat and len(rest) == len(one.shape) - 1 and all(rest) and not tensor.size % row:
+            return replace(tensor, shape=(tensor.size // row, *rest))
         return tensor
 
     def _cutting(self, tensors: dict[Expected, Tensor]) -> tuple[list[Expected], int]:
         """The inputs whose first axis is the batch, and how many of its rows make one run."""
         ranked = {one: t for one, t in tensors.items() if one.shape and t.shape and t.size}
         firsts = {one: one.shape[0] for one in ranked if one.shape}
-        if over := [
-            o for o, n in firsts.items() if isinstance(n, int) and n and n != ranked[o].shape[0]
-        ]:
+        rows_of = {one: tensor.shape[0] for one, tensor in ranked.items()}
+        if over := [o for o, n in firsts.items() if isinstance(n, int) and n and n != rows_of[o]]:
             return over, int(firsts[over[0]])
         axes = [n for n in firsts.values() if isinstance(n, str)]
         later = {axis for one in tensors for axis in (one.shape or ())[1:]} - {"?"}
         if not axes or (self._batch_size is None and (is_time(axes[0]) or axes[0] in later)):
             return [], 1
-        count = next(ranked[one].shape[0] for one, axis in firsts.items() if axis == axes[0])
-        cut = [
-            o
-            for o, n in firsts.items()
-            if n == axes[0] or (isinstance(n, str) and ranked[o].shape[0] == count)
-        ]
+        named = {one: axis for one, axis in firsts.items() if isinstance(axis, str)}
+        count = rows_of[next(iter(named))]
+        cut = [one for one, axis in named.items() if axis == axes[0] or rows_of[one] == count]
         fitting = (
             (_MOST_FLOATS if one.dtype.kind == "f" else _MOST_INTEGERS) * count // ranked[one].size
             for one in cut
         )
         if (rows := self._batch_size or max(1, min(fitting))) >= count:
             return [], 1
-        self.remarks[f"the first axis is cut into batches of {rows:,}; --batch-size sets that"] = (
-            None
-        )
+        remark = f"the first axis is cut into batches of {rows:,}; --batch-size sets that"
+        self.remarks[remark] = None
         self.cutting = f", cut into batches of {rows:,} (--batch-size {count} would run them whole)"
         return cut, rows
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from parity.errors import UsageError
 
@@ -64,3 +64,9 @@ def attributes(node: NodeProto) -> dict[str, Any]:
 
 def is_standard(node: NodeProto) -> bool:
     return node.domain in ("", "ai.onnx")
+
+
+def model_like(like: ModelProto, graph: GraphProto) -> ModelProto:
+    """In the opsets of another. From IR version 4 on, a weight need not be an input."""
+    version = max(like.ir_version, 4)
+    return helper.make_model(graph, opset_imports=like.opset_import, ir_version=version)

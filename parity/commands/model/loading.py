@@ -106,10 +106,8 @@ def _require_weights(proto: onnx.ModelProto, path: Path) -> None:
         if tensor.data_location != TensorProto.EXTERNAL:
             continue
         where = {entry.key: entry.value for entry in tensor.external_data}
-        name, numbers = (
-            Path(where.get("location", "")),
-            [where.get(k, "0") for k in ("offset", "length")],
-        )
+        name = Path(where.get("location", ""))
+        numbers = [where.get(key, "0") for key in ("offset", "length")]
         if name.is_absolute() or ".." in name.parts or not all(map(str.isdecimal, numbers)):
             raise UsageError(f"{path} must keep its weights in its own folder, not at {name}")
         if not (file := path.parent / name).is_file():
@@ -153,19 +151,17 @@ def _unfused(node: NodeProto, proto: onnx.ModelProto) -> list[NodeProto]:
         return [first("Add", inputs), last(gelu, domain=CONTRIB)]
     if not (activation := own.get("activation")):
         return [node]
+    values = own.get("activation_params", [])
     if (node.domain, node.op_type) == (CONTRIB, "FusedGemm"):
         nodes = [first("Gemm", inputs)]
         values = [own.get(f"activation_{key}") for key in _PARAMETERS.get(activation, ())]
     elif (node.domain, node.op_type) == (CONTRIB, "FusedConv"):
-        nodes, values = [first("Conv", inputs[:3])], own.get("activation_params", [])
+        nodes = [first("Conv", inputs[:3])]
         if any(inputs[3:]):
             add = helper.make_node("Add", [f"{between} sum", inputs[3]], [between], between)
             nodes = [first("Conv", inputs[:3], f"{between} sum"), add]
     elif (node.domain, node.op_type) == (f"{CONTRIB}.nchwc", "Conv"):
-        nodes, values = (
-            [first("Conv", inputs, domain=node.domain)],
-            own.get("activation_params", []),
-        )
+        nodes = [first("Conv", inputs, domain=node.domain)]
     else:
         return [node]
     settings = dict(zip(_PARAMETERS.get(activation, ()), values, strict=False))

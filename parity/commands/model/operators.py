@@ -10,25 +10,17 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
+from parity.oracle.vectorised import erf, sigmoid
+
 from . import graphs
 
 Function = Callable[..., Any]
 
 
-def _erf(x: Any) -> Any:
-    from scipy import special
-
-    return special.erf(x)
-
-
-def _sigmoid(x: Any) -> Any:
-    return np.exp(-np.logaddexp(0, -x))
-
-
 def _gelu(x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
-        return x * _sigmoid(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3))
-    return x * (1 + _erf(x / np.sqrt(2))) / 2
+        return x * sigmoid(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3))
+    return x * (1 + erf(x / np.sqrt(2))) / 2
 
 
 def _elu(x: Any, alpha: float = 1) -> Any:
@@ -36,9 +28,7 @@ def _elu(x: Any, alpha: float = 1) -> Any:
 
 
 def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    return np.minimum(
-        np.maximum(x, -np.inf if min is None else min), np.inf if max is None else max
-    )
+    return np.clip(x, -np.inf if min is None else min, np.inf if max is None else max)
 
 
 def _of_many(function: Function) -> Function:
@@ -92,19 +82,19 @@ ACTIVATIONS: dict[str, Function] = {
     "Selu": lambda x, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * _elu(x, alpha),
     "Softplus": lambda x: np.logaddexp(0, x),
     "Softsign": lambda x: x / (1 + abs(x)),
-    "Sigmoid": _sigmoid,
+    "Sigmoid": sigmoid,
     "Tanh": np.tanh,
-    "Erf": _erf,
+    "Erf": erf,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: _clip(alpha * x + beta, 0, 1),
     "HardSwish": lambda x: x * _clip(x / 6 + 0.5, 0, 1),
-    "Swish": lambda x, alpha=1: x * _sigmoid(alpha * x),
+    "Swish": lambda x, alpha=1: x * sigmoid(alpha * x),
     "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "Gelu": _gelu,
 }
 _CONTRIB: dict[str, Function] = {
     "Gelu": _gelu,
     "FastGelu": lambda x, bias=None: _gelu(x, "tanh"),  # One with a bias has been taken apart.
-    "QuickGelu": lambda x, alpha=1.702: x * _sigmoid(alpha * x),
+    "QuickGelu": lambda x, alpha=1.702: x * sigmoid(alpha * x),
 }
 _STANDARD = {**ARITHMETIC, **TESTS, **BENDS, **ACTIVATIONS}
 
@@ -126,12 +116,8 @@ def settings(node: NodeProto) -> dict[str, Any]:
     """Its attributes, with the defaults of those that are left out."""
     function = function_of(node)
     params = inspect.signature(function).parameters if function and is_activation(node) else {}
-    numbers = {
-        k: float(np.float32(p.default))
-        for k, p in params.items()
-        if isinstance(p.default, int | float)
-    }
-    return numbers | graphs.attributes(node)
+    defaults = {k: p.default for k, p in params.items() if isinstance(p.default, int | float)}
+    return {k: float(np.float32(value)) for k, value in defaults.items()} | graphs.attributes(node)
 
 
 def is_activation(node: NodeProto) -> bool:

@@ -52,19 +52,17 @@ class Reach:
         values = np.sort(np.concatenate(self._waiting.pop(site)))  # Binning is then far quicker.
         for start in range(0, values.size, 4 * _BATCH):
             sample = self._cell.vector(values[start : start + 4 * _BATCH])
-            for side, summary in self._examination.add(
-                oracle.reference(self._cell, sample)
-            ).items():
+            summaries = self._examination.add(oracle.reference(self._cell, sample))
+            for side, summary in summaries.items():
                 before = self._summaries.get((side, site))
                 self._summaries[side, site] = before.merge(summary) if before else summary
 
     def _layers(self, side: int, finding: Finding) -> tuple[Layer, ...]:
         (low, high), layers = bin_of(finding.region), []
+        symptom = Symptom[finding.symptom.upper()]
         for site, values in self._counts.items():
             if summary := self._summaries.get((side, site)):
-                own = summary.tallies[
-                    summary.tallies["symptom"] == Symptom[finding.symptom.upper()]
-                ]
+                own = summary.tallies[summary.tallies["symptom"] == symptom]
                 count = int(own["count"][(own["bin"] >= low) & (own["bin"] <= high)].sum())
                 layers += [Layer(site.name, count, values)] if count else []
         return tuple(layers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto
@@ -50,9 +51,7 @@ class Survey:
         except UsageError:
             raise
         except (ValueError, TypeError, LookupError) as error:
-            raise UsageError(
-                f"{model.path} has a node or constant that is damaged: {error}"
-            ) from None
+            raise UsageError(f"{model.path} has a damaged node or constant: {error}") from None
         self.sites.reverse()
         self.unrecognised.reverse()
 
@@ -73,35 +72,33 @@ class Survey:
             live.update(graphs.reads(node))
             for inner in graphs.subgraphs(node):
                 self._visit(inner, constants, obstacle or control.obstacle(node))
-            if node.output[0] not in listed and (
-                doubt := self._doubt(node, own, chains, constants)
-            ):
-                names = tuple(one.name for one in doubt[0])
-                kinds = tuple(one.op_type for one in doubt[0])
-                self.unrecognised.append(Unrecognised(names, kinds, doubt[1]))
+            doubt = node.output[0] not in listed and self._doubt(node, own, chains, constants)
+            if doubt:
+                self._list(*doubt)
                 listed.update(one.output[0] for one in doubt[0])
 
     def _add(self, chain: Chain, obstacle: str) -> None:
-        instance, names = self._likeness(chain).instance, tuple(node.name for node in chain.nodes)
+        instance = self._likeness(chain).instance
         if obstacle:
-            self.unrecognised.append(
-                Unrecognised(names, chain.operators, f"{instance.name} {obstacle}")
-            )
+            self._list(chain.nodes, f"{instance.name} {obstacle}")
         else:
             self.sites.append(Site(instance, chain))
 
+    def _list(self, nodes: Sequence[NodeProto], reason: str) -> None:
+        names, kinds = tuple(node.name for node in nodes), tuple(node.op_type for node in nodes)
+        self.unrecognised.append(Unrecognised(names, kinds, reason))
+
     def _doubt(
         self, node: NodeProto, chains: list[Chain], every: Chains, constants: Constants
-    ) -> tuple[list[NodeProto], str] | None:
+    ) -> tuple[Sequence[NodeProto], str] | None:
         """The nodes that look like an activation, and why they are not graded."""
         if joined := [c for c in chains if c.rejoins]:
             chain = min(joined, key=lambda c: self._likeness(c).distance)
             if (near := self._likeness(chain)).distance < _NEARLY:
-                return list(
-                    chain.nodes
-                ), f"it is nearly {near.instance.name}, but {near.distance:.1e} off"
+                reason = f"it is nearly {near.instance.name}, but {near.distance:.1e} off"
+                return chain.nodes, reason
         if chains and (chains[0].rejoins or operators.is_activation(node)):
-            return list(chains[0].nodes), "no activation of the catalogue computes it"
+            return chains[0].nodes, "no activation of the catalogue computes it"
         if operators.is_activation(node):
             if varying := [name for name in node.input[1:] if name and name not in constants]:
                 return [node], f"its parameter {varying[0]} is not one constant number"
@@ -109,7 +106,7 @@ class Survey:
         if not chains and every.selects_by_value(node):
             return [node], "it selects by its input's value, with more than constant numbers"
         if (named := _named(node)) and not named.elementwise:
-            return [node], f"it takes several numbers; `parity check -a {named.name}` grades it"
+            return [node], f"it is a tensor op; `parity check -a {named.name}` grades it"
         fused = any(a.name.startswith("activation") for a in node.attribute)
         if fused or (_HOLDS_ONE.search(node.op_type) and not operators.function_of(node)):
             return [node], "its activation lies inside the operator"
@@ -137,10 +134,9 @@ def _narrowest(chain: Chain) -> Format:
 
 
 def _quantised(chain: Chain, makers: dict[str, str], readers: set[tuple[str, str]]) -> str:
-    between = (
-        makers.get(chain.start) == "DequantizeLinear" and (chain.end, "QuantizeLinear") in readers
-    )
-    return "lies between quantised tensors, where runtimes take an integer kernel" * between
+    if makers.get(chain.start) == "DequantizeLinear" and (chain.end, "QuantizeLinear") in readers:
+        return "lies between quantised tensors, where runtimes take an integer kernel"
+    return ""
 
 
 def _may_be_one(chain: Chain) -> bool:

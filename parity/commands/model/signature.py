@@ -40,11 +40,11 @@ def expected_inputs(graph: GraphProto) -> list[Expected]:
                 f"the model's input {value.name} is not a tensor of booleans, integers, "
                 "float16, float32 or float64, which is all that can be fed"
             )
-        axes = (
-            axis.dim_value
-            if axis.HasField("dim_value") and axis.dim_value >= 0
-            else axis.dim_param or "?"
-            for axis in tensor.shape.dim
-        )
+        axes = map(_axis, tensor.shape.dim)
         found.append(Expected(value.name, dtype, tuple(axes) if tensor.HasField("shape") else None))
     return found
+
+
+def _axis(axis: Any) -> int | str:
+    fixed = axis.HasField("dim_value") and axis.dim_value >= 0
+    return int(axis.dim_value) if fixed else str(axis.dim_param or "?")

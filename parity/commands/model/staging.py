@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -153,20 +154,16 @@ class Staged:
         return step
 
 
+@dataclass
 class _Stage:
     """Plain nodes. Its session is made on first use, when the types of its inputs are known."""
 
-    def __init__(
-        self,
-        model: Model,
-        nodes: list[NodeProto],
-        weights: list[Any],
-        inputs: list[str],
-        outputs: list[str],
-    ) -> None:
-        self._model, self._nodes, self._weights = model, nodes, weights
-        self.inputs, self._outputs = inputs, outputs
-        self._session: Any = None
+    _model: Model
+    _nodes: list[NodeProto]
+    _weights: list[Any]
+    inputs: list[str]
+    _outputs: list[str]
+    _session: Any = None
 
     def __call__(self, values: Values, stand: Stand) -> Values:
         with refusals("the model fails when it is run in stages"):
@@ -180,7 +177,6 @@ class _Stage:
         }
 
     def _part(self, feeds: Values) -> onnx.ModelProto:
-        like = self._model.proto
         dense = [tensor for tensor in self._weights if isinstance(tensor, onnx.TensorProto)]
         graph = helper.make_graph(
             self._nodes,
@@ -192,8 +188,7 @@ class _Stage:
         )
         for number, node in enumerate(graph.node):
             node.name = f"{node.name} #{number}"  # Inlining and unnamed nodes can repeat a name.
-        version = max(like.ir_version, 4)  # from which a weight need not be an input
-        return helper.make_model(graph, opset_imports=like.opset_import, ir_version=version)
+        return graphs.model_like(self._model.proto, graph)
 
 
 class _Sequence(list[Any]):

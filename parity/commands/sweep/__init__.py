@@ -1,1 +1,1 @@
-"""Grades every input of a type: shards, the lanes that run them, and the fast way to grade."""
+"""Grades every input of a type: shards, the workers that run them, and the fast way to grade."""

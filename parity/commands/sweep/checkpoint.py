@@ -7,7 +7,6 @@ format.
 from __future__ import annotations
 
 import base64
-import fcntl
 import json
 import os
 import zlib
@@ -46,7 +45,8 @@ class Checkpoint:
         except OSError as error:
             raise UsageError(f"cannot open the checkpoint {path}: {error.strerror}") from None
         try:
-            self._lock()
+            if not files.locked(self._file.fileno(), wait=False):
+                raise UsageError(f"another sweep is writing to {path}")
             self._read(json.loads(json.dumps(question)))
         except BaseException:
             self.close()
@@ -69,14 +69,6 @@ class Checkpoint:
 
     def close(self) -> None:
         self._file.close()
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another sweep is writing to {self.path}") from None
-        except OSError:  # a file system without locks
-            pass
 
     def _read(self, question: dict[str, Any]) -> None:
         opening = b"%s%d\n%s" % (_HEADER, FORMAT, _line(question))

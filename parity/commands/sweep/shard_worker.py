@@ -31,7 +31,7 @@ from .shard import Answer, Identity, Job, Shard
 Advance = Callable[[Shard, float], None]
 """Told what part of a shard is done."""
 
-_FINGERPRINT_INPUTS = 4096
+_FINGERPRINT_INPUTS, _FINGERPRINT_TRUTHS = 4096, (-30, -2.7, -0.3, 0.3, 2.7)
 _AT_ONCE = 1 << 13
 
 
@@ -48,7 +48,7 @@ def review(rule: Rule, result: Result, runner: Runner | None) -> tuple[Finding, 
 
 
 class ShardWorker:
-    def __init__(self, advance: Advance = lambda shard, part: None) -> None:
+    def __init__(self, advance: Advance | None) -> None:
         self._advance = advance
         self._session: Session | None = None
         self._job: Job | None = None
@@ -113,9 +113,7 @@ class ShardWorker:
         _, got, outcome = self._outputs(rule, np.array(bits, np.uint64))
         if not job.travels:
             return Identity(outcome.provenance)
-        truths = [
-            oracle.digits(rule.instance, rule.direction, x) for x in (-30, -2.7, -0.3, 0.3, 2.7)
-        ]
+        truths = [oracle.digits(rule.instance, rule.direction, x) for x in _FINGERPRINT_TRUTHS]
         outputs = np.where(np.isnan(got), np.nan, got).tobytes()
         digests = (hashlib.sha256(d).hexdigest() for d in (outputs, f"{REVISION}{truths}".encode()))
         return Identity(outcome.provenance, *digests)
@@ -132,13 +130,12 @@ class ShardWorker:
     def _pointwise(self, rule: Rule, bits: NDArray[Any]) -> Summary:
         x, got, _ = self._outputs(rule, bits)
 
-        def summary(start: int) -> Summary:
+        def summary(x: Floats, got: Floats) -> Summary:
             self._heed()
-            return Summary.of(
-                rule.grade(x[start : start + _AT_ONCE], got[start : start + _AT_ONCE])
-            )
+            return Summary.of(rule.grade(x, got))
 
-        return reduce(Summary.merge, map(summary, range(0, x.size, _AT_ONCE)))
+        cuts = range(_AT_ONCE, x.size, _AT_ONCE)
+        return reduce(Summary.merge, map(summary, np.split(x, cuts), np.split(got, cuts)))
 
     def _stream(self, shard: Shard, span: spans.Span) -> Iterator[Array | Ramp]:
         assert self._session is not None
@@ -152,7 +149,8 @@ class ShardWorker:
                 require_subnormals()
                 yield chunk
                 done += chunk.size
-                self._advance(shard, done / len(shard.span))
+                if self._advance:
+                    self._advance(shard, done / len(shard.span))
         except Ungraded as failure:
             outcome = failure.outcome
             ends = (FLOAT32.from_bits(bits) for bits in (failure.at[0], failure.at[-1]))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,12 @@ from parity.engine.plan import Plan
 from parity.errors import UsageError
 from parity.io.progress import Progress
 
-from . import local, spans
+from . import scheduling, spans
 from .checkpoint import Checkpoint
+from .scheduling import Run
 from .shard import Answer, Identity, Job, Shard
 from .shard_worker import review
 from .spans import Limits, Span
-
-Run = Callable[[Iterator[Shard]], local.Answers]
 
 
 @dataclass
@@ -77,16 +75,15 @@ class _ShardProgress(Progress):
     def finish(self, shard: Shard, *, graded: bool) -> None:
         """One that is not graded says nothing of the time left."""
         self._parts.pop(shard, None)
-        self._finished, self.total = self._finished + graded, self.total - (not graded)
+        if graded:
+            self._finished += 1
+        else:
+            self.total -= 1
         self.done = self._finished + sum(self._parts.copy().values())
 
 
 def sweep(
-    plan: Plan,
-    limits: Limits | None,
-    resume: Path | None,
-    scheduler: str | None,
-    jobs: int | None,
+    plan: Plan, limits: Limits | None, resume: Path | None, scheduler: str | None, jobs: int | None
 ) -> Results:
     in_process = any(spec.functions for spec in plan.specs)
     if in_process and (resume or scheduler):
@@ -94,10 +91,8 @@ def sweep(
             "a function passed from Python cannot be recognised by another run or sent to another "
             "machine: to use resume or scheduler, name it as 'file.py:function'"
         )
-    states = [
-        _JobState(number, job)
-        for number, job in enumerate(_jobs(plan, limits, travels=bool(resume or scheduler)))
-    ]
+    travels = bool(resume or scheduler)
+    states = [_JobState(number, job) for number, job in enumerate(_jobs(plan, limits, travels))]
     with ExitStack() as stack:
         checkpoint = None
         if resume:
@@ -105,18 +100,13 @@ def sweep(
             _restore(states, checkpoint)
         total, before = (sum(len(getattr(b, n)) for b in states) for n in ("spans", "summaries"))
         progress = _ShardProgress(total, before, shown=plan.progress)
-        run: Run
         if scheduler:
-            from . import cluster
-
-            client = stack.enter_context(cluster.connected(scheduler, plan.timeout))
-            run = partial(cluster.on_cluster, client, plan.timeout)
+            where = scheduling.on_cluster(scheduler, plan.timeout)
         elif in_process:
-            run = partial(local.in_this_thread, advance=progress.advance)
+            where = scheduling.in_this_thread(progress.advance)
         else:
-            run = stack.enter_context(
-                closing(local.Cores(jobs or local.cores(), progress.advance))
-            ).run
+            where = scheduling.on_cores(jobs or scheduling.cores(), progress.advance)
+        run = stack.enter_context(where)
         stack.enter_context(progress)
         if checkpoint:
             _require_same_kernels(states, run, checkpoint)
@@ -138,15 +128,8 @@ def _jobs(plan: Plan, limits: Limits | None, travels: bool) -> Iterator[Job]:
     for spec in plan.specs:
         for rule in (rule for rule in plan.rules if plan.serves(spec, rule)):
             witnesses = plan.baselines.witnesses(rule).tolist() if rule.fmt is FLOAT64 else []
-            yield Job(
-                replace(spec, instances=None),
-                rule.key,
-                rule.contract,
-                limits,
-                plan.timeout,
-                tuple(witnesses),
-                travels,
-            )
+            bare, terms = replace(spec, instances=None), (rule.contract, limits, plan.timeout)
+            yield Job(bare, rule.key, *terms, tuple(witnesses), travels)
 
 
 def _question(plan: Plan, states: list[_JobState]) -> dict[str, Any]:
@@ -172,16 +155,15 @@ def _restore(states: list[_JobState], checkpoint: Checkpoint) -> None:
 def _require_same_kernels(states: list[_JobState], run: Run, checkpoint: Checkpoint) -> None:
     """Before any work: finished jobs too, or an edited kernel would inherit their verdict."""
     asked = (Shard(state.number, Span(0), state.job) for state in states if state.identity)
-    with closing(run(asked)) as answers:
-        for shard, answer in answers:
-            was, job = states[shard.number].identity, shard.job
-            if answer.status:
-                raise UsageError(f"cannot go on with {job.spec.text} {job.cell}: {answer.reason}")
-            if was is not None and was != answer.identity:
-                raise checkpoint.refusal(
-                    f"its {job.cell} is of another kernel, version or rule than {job.spec.text} "
-                    f"is now: {was.contrast(answer.identity)}"
-                )
+    for shard, answer in run(asked):
+        was, job = states[shard.number].identity, shard.job
+        if answer.status:
+            raise UsageError(f"cannot go on with {job.spec.text} {job.cell}: {answer.reason}")
+        if was is not None and was != answer.identity:
+            raise checkpoint.refusal(
+                f"its {job.cell} is of another kernel, version or rule than {job.spec.text} "
+                f"is now: {was.contrast(answer.identity)}"
+            )
 
 
 def _gather(
@@ -196,14 +178,13 @@ def _gather(
                     progress.doing = f"{shard.job.spec.text} {shard.job.cell}"
                     yield shard
 
-    with closing(run(wanted())) as answers:
-        for shard, answer in answers:
-            if not states[shard.number].enter(shard.span, answer):
-                progress.finish(shard, graded=False)
-                continue
-            if checkpoint:
-                checkpoint.add(shard, answer)
-            progress.finish(shard, graded=True)
+    for shard, answer in run(wanted()):
+        if not states[shard.number].enter(shard.span, answer):
+            progress.finish(shard, graded=False)
+            continue
+        if checkpoint:
+            checkpoint.add(shard, answer)
+        progress.finish(shard, graded=True)
 
 
 def _with_causes(states: list[_JobState], results: list[Result], run: Run) -> list[Result]:
@@ -214,12 +195,11 @@ def _with_causes(states: list[_JobState], results: list[Result], run: Run) -> li
         if result.findings
     )
     named = list(results)
-    with closing(run(asked)) as answers:
-        for shard, answer in answers:
-            result, findings = results[shard.number], answer.findings
-            if answer.identity != states[shard.number].identity or answer.status:
-                findings = review(shard.job.rule, result, None)
-            named[shard.number] = replace(result, findings=findings)
+    for shard, answer in run(asked):
+        result, findings = results[shard.number], answer.findings
+        if answer.identity != states[shard.number].identity or answer.status:
+            findings = review(shard.job.rule, result, None)
+        named[shard.number] = replace(result, findings=findings)
     return named
 
 

@@ -183,9 +183,8 @@ class Results:
 
     def outcome(self, result: Result) -> str:
         """As a test runner would put it: passed, tolerated, skipped, failed or error."""
-        if result.status == ERROR or (
-            result.status == NOT_RUN and result.backend not in self.optional
-        ):
+        missed = result.status == NOT_RUN and result.backend not in self.optional
+        if result.status == ERROR or missed:
             return "error"
         stale = self.strict and any(entry.standing == FIXED for entry in result.stale)
         faulty = not self.comparisons and any(map(self.fails, result.findings))

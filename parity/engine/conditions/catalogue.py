@@ -134,12 +134,8 @@ class Catalogue:
 
     def every(self, *, thorough: bool) -> list[Condition]:
         """Only if `thorough`: no rows, other shifts, each tensor alone, threads and other dy."""
-        lengths = {
-            0 if thorough else 1,
-            1,
-            2,
-            *(w + step for w in WIDTHS if w <= self.block for step in (-1, 0, 1)),
-        }
+        lengths = {1, 2, *(w + step for w in WIDTHS if w <= self.block for step in (-1, 0, 1))}
+        lengths |= {0} if thorough else set()
         found = [self._length(n) for n in sorted(lengths) if self._takes((n,), whole=True)]
         found += [*self._ranks(), *self._layouts()]
         if thorough:

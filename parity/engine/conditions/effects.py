@@ -119,13 +119,10 @@ class Effects(Changes):
         keys = self.sources[self.twin[at]] * 16 + self.graded.symptom[self.twin[at]]
         at = np.sort(at[np.unique(keys, return_index=True)[1]])
         first = np.zeros(whole[:1].size, np.intp)  # It stands for a call that fails as a whole.
-        graded = Graded.join(
-            [self.graded[self.twin[at]], spoilt(self.plain.graded[first], symptom)]
-        )
+        twins, broken = self.twin[at], spoilt(self.plain.graded[first], symptom)
+        graded, places = Graded.join([self.graded[twins], broken]), self.sources[twins]
         return Failures(
-            replace(
-                self.plain, graded=graded, places=np.append(self.sources[self.twin[at]], first)
-            ),
+            replace(self.plain, graded=graded, places=np.append(places, first)),
             np.append(self.calls[at], whole[:1]),
             np.append(self.positions[at], first - 1),
             self.positions[every],
@@ -174,6 +171,7 @@ class Effects(Changes):
     def _worst_nearby(self, x: Floats) -> tuple[Floats, Floats]:
         failing, (bins, back) = self._whole.failing, np.unique(bin_of(x), return_inverse=True)
         near = np.abs(failing["bin"] - bins[:, None]) <= 1
+        near |= bool(self.schedule.base.sample.name)  # which is one bin, as in a baseline
         severity, absolute = np.minimum(failing["symptom"], 2), failing["by_absolute"]["absolute"]
         return tuple(np.where(near, v, 0).max(1, initial=0)[back] for v in (severity, absolute))
 

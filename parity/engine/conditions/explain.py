@@ -135,8 +135,7 @@ def _pattern(effects: Effects, family: str, positions: Indices) -> str:
     elif family == "length":
         for width in reversed(WIDTHS):
             if (row >= count - count % width).all():
-                where = (
-                    f"in the remainder after whole {'vectors' if scalar else 'blocks'} of {width}"
-                )
+                units = "vectors" if scalar else "blocks"
+                where = f"in the remainder after whole {units} of {width}"
     plain_call = "the plain, dense call" if base.name else "a long dense vector"
     return f"the same input is right in {plain_call}, and fails {where}"

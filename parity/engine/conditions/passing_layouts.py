@@ -34,11 +34,10 @@ def with_passing_layouts(
     for number, finding in enumerate(findings):
         if finding.when:
             continue
+        pair = np.array([finding.worst.x, finding.worst.got]).tobytes()
         if finding.trial:
             places[finding.scope.case][number] = finding.trial.at
-        elif (pair := np.array([finding.worst.x, finding.worst.got]).tobytes()) in points or len(
-            points
-        ) < _MOST_POINTS:
+        elif pair in points or len(points) < _MOST_POINTS:
             places[""][number] = points.setdefault(pair, len(points))
     if points:
         x, got = np.frombuffer(b"".join(points)).reshape(-1, 2).T.copy()

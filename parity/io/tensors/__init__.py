@@ -9,7 +9,7 @@ from pathlib import Path
 
 from parity.backend import split_options
 from parity.core.format import Format
-from parity.errors import UsageError, unknown
+from parity.errors import UsageError, require_known, unknown
 
 from . import binary, text
 from .source import Source
@@ -33,9 +33,8 @@ class Address:
             path, rest = folder / Path(given[:end]).expanduser(), given[end + 1 :]
             if end and _exists(path):
                 first = re.search(r"(?:^|,)\s*\w+\s*=", rest)
-                name, options = (
-                    (rest[: first.start()], rest[first.start() :]) if first else (rest, "")
-                )
+                at = first.start() if first else len(rest)
+                name, options = rest[:at], rest[at:]
                 return cls(path, name.strip(), split_options(options.lstrip(","), given))
         return cls(folder / Path(given).expanduser())
 
@@ -44,8 +43,7 @@ def read_tensors(
     address: Address, raw_type: Format | None, *, booleans: bool = False
 ) -> tuple[list[Tensor], list[str]]:
     """A file's tensors, and remarks on how it was read. Raw binary is taken as `raw_type`."""
-    for key in address.options.keys() - {"decimal"}:
-        raise unknown(f"option of {address.path}", key, ["decimal"])
+    require_known(f"option of {address.path}", address.options, ["decimal"])
     source = Source.open(address.path)
     remarks: list[str] = []
     tensors = binary.read(source, raw_type, remarks, booleans=booleans)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import math
 import zipfile
 from collections.abc import Callable
 from functools import partial
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
+import msgspec
 import numpy as np
+from numpy.lib import format as npy
 
 from parity.core.format import BFLOAT16, FORMATS, Format, find_format
 from parity.errors import UsageError
@@ -20,6 +21,7 @@ from .tensor import MOST_VALUES, ZIP_ERRORS, Tensor
 RAW_SUFFIXES = (".bin", ".raw", ".f16", ".bf16", ".f32", ".f64")
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_NPY_HEADERS = {1: npy.read_array_header_1_0, **dict.fromkeys((2, 3), npy.read_array_header_2_0)}
 _SAFETENSORS = {
     **{f"F{bits}": (f"float{bits}", f"<f{bits // 8}") for bits in (16, 32, 64)},
     **{f"I{bits}": (f"int{bits}", f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
@@ -37,6 +39,16 @@ _OTHER_FORMATS = {
 }
 _PICKLE = "is a pickle, which could run code: save the tensor as .npy or .safetensors"
 
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    """One tensor in a safetensors header."""
+
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
+
 
 def read(
     source: Source, raw_type: Format | None, remarks: list[str], *, booleans: bool
@@ -50,7 +62,7 @@ def read(
         return _kept({name: real(one) for name, one in found.items()}, source, remarks)
 
     head, path, suffix = source.head(16), source.path, source.path.suffix.lower()
-    if head.startswith(np.lib.format.MAGIC_PREFIX):
+    if head.startswith(npy.MAGIC_PREFIX):
         if isinstance(found := real(_npy("", source.reader, source.size, str(path))), str):
             raise UsageError(f"{path} holds {found}, not real numbers")
         return [found]
@@ -77,18 +89,16 @@ def _kept(found: dict[str, Tensor | str], source: Source, remarks: list[str]) ->
 
 
 def _npy(name: str, opened: Callable[[], IO[bytes]], size: int, where: str) -> Tensor | str:
-    """The tensor, or the name of its type if that is not a real number's."""
-    npy = np.lib.format
+    """The tensor, or the name of its type if that is not a real number's.
+
+    numpy reads the header alone: `np.load` would hold all of an .npz member in memory.
+    """
     try:
         with opened() as file:
-            version = npy.read_magic(file)
-            if version[0] not in (1, 2, 3):
-                raise UsageError(f"{where} is in version {version[0]} of .npy; 1 to 3 are known")
-            header = npy.read_array_header_1_0 if version[0] == 1 else npy.read_array_header_2_0
-            shape, fortran, dtype = header(file)
-            start = file.tell()
-    except UsageError:
-        raise
+            version, _ = npy.read_magic(file)
+            if version not in _NPY_HEADERS:
+                raise ValueError(f"it is in version {version} of .npy; 1 to 3 are known")
+            (shape, fortran, dtype), start = _NPY_HEADERS[version](file), file.tell()
     except Exception as error:  # numpy's header parser raises half a dozen kinds
         raise UsageError(f"{where} is damaged: {' '.join(str(error).split())[:200]}") from None
     kind = dtype.name
@@ -130,35 +140,21 @@ def _npz(source: Source) -> dict[str, Tensor | str]:
 def _safetensors(source: Source) -> dict[str, Tensor | str]:
     path, length = source.path, int.from_bytes(source.head(8), "little")
     if length > min(source.size - 8, _MOST_HEADER_BYTES):
-        raise UsageError(
-            f"{path} is damaged: its header claims {length:,} bytes of {source.size:,}"
-        )
-    found: dict[str, Tensor | str] = {}
+        raise UsageError(f"{path} is damaged, or cut short: its header claims {length:,} bytes")
     try:
-        header: dict[str, Any] = json.loads(source.head(8 + length)[8:])
+        header = msgspec.json.decode(source.head(8 + length)[8:], type=dict[str, Any])
         header.pop("__metadata__", None)
-        for name, entry in header.items():
-            if entry["dtype"] not in _SAFETENSORS:
-                found[name] = str(entry["dtype"])
-                continue
-            kind, stored = _SAFETENSORS[entry["dtype"]]
-            shape, (begin, end), dtype = (
-                tuple(entry["shape"]),
-                entry["data_offsets"],
-                np.dtype(stored),
-            )
-            if any(type(number) is not int or number < 0 for number in (*shape, begin, end)):
-                raise ValueError(f"the shape or offsets of {name} are not whole numbers")
-            _require_room(
-                f"{path}:{name}", shape, dtype, min(end, source.size - 8 - length) - begin
-            )
-            found[name] = Tensor(
-                name, shape, kind, dtype, partial(source.reader, 8 + length + begin)
-            )
-    except UsageError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: its header is not safetensors' ({error})") from None
+    found: dict[str, Tensor | str] = {name: entry.dtype for name, entry in entries.items()}
+    for name, entry in entries.items():
+        if entry.dtype in _SAFETENSORS:
+            kind, stored = _SAFETENSORS[entry.dtype]
+            begin, end = (min(8 + length + offset, source.size) for offset in entry.data_offsets)
+            _require_room(f"{path}:{name}", entry.shape, np.dtype(stored), end - begin)
+            data = partial(source.reader, begin)
+            found[name] = Tensor(name, entry.shape, kind, np.dtype(stored), data)
     return found
 
 
@@ -179,11 +175,9 @@ def _raw(source: Source, given: Format | None, remarks: list[str]) -> Tensor:
 def _require_room(where: str, shape: tuple[int, ...], dtype: np.dtype[Any], room: int) -> None:
     count = math.prod(shape)
     if min(shape, default=0) < 0 or count * dtype.itemsize != room:
-        limit = f", and the limit is {MOST_VALUES:,} values" * (count > MOST_VALUES)
-        problem = (
-            "holds more than one array" if 0 <= count * dtype.itemsize < room else "is cut short"
-        )
+        limit = f", and the limit is {MOST_VALUES:,} values" if count > MOST_VALUES else ""
+        why = "holds more than one array" if 0 <= count * dtype.itemsize < room else "is cut short"
         raise UsageError(
-            f"{where} is damaged or {problem}: its header claims {count:,} values "
+            f"{where} is damaged or {why}: its header claims {count:,} values "
             f"({count * dtype.itemsize:,} bytes), but {max(room, 0):,} bytes follow{limit}"
         )

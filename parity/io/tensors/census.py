@@ -75,16 +75,8 @@ def census(tensor: Tensor, smallest_normal: float | None) -> Census:
         for kind, indices in first.items()
     }
     ends = (float(low), float(high)) if low <= high else None
-    return Census(
-        tensor.name,
-        tensor.shape,
-        tensor.type,
-        ends,
-        counts,
-        places,
-        edges.tolist(),
-        histogram.tolist(),
-    )
+    bars = edges.tolist(), histogram.tolist()
+    return Census(tensor.name, tensor.shape, tensor.type, ends, counts, places, *bars)
 
 
 def _smallest_normal(tensor: Tensor, given: float | None) -> float:

@@ -53,9 +53,8 @@ def cells(line: str, delimiter: str) -> list[str]:
     if '"' not in line:
         return [cell.strip() for cell in line.split(delimiter)]
     try:
-        return [
-            c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
+        (row,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        return [cell.strip() for cell in row]
     except csv.Error:  # a field over its limit, which is no number either
         return [line]
 
@@ -89,28 +88,23 @@ def sniff(lines: list[str], comments: list[str], column: str, decimal: str | Non
     rows = [cells(line, delimiter) for line in body.values()]
     width, agreeing = Counter(map(len, rows)).most_common(1)[0]
     if not delimiter:
-        _refuse_spaced_thousands(
-            body, ragged=agreeing < len(rows), named=len(header.split()) == width
-        )
+        named = len(header.split()) == width
+        _refuse_spaced_thousands(body, ragged=agreeing < len(rows), named=named)
     names = _names(header or (comments[-1] if comments else ""), delimiter, width)  # as savetxt's
     if delimiter and header and not _is_numbering(header) and any(map(is_number, names)):
         raise Refusal(above, f"{header.strip()[:40]!r} may be a heading or values: mend it")
     columns, words = _columns([row for row in rows if len(row) == width], names, column)
-    remark = "; ".join(
-        filter(None, (_skipped(lines[:start]), "decimal commas" * decimal_comma, words))
-    )
+    commas = "decimal commas" if decimal_comma else ""
+    remark = "; ".join(filter(None, (_skipped(lines[:start]), commas, words)))
     regular = width if agreeing == len(rows) or columns else 0
     return Dialect(start, False, delimiter, decimal_comma, regular, columns, remark)
 
 
 def _refuse_spaced_thousands(body: dict[int, str], *, ragged: bool, named: bool) -> None:
-    spaced = {
-        index: line.strip() for index, line in body.items() if _SPACED.fullmatch(line.strip())
-    }
-    all_alike = (
-        len(spaced) == len(body) and not named and re.search("[.,]", "".join(spaced.values()))
-    )
-    for index, line in spaced.items() if ragged or all_alike else ():
+    spaced = {i: line.strip() for i, line in body.items() if _SPACED.fullmatch(line.strip())}
+    all_alike = len(spaced) == len(body) and re.search("[.,]", "".join(spaced.values()))
+    if spaced and (ragged or (all_alike and not named)):
+        index, line = next(iter(spaced.items()))
         raise Refusal(index, f"{line!r} may be one number or several: drop the spaces")
 
 
@@ -178,15 +172,12 @@ def _marks(body: dict[int, str], header: str, decimal: str | None) -> tuple[str,
     delimiter = ";" if ";" in text else "\t" if "\t" in text else ""
     if not delimiter and re.search(r'"[+-]?[\d.]+,[\d.,eE+-]+"', text):
         delimiter = ","
-    if delimiter:
-        words = [(i, word) for i, line in body.items() for word in cells(line, delimiter)]
-    else:
-        words = [(i, word) for i, line in body.items() for word in line.split()]
+    words = [(i, word) for i, line in body.items() for word in cells(line, delimiter)]
     inner = [(i, word.strip(",")) for i, word in words if "," in word.strip(",")]
-    if decimal:
-        return delimiter or "," * (decimal == "point" and "," in text), decimal == "comma"
-    if not inner:
-        return delimiter or "," * ("," in text), False
+    if decimal == "comma":
+        return delimiter, True
+    if decimal or not inner:
+        return delimiter or ("," if "," in text else ""), False
 
     index, word = inner[0]
     choose = "write FILE:decimal=comma or FILE:decimal=point"
@@ -203,12 +194,8 @@ def _marks(body: dict[int, str], header: str, decimal: str | None) -> tuple[str,
         telling = re.search(r"(?<![\d.])-0,|,0\d|,\d+[eE]", text) or len(words) > len(body)
         if not delimiter and re.search(r"\d, +[-+]?\d", text):
             raise Refusal(index, f"{word!r} may be one number or two: use points")
-        if (
-            delimiter
-            or telling
-            or ragged
-            or (header and "," not in header and " " not in header.strip())
-        ):
+        one_name = header and "," not in header and " " not in header.strip()
+        if delimiter or telling or ragged or one_name:
             return delimiter, True
         raise Refusal(index, f"{word!r} may be one number or two: {choose}")
     if delimiter:
@@ -235,7 +222,7 @@ def _columns(rows: list[list[str]], names: list[str], wanted: str) -> tuple[tupl
         if not is_index and (not filled or len(rows) == 1 or any(map(is_number, filled))):
             kept.append(index)
     titles = [names[index] for index in kept if names and names[index]]
-    words = f"read the columns {', '.join(titles[:8])}; FILE:NAME reads one" * (len(titles) > 1)
+    words = f"read the columns {', '.join(titles[:8])}; FILE:NAME reads one" if titles[1:] else ""
     if len(kept) in (0, width):
         return (), words
     left = ", ".join(str(index + 1) for index in range(width) if index not in kept)
@@ -244,6 +231,5 @@ def _columns(rows: list[list[str]], names: list[str], wanted: str) -> tuple[tupl
 
 def _skipped(lines: list[str]) -> str:
     titles = [line.strip() for line in lines if line.strip(" \t,;")]
-    return (
-        f"took {titles[0][:40]!r}{' and more' * (len(titles) > 1)} as a heading" if titles else ""
-    )
+    more = " and more" if len(titles) > 1 else ""
+    return f"took {titles[0][:40]!r}{more} as a heading" if titles else ""

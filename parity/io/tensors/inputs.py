@@ -60,7 +60,7 @@ class Inputs:
         used = self.tensors if taken is None else [t for t in self.every if t.name in taken]
         if len(self.every) == 1 or self.captured or (taken and len(used) == len(self.every)):
             return None
-        names = ", ".join(tensor.name for tensor in used[:8]) + ", ..." * (len(used) > 8)
+        names = ", ".join(tensor.name for tensor in used[:8]) + (", ..." if len(used) > 8 else "")
         if taken is not None:
             return f"{used[0].file}: read only the tensors {names}"
         return f"{used[0].file}: read the float tensors {names}; FILE:NAME reads one"

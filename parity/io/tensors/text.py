@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import re
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ import numpy as np
 
 from parity.core.format import Floats
 from parity.errors import UsageError
+from parity.io import files
 
 from .dialect import Dialect, Refusal, cells, sniff
 from .source import Source
@@ -22,12 +21,6 @@ from .words import number, tidied, unwrapped
 MOST_BYTES = 1 << 36
 
 _BLOCK, _SAMPLE_LINES = 1 << 20, 2000
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _EMPTY_CELL = re.compile(r'[^\s,;]([,;\t]) *\1+ *[^\s,;]|(?<![^\n,;\t])""')
 
 
@@ -39,6 +32,8 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
     try:
         raw = next(blocks, "")
         first, comments = tidied(raw), re.findall(r"^# *(.*)", raw[:10000], re.MULTILINE)
+        if "\0" in raw[:1024]:
+            raise Refusal(0, "it is not text")
         if not first.strip():
             raise UsageError(f"{path} holds no numbers")
         dialect = sniff(first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES], comments, column, decimal)
@@ -47,22 +42,20 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
             for block in chain([first.split("\n", line)[-1]], map(tidied, blocks)):
                 values = _values(block, dialect)
                 if gap is None and (empty := _first_empty_cell(block, dialect)) is not None:
-                    gap = line + empty
+                    gap = line + empty + 1
                 line, count = line + block.count("\n"), count + values.size
                 if count > MOST_VALUES:
                     raise UsageError(f"{path} has over {MOST_VALUES:,} values, which is the limit")
                 scratch.write(values.tobytes())
             numbers = Source(scratch, path)
     except Refusal as refusal:
-        raise UsageError(f"{path}, line {line + refusal.line + 1}: {refusal}") from None
+        advice = "; if it is raw binary, name it .bin" if b"\0" in source.head(1024) else ""
+        raise UsageError(f"{path}, line {line + refusal.line + 1}: {refusal}{advice}") from None
     except OSError as error:
-        raise UsageError(
-            f"cannot keep {path}'s numbers in {tempfile.gettempdir()}: {error.strerror}"
-        ) from None
-    gaps = (
-        "" if gap is None else f"skipped empty cells, from line {gap + 1} on (write nan for a NaN)"
-    )
-    if remark := "; ".join(filter(None, (dialect.remark, gaps))):
+        folder = tempfile.gettempdir()
+        raise UsageError(f"cannot keep {path}'s numbers in {folder}: {error.strerror}") from None
+    gaps = gap and f"skipped empty cells, from line {gap} on (write nan for a NaN)"
+    if remark := "; ".join(filter(None, (dialect.remark, gaps or ""))):
         remarks.append(f"{path}: {remark}")
     width = len(dialect.columns) or dialect.width
     shape = (count // width, width) if 1 < width < count and not count % width else (count,)
@@ -71,12 +64,8 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
 
 def _blocks(source: Source) -> Iterator[str]:
     """Each ends at the end of a line or, in a very long line, between two numbers."""
-    head = source.head(1024)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in head:
-        raise UsageError(f"{source.path} is not UTF-8 text; if it is raw binary, name it .bin")
     # What is not UTF-8 can only be in a heading, or else is refused as no number.
-    with io.TextIOWrapper(source.reader(), encoding, errors="replace") as file:
+    with files.as_text(source.reader(), errors="replace") as file:
         rest = ""
         while more := file.read(_BLOCK):
             text = rest + more
@@ -127,15 +116,14 @@ def _one_by_one(block: str) -> Iterator[float]:
                 if word := word.strip(","):
                     yield _quickly(word)
             except UsageError as error:
-                mixed = ", and the lines above have no commas" * ("," in word)
+                mixed = ", and the lines above have no commas" if "," in word else ""
                 raise Refusal(index, f"{error}{mixed}") from None
 
 
 def _quickly(word: str) -> float:
+    is_hex = "0x" in word[:3].lower() and "p" in word.lower()
     try:
-        value = (
-            float.fromhex(word) if "0x" in word[:3].lower() and "p" in word.lower() else float(word)
-        )
+        value = float.fromhex(word) if is_hex else float(word)
     except (ValueError, OverflowError):
         return number(word)
     return value if value - value == 0 and "_" not in word else number(word)

@@ -1,0 +1,153 @@
+"""Every op of the catalogue passes with a sound kernel, and fails with each generic fault.
+
+Nothing here names an op, so a new one is tested as soon as it has a numpy kernel.
+"""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import parity
+from parity.activation import Params
+from parity.backend import Call
+from parity.core import registry
+from parity.core.cell import Cell
+from parity.core.format import FLOAT32
+from parity.core.scope import FAMILIES
+from parity.engine.samples import golden_samples
+from parity_backends.numpy import Numpy
+
+CELLS = [
+    Cell(op.instance(), FLOAT32, direction)
+    for op in registry.activations().values()
+    for direction in op.directions
+]
+
+
+def sound(cell, tensors, params):
+    op, values = cell.instance.op, cell.instance.arguments
+    call = Call(op.name, values, "float32", cell.direction)
+    if not op.elementwise:
+        call = Call(op.name, {}, "float32", cell.direction, inputs=op.inputs, attributes=values)
+    got = Numpy({}).kernel(call).run(**tensors, **params)
+    return [np.array(part) for part in (got if isinstance(got, tuple) else [got])]
+
+
+def as_functions(cell, kernel):
+    """`kernel(cell, tensors, params)`, with the signatures that a user's functions have."""
+    names = cell.instance.op.inputs
+
+    def forward(*tensors, **params):
+        own = kernel if cell.direction == "forward" else sound
+        plain = Cell(cell.instance, cell.fmt, "forward")
+        got = own(plain, dict(zip(names, tensors, strict=False)), params)
+        return got if len(got) > 1 else got[0]
+
+    def gradient(*tensors, **params):
+        given = dict(zip(names, tensors[:-2], strict=True))
+        return kernel(cell, {**given, "dy": tensors[-1]}, params)[0]
+
+    return forward, gradient
+
+
+def spoilt(array):
+    """Far from each value, and finite."""
+    return np.where(np.abs(array) > 1, 0.25, 3).astype(array.dtype)
+
+
+def one_wrong_output(calls, cell, tensors, params):
+    got = sound(cell, tensors, params)
+    if not calls:
+        at = min(20, got[-1].size - 1)
+        got[-1].flat[at] = spoilt(got[-1]).flat[at]
+    calls.append(1)
+    return got
+
+
+def skipping(skipped, cell, tensors, params):
+    """It leaves zeros in the rows `skipped(count)` of its first output."""
+    got, p = sound(cell, tensors, params), Params(**{**cell.instance.arguments, **params})
+    if tensors["x"].ndim and (batch := cell.op.batch(tensors, p)):
+        rows = np.moveaxis(got[0], batch.axes[next(iter(cell.op.outputs(tensors, p)))], 0)
+        rows[skipped(len(rows))] = 0
+    return got
+
+
+def tail(count):
+    return slice(count - count % 16 if 16 < count < 64 else count, None)
+
+
+def last_threads_share(count):
+    return slice(count - 40 if count > 600 and count % 2 else count, None)
+
+
+def wrong_at_rank_4(cell, tensors, params):
+    got = sound(cell, tensors, params)
+    return list(map(spoilt, got)) if tensors["x"].ndim == 4 else got
+
+
+def misreading(name, read, cell, tensors, params):
+    if name in tensors and tensors[name].size:
+        tensors = {**tensors, name: read(tensors[name])}
+    return sound(cell, tensors, params)
+
+
+def without_gaps(array):
+    low, high = np.lib.array_utils.byte_bounds(array)
+    if high - low == array.nbytes:
+        return array
+    return as_strided(array, (array.size,), (array.itemsize,)).reshape(array.shape)
+
+
+def in_memory_order(array):
+    return array.ravel("K").reshape(array.shape)
+
+
+def from_aligned_address(array):
+    return as_strided(array, (2, *array.shape), (-(array.ctypes.data % 16), *array.strides))[1]
+
+
+def overwriting(name, cell, tensors, params):
+    got = sound(cell, tensors, params)
+    if name in tensors:
+        tensors[name][...] = 7
+    return got
+
+
+def faults(cell):
+    """Each with the conditions of which one must show it. The plain call's name is empty."""
+    sample = next(golden_samples(cell))
+    yield "one wrong output", partial(one_wrong_output, []), {""}
+    yield "a skipped tail", partial(skipping, tail), {"length"}
+    yield "a thread's share skipped", partial(skipping, last_threads_share), {"threads"}
+    if sample.batch.any_rank:
+        yield "wrong at one rank", wrong_at_rank_4, {"rank"}
+    for name, array in sample.tensors.items():
+        # An element-wise op's dy is all ones, but for the calls that vary it.
+        varied = {"upstream"} if name == "dy" and cell.op.elementwise else set()
+        reading = partial(misreading, name)
+        yield f"{name} overwritten", partial(overwriting, name), {"input"}
+        yield f"{name} read without gaps", partial(reading, without_gaps), {"strided"}
+        yield f"{name} taken as aligned", partial(reading, from_aligned_address), {"misaligned"}
+        if array.ndim > 1 or (name in sample.batch.axes and sample.batch.any_rank):
+            reader = partial(reading, in_memory_order)
+            yield f"{name} read in memory order", reader, varied or {"transposed"}
+        if name == "dy":
+            yield "dy ignored", partial(reading, np.ones_like), varied or {""}
+
+
+@pytest.mark.parametrize("cell", CELLS, ids=lambda cell: str(cell.key))
+def test_a_sound_kernel_passes_and_each_generic_fault_is_caught(cell):
+    planted = list(faults(cell))
+    kernels = [as_functions(cell, kernel) for kernel in (sound, *(row[1] for row in planted))]
+    options = {"direction": cell.direction, "arrays": "numpy"}
+    if cell.op.elementwise:  # The golden inputs have tests of their own.
+        options["inputs"] = np.linspace(-8.5, 12.5, 43)
+    good, *faulty = parity.check(kernels, cell.key.activation, **options).results
+    assert (good.status, good.untried) == ("accurate", ())
+    for (fault, _, whens), result in zip(planted, faulty, strict=True):
+        found = {f.when: f.cause for f in result.findings if f.grade == "wrong"}
+        assert whens <= found.keys(), (fault, result.status, result.reason, found)
+        assert all(found[when] == FAMILIES[when] for when in whens if when), fault
