@@ -31,7 +31,7 @@ def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, comma
             for finding in findings
             if float(finding["x"]) < float("inf") == float(finding["got"])
         )
-        assert overflow["condition"].startswith("not at length 1, nor with a stride of 2")
+        assert overflow["condition"].startswith("only in some calls: right at length 1")
 
 
 @pytest.mark.parametrize(
