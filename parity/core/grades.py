@@ -115,3 +115,10 @@ class Graded:
     def excuse(self, where: Any, note: Note) -> None:
         self.symptom[where] = Symptom.NONE
         self.notes[where] |= int(note)
+
+    def improve(self, at: Any, other: Graded, reading: int) -> None:
+        """Take the grades of another reading of the parameters, where those are better."""
+        other.reading[:] = reading
+        other.notes[:] |= int(Note.PARAMETER_ROUNDED)
+        better = other.severity < self.severity[at]
+        self[at[better]] = other[better]

@@ -22,9 +22,17 @@ from .rule import Rule
 def grade(rule: Rule, reference: Reference, got: Floats, at: Indices | None = None) -> Graded:
     """`got` holds all the sample's outputs, or those `at` some places."""
     where = slice(None) if at is None else at
-    x, truth = reference.x[where], reference.truth[where]
     if rule.cell.op.elementwise:  # Its excuses need the truth at other inputs.
-        return rule.grade(x, got, truth)
+        return rule.grade(reference.x[where], got, reference.truth[where])
+    best = _of_tensors(rule, reference, got, where)
+    for reading, other in enumerate(reference.roundings, start=1):
+        if (failing := np.flatnonzero(best.failing)).size:
+            best.improve(failing, _of_tensors(rule, other, got, where)[failing], reading)
+    return best
+
+
+def _of_tensors(rule: Rule, reference: Reference, got: Floats, where: Any) -> Graded:
+    x, truth = reference.x[where], reference.truth[where]
     t, undefined = truth.value, reference.undefined[where]
     with np.errstate(all="ignore"):
         graded = rule.measure(x, got, truth)
@@ -34,7 +42,7 @@ def grade(rule: Rule, reference: Reference, got: Floats, at: Indices | None = No
     if low == 0 and not rule.contract.is_own:  # The allowance may exceed a positive truth.
         graded.symptom[~graded.failing & (got == 0) & (t > 0) & ~flushed] = Symptom.DIGITS_LOST
     # Every share of a long row is subnormal in float16, so zeros alone would pass for flushed.
-    if got.any() or rule.fmt is not FLOAT16 or at is not None:
+    if got.any() or rule.fmt is not FLOAT16 or not isinstance(where, slice):
         mild = graded.failing & (graded.symptom <= Symptom.FAR_OFF)
         graded.excuse(flushed & mild, Note.RESULT_FLUSHED)
     exact = (truth.move == 0) & (t == 0) & np.isfinite(got) & (got != 0)
@@ -112,7 +120,8 @@ class Outputs:
         reference, at = self.reference, int(self.places[index])
         if not reference.sample.name:
             return point_at(self.rule, self.graded, index)
-        point = point_at(self.rule, self.graded, index, reference.digits(at))
+        truth = [reference, *reference.roundings][self.graded.reading[index]].digits(at)
+        point = point_at(self.rule, self.graded, index, truth)
         if self.graded.symptom[index] == Symptom.FAR_OFF and reference.truth.move[at] == 0:
             point = replace(point, remark="it must be exactly 0 there")
         sample = reference.sample

@@ -68,10 +68,7 @@ class Rule:
                 if not (failing := np.flatnonzero(best.failing)).size:
                     break
                 other = rule._with_notes(x[failing], got[failing], rule.truth(x[failing]))
-                other.reading[:] = reading
-                other.notes[:] |= int(Note.PARAMETER_ROUNDED)
-                better = other.severity < best.severity[failing]
-                best[failing[better]] = other[better]
+                best.improve(failing, other, reading)
         return best
 
     def _with_notes(self, x: Floats, got: Floats, truth: Truth) -> Graded:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -76,6 +77,12 @@ class Reference:
     @cached_property
     def truth(self) -> Truth:
         raise NotImplementedError
+
+    @cached_property
+    def roundings(self) -> list[Reference]:
+        """One for each of `Instance.roundings`."""
+        others = self.cell.instance.roundings(self.cell.fmt)
+        return [reference(replace(self.cell, instance=other), self.sample) for other in others]
 
     def digits(self, at: int) -> str:
         """One output to 25 significant digits, from Arb."""

@@ -95,6 +95,15 @@ def test_a_temperature_divides_the_logits(cli):
     assert float(values[1]["truth"]) == pytest.approx(np.e / (1 + np.e), rel=1e-15)
 
 
+def test_a_parameter_may_be_held_in_float32():
+    def kernel(x, temperature):
+        return SOFTMAX(x, temperature=float(np.float32(temperature)))
+
+    options = {"dtype": "float64", "inputs": [[1.0, 2, 4]]}
+    (result,) = check(kernel, "softmax:temperature=0.3", **options).results
+    assert (result.status, result.notes["parameter_rounded"]) == ("accurate", 3)
+
+
 def test_a_function_without_a_parameter_is_taken_to_have_it_built_in():
     assert check(lambda x: SOFTMAX(x, temperature=2), "softmax:temperature=2").passed
     found = check(lambda x: SOFTMAX(x), "softmax:temperature=2")
