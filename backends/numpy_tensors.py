@@ -67,6 +67,15 @@ def _bce_gradient(x: Array, target: Array, dy: Array) -> Any:
     return dy * (_sigmoid(x) * (1 - target) - _sigmoid(-x) * target)
 
 
+def _rms_norm(x: Array, weight: Array, eps: float, offset: float) -> Any:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * (offset + weight)
+
+
+def _rms_norm_gradient(x: Array, weight: Array, dy: Array, eps: float, offset: float) -> Any:
+    square, dy = (x * x).mean(-1, keepdims=True) + eps, dy * (offset + weight)
+    return (dy - x * (dy * x).mean(-1, keepdims=True) / square) / np.sqrt(square)
+
+
 def _lstm_step(fed: Array, recurrent: Array, h: Array, c: Array) -> tuple[Array, ...]:
     i, f, g, o = np.split(fed + recurrent, 4, -1)
     c = _sigmoid(f) * c + _sigmoid(i) * np.tanh(g)
@@ -101,6 +110,7 @@ def kernels(elementwise: dict[str, Pair]) -> dict[str, Pair]:
         "swiglu": _unit(*elementwise["silu"]),
         "geglu": _unit(*elementwise["gelu"]),
         "bce_with_logits": (_bce, _bce_gradient),
+        "rms_norm": (_rms_norm, _rms_norm_gradient),
         "lstm": _cell(_lstm_step, "h0", "c0"),
         "gru": _cell(_gru_step, "h0"),
     }

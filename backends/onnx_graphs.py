@@ -136,6 +136,11 @@ GRAPHS: dict[str, list[Callable[..., str]]] = {
     "quick_gelu": [lambda g, alpha: g("Mul", "x", g("Sigmoid", g("Mul", "x", alpha)))],
     "softmax": [_along("Softmax")],
     "log_softmax": [_along("LogSoftmax")],
+    "rms_norm": [
+        lambda g, eps, offset: g(
+            "RMSNormalization", "x", g("Add", "weight", offset) if offset else "weight", epsilon=eps
+        )
+    ],
     "lstm": [_cell("LSTM", 3)],
     "gru": [_cell("GRU", 2, linear_before_reset=1)],
 }

@@ -42,6 +42,7 @@ KERNELS = {
     "swiglu": ("gated(F.silu, *x.chunk(2, {axis}))",),
     "geglu": ("gated(F.gelu, *x.chunk(2, {axis}))",),
     "bce_with_logits": ('F.binary_cross_entropy_with_logits(x, target, reduction="none")',),
+    "rms_norm": ("F.rms_norm(x, weight.shape, weight + {offset} if {offset} else weight, {eps})",),
     "lstm": ("cell(torch.nn.LSTM, {batch_first}, {inputs})",),
     "gru": ("cell(torch.nn.GRU, {batch_first}, {inputs})",),
 }

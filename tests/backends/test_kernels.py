@@ -24,6 +24,8 @@ ORT_FLOAT64 = ALL - names(
     "thresholded_relu hardsigmoid elu selu softplus softrelu softsign hardswish mish gelu"
 )
 TENSOR_OPS = names("softmax log_softmax masked_softmax glu swiglu geglu bce_with_logits lstm gru")
+TENSOR_OPS |= {"rms_norm"}
+LACKING = {"ort-dnnl": "log_softmax lstm gru rms_norm", "onednn": "rms_norm"}
 EVERY_TYPE = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -60,7 +62,7 @@ def test_list_prints_the_pinned_matrix(cli, need, backend):
     if backend == "torch" and "avx2_vnni_2" in str(listed):  # torch refuses these two there
         found |= {("gelu", dtype, "gradient") for dtype in EVERY_TYPE[:2]}
     tensor_ops = {cell for cell in found if cell[0] not in ALL}
-    lacking = names("log_softmax lstm gru") if backend == "ort-dnnl" else set()
+    lacking = names(LACKING.get(backend, ""))
     assert {(name, way) for name, dtype, way in tensor_ops if dtype == "float32"} == {
         (name, way)
         for name in TENSOR_OPS - lacking

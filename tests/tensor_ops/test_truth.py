@@ -33,7 +33,13 @@ def unit(gate):
     return lambda row, t: [a * gate(b) for a, b in zip(row, row[len(row) // 2 :], strict=False)]
 
 
+def rms_norm(row, t):
+    root = mp.sqrt(mp.fdot(row, row) / len(row) + mp.mpf("1e-6"))
+    return [x / root * mp.mpf(weight) for x, weight in zip(row, t["weight"], strict=True)]
+
+
 ROWS = {
+    "rms_norm": ("near-eps", rms_norm),
     "softmax": ("warm", softmax),
     "log_softmax": ("gap-30", lambda row, t: list(map(mp.log, softmax(row, t)))),
     "masked_softmax": ("padding-nan", softmax),
@@ -52,7 +58,7 @@ def agrees(reference, at, expected):
 def test_a_row_and_its_vector_jacobian_product_agree_with_mpmath(name):
     case, function = ROWS[name]
     forward, gradient = (references(name, way, FLOAT64)[case] for way in ("forward", "gradient"))
-    tensors, settings = gradient.tensors, dict(forward.sample.params)
+    tensors, settings = gradient.tensors, {**gradient.tensors, **forward.sample.params}
     settings |= {"length": tensors["lengths"][2]} if "lengths" in tensors else {}
     row, dy = (list(map(mp.mpf, tensors[key][2])) for key in ("x", "dy"))
     for at, y in enumerate(function(row, settings)):
