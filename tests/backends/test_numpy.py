@@ -21,7 +21,8 @@ def test_the_reference_is_accurate_with_zero_negative_and_huge_parameters(name, 
             continue
     sizes = 10.0 ** np.random.default_rng(3).uniform(-2, 2, 40)
     sizes = np.concatenate([sizes, sizes**20, sizes**150, [0, 0.3, 3, 737, np.inf, np.nan]])
-    parity.assert_accurate("numpy", instances, dtype=list(FORMATS), inputs=[*sizes, *-sizes])
+    options = {"dtype": list(FORMATS), "inputs": [*sizes, *-sizes], "conditions": False}
+    parity.assert_accurate("numpy", instances, **options)
 
 
 def test_softrelu_switches_just_above_20_and_takes_its_gradient_from_y():

@@ -20,6 +20,8 @@ def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, comma
     need(words[1].partition(":")[0])
     if "AVX-512" in fault and not cpu_target().startswith("avx512"):
         pytest.skip("it takes AVX-512")
+    if "AMX" in fault and "amx_bf16" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("it takes AMX")
     quick = ["--no-conditions", "--timeout=250"] if "compile" in command else []
     run = cli(*words, *quick, "--json=-")
     findings = run.json["results"][-1 if quick else 0]["findings"]

@@ -16,7 +16,8 @@ BY_SYMPTOM = {"unknown", "nan_lost", "out_of_range"}
 
 def causes(result):
     assert result.findings
-    return {finding.cause for finding in result.findings} - BY_SYMPTOM
+    # A maximum over the batch also raises on an empty one.
+    return {f.cause for f in result.findings if f.symptom != "call_failed"} - BY_SYMPTOM
 
 
 def named(kernel, activation, **options):
