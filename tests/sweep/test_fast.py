@@ -161,7 +161,7 @@ def test_a_jump_that_is_no_declared_kink_is_not_fitted_over():
         value=lambda m, x, p: m.tanh(x) + m.if_positive(x - m.number("0.7"), m.number("1e-6"), 0),
         gradient=lambda m, x, p: 1 - m.tanh(x) * m.tanh(x),
     )
-    rule, span = replace(rule_of("tanh"), instance=step.instance()), around(0.70003, 1 << 16)
+    rule, span = rule_of("tanh").with_cell(instance=step.instance()), around(0.70003, 1 << 16)
     summary = assert_same(rule, span, np.tanh(inputs(span)).astype(np.float32))
     assert summary.failing["low"].tolist() == [np.nextafter(np.float32(0.7), np.float32(1))]
 
