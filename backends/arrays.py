@@ -27,6 +27,8 @@ class Arrays:
 
     def given(self, array: Array, call: Call) -> Any:
         """One of the harness's arrays, as the function takes it."""
+        if array.size > 1 and 0 in array.strides:  # read-only, as numpy makes it
+            array = np.broadcast_to(array, array.shape)
         return array if array.dtype.kind == "i" else array.view(call.numpy_type())
 
     def taken(self, result: Any, call: Call) -> Array:
@@ -59,7 +61,10 @@ def to_tensor(torch: Any, array: Array, dtype: str, device: Any) -> Any:
     if device.type != "cpu":  # `to` would close the gaps and align the start
         layout = Layout.of(array)
         memory = torch.empty(layout.extent, dtype=bits.dtype, device=device)
-        bits = memory.as_strided(layout.shape, layout.strides, layout.offset).copy_(bits)
+        once = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
+        placed = memory.as_strided(layout.shape, layout.strides, layout.offset)
+        placed[once].copy_(bits[once])  # torch refuses to write along a stride of 0
+        bits = placed
     return bits if array.dtype.kind == "i" else bits.view(getattr(torch, dtype))
 
 

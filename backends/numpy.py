@@ -125,6 +125,10 @@ def _leaky_slope(x: Array, slope: Any) -> Any:
     return np.where(x > 0, np.ones_like(x), slope)
 
 
+def _shrink_slope(x: Array, lambd: Any) -> Any:
+    return _step(x, (abs(x) > lambd) | (lambd == 0))
+
+
 # Each activation's value and gradient. They take x, then the parameters in the catalogue's order.
 KERNELS: dict[str, tuple[Formula, Formula]] = {
     "relu": (lambda x: np.maximum(x, 0), lambda x: _step(x, x > 0)),
@@ -138,8 +142,8 @@ KERNELS: dict[str, tuple[Formula, Formula]] = {
         lambda x, a, b: _step(x, (a * x > -b) & (a * x < 1 - b), a),
     ),
     "hardtanh": (np.clip, lambda x, low, high: _step(x, (x > low) & (x < high))),
-    "softshrink": (lambda x, t: x - np.clip(x, -t, t), lambda x, t: _step(x, abs(x) > t)),
-    "hardshrink": (lambda x, t: _step(x, ~(abs(x) <= t), x), lambda x, t: _step(x, abs(x) > t)),
+    "softshrink": (lambda x, t: x - np.clip(x, -t, t), _shrink_slope),
+    "hardshrink": (lambda x, t: _step(x, ~(abs(x) <= t), x), _shrink_slope),
     "elu": (
         lambda x, a: np.where(x > 0, x, a * expm1(x)),
         lambda x, a: np.where(x > 0, 1, a * exp(x)),

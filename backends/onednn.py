@@ -77,7 +77,13 @@ class OneDnn(Composing):
             once()
             return replace(ran, kernel=library.implementation(last[0]))
 
-        kernel = source.traced_kernel(names["run"], call, trace, ran)
+        def run(x: Array, *others: Array) -> Any:
+            # Its backward primitives want dy laid out as x is, so frameworks reorder it first.
+            if call.direction == "gradient" and others[0].strides != x.strides:
+                others = (Layout.of(x).place(others[0]),)
+            return names["run"](x, *others)
+
+        kernel = source.traced_kernel(run, call, trace, ran)
         weakref.finalize(kernel.run, owner.close)
         return kernel
 

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from parity.activation import Activation, Math, Real
+from parity.activation import Activation, Math, Params, Real
 from parity.core.op import UNBOUNDED
 
 
@@ -13,6 +13,11 @@ def clamp(m: Math, x: Real, low: Real, high: Real) -> Real:
 def between(m: Math, x: Real, low: Real, high: Real, inside: Real) -> Real:
     """`inside` where low < x < high, else 0."""
     return m.if_positive(x - low, m.if_positive(high - x, inside, 0), 0)
+
+
+def _shrink_slope(m: Math, x: Real, p: Params) -> Real:
+    """With lambd = 0 a shrink is the identity, at 0 too."""
+    return m.if_positive(p.lambd, m.if_positive(abs(x) - p.lambd, 1, 0), 1)
 
 
 def _leaky(name: str, slope: str, default: str, *other_names: str) -> Activation:
@@ -36,6 +41,7 @@ ACTIVATIONS = (
         gradient=lambda m, x, p: m.if_positive(x, 1, 0),
         range=(0, inf),
         gradient_range=(0, 1),
+        selects=True,
         kinks=[0],
     ),
     Activation(
@@ -44,6 +50,7 @@ ACTIVATIONS = (
         gradient=lambda m, x, p: between(m, x, 0, 6, 1),
         range=(0, 6),
         gradient_range=(0, 1),
+        selects=True,
         kinks=[0, 6],
     ),
     _leaky("leaky_relu", "negative_slope", "0.01"),
@@ -56,6 +63,7 @@ ACTIVATIONS = (
         range=lambda p: (0, inf) if p.threshold >= 0 else UNBOUNDED,
         gradient_range=(0, 1),
         kinks=lambda p: [p.threshold],
+        selects=True,
         aliases=("threshold",),
         param_aliases={"alpha": "threshold", "theta": "threshold"},
     ),
@@ -88,6 +96,7 @@ ACTIVATIONS = (
         range=lambda p: (p.min_val, p.max_val),
         gradient_range=(0, 1),
         kinks=lambda p: [p.min_val, p.max_val],
+        selects=True,
         aliases=("clip", "clamp"),
         param_aliases={"min": "min_val", "max": "max_val", "low": "min_val", "high": "max_val"},
     ),
@@ -96,20 +105,21 @@ ACTIVATIONS = (
         value=lambda m, x, p: m.if_positive(
             abs(x) - p.lambd, m.if_positive(x, x - p.lambd, x + p.lambd), 0
         ),
-        gradient=lambda m, x, p: m.if_positive(abs(x) - p.lambd, 1, 0),
+        gradient=_shrink_slope,
         params={"lambd": "0.5"},
         refuses=lambda p: "with a negative lambd its pieces overlap" if p.lambd < 0 else None,
         gradient_range=(0, 1),
-        kinks=lambda p: [-p.lambd, p.lambd],
+        kinks=lambda p: [-p.lambd, p.lambd] if p.lambd > 0 else [],
         param_aliases={"lambda": "lambd", "threshold": "lambd"},
     ),
     Activation(
         "hardshrink",
         value=lambda m, x, p: m.if_positive(abs(x) - p.lambd, x, 0),
-        gradient=lambda m, x, p: m.if_positive(abs(x) - p.lambd, 1, 0),
+        gradient=_shrink_slope,
         params={"lambd": "0.5"},
         gradient_range=(0, 1),
-        kinks=lambda p: [-p.lambd, p.lambd] if p.lambd >= 0 else [],
+        selects=True,
+        kinks=lambda p: [-p.lambd, p.lambd] if p.lambd > 0 else [],
         param_aliases={"lambda": "lambd", "threshold": "lambd"},
     ),
 )

@@ -83,7 +83,7 @@ class Layout:
     def place(self, values: NDArray[Any]) -> NDArray[Any]:
         """A copy of `values`, which are in row-major order. Poison fills the gaps around it."""
         width = values.itemsize
-        buffer = poisoned(self.extent + 2 * ALIGNMENT, values.dtype)
+        buffer = poisoned(max(self.extent, self.size) + 2 * ALIGNMENT, values.dtype)
         start = ALIGNMENT + self.offset * width
         strides = [stride * width for stride in self.strides]
         array: NDArray[Any] = np.ndarray(self.shape, values.dtype, buffer.data, start, strides)

@@ -26,11 +26,11 @@ State = tuple[Term, ...]
 
 
 class _Cell:
-    """One step's parts, for a sequence."""
+    """One step's parts. Kernels round each product and bias apart, so the inputs are coarse."""
 
     def __init__(self, m: TensorMath, t: Any) -> None:
         self.m, self.size = m, t.w_hh.shape[1]
-        self.w_ih, self.w_hh, self.b_ih, self.b_hh = (m.given(getattr(t, n)) for n in _WEIGHTS)
+        self.w_ih, self.w_hh, self.b_ih, self.b_hh = (m.coarse(getattr(t, n)) for n in _WEIGHTS)
 
     def blocks(self, x: Term, weights: Term, bias: Term) -> list[Term]:
         whole = self.m.stored(self.m.dot(x, weights) + bias)
@@ -59,9 +59,9 @@ def _gru_step(cell: _Cell, fed: list[Term], h: Term, early: bool = False, keep: 
 def _recurrence(step: Callable[..., State], names: str, m: TensorMath, t: Any, p: Params) -> Any:
     cell, x = _Cell(m, t), t.x.swapaxes(0, 1) if p.batch_first else t.x
     zeros = np.zeros((x.shape[1], cell.size))
-    state, outputs = tuple(m.given(getattr(t, f"{name}0", zeros)) for name in names), []
+    state, outputs = tuple(m.coarse(getattr(t, f"{name}0", zeros)) for name in names), []
     for now in x:
-        state = step(cell, cell.blocks(m.given(now), cell.w_ih, cell.b_ih), *state)
+        state = step(cell, cell.blocks(m.coarse(now), cell.w_ih, cell.b_ih), *state)
         outputs.append(state[0][None])
     y = m.join(outputs, 0)
     return {"y": y.swapaxes(0, 1) if p.batch_first else y, **dict(zip(names, state, strict=True))}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import nan
 from typing import Any
 
 import numpy as np
 
 from parity.activation import Activation, Params
 from parity.core.format import Floats, Format
-from parity.core.mistake import Mistake, Observation
+from parity.core.mistake import Mistake, Observation, Part
 from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Sample, Tensors
 
@@ -19,13 +21,16 @@ from .parts import GELU, GELU_TANH, SIGMOID, SILU, along, bell, lacks_axis, stre
 
 def _unit(name: str, gate: Activation) -> Op:
     def value(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
-        a, b = map(m.given, np.split(t.x, 2, p.axis))
-        return {"y": a * m.stored(m.apply(gate, b))}
+        a, b = map(m.given, np.split(np.nan_to_num(t.x), 2, p.axis))
+        has_a, has_b = np.split(~np.isnan(t.x), 2, p.axis)
+        return {"y": m.where(has_a & has_b, a * m.stored(m.apply(gate, b)), nan)}
 
     def gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
-        a, b, dy = map(m.given, (*np.split(t.x, 2, p.axis), t.dy))
-        da, db = dy * m.stored(m.apply(gate, b)), m.stored(dy * a) * m.apply(gate, b, "gradient")
-        return {"dx": m.join([da, db], p.axis)}
+        a, b, dy = map(m.given, (*np.split(np.nan_to_num(t.x), 2, p.axis), t.dy))
+        slope = m.stored(m.apply(gate, b, "gradient"))
+        da, db = dy * m.stored(m.apply(gate, b)), m.stored(dy * a) * slope
+        has_both = np.logical_and(*np.split(~np.isnan(t.x), 2, p.axis))
+        return {"dx": m.join([m.where(has_both, part, nan) for part in (da, db)], p.axis)}
 
     return Op(
         name,
@@ -36,13 +41,29 @@ def _unit(name: str, gate: Activation) -> Op:
         refuses=parts.refused_axis,
         integers=("axis",),
         batch=parts.rows_across_axis,
-        probes=("low-body", "low-end", "axis-middle"),
+        probes=("width-17", "low-end", "axis-middle"),
         outputs=lambda t, p: {"y": np.split(t["x"], 2, p.axis)[0].shape},
         position=_gate_inputs,
-        samples=_golden,
+        samples=partial(_golden, gate),
         objection=_objection,
         mistakes=lambda seen: _mistakes(gate, seen),
+        part=Part(gate.name, "gate", _gate_alone, _from_gate),
     )
+
+
+def _gate_alone(b: Floats, p: Params) -> Tensors:
+    """Two rows make the gates strided, as in the samples, which may choose the kernel."""
+    ones = np.ones((2 if p.axis == -1 else 1, b.size))
+    x = np.hstack([ones, np.resize(b, ones.shape)])
+    return {"x": along(p.axis, x), "dy": along(p.axis, ones)}
+
+
+def _from_gate(seen: Observation, gate: Callable[[str, Floats], Floats]) -> dict[str, Floats]:
+    a, b = np.split(seen.tensors["x"], 2, axis := seen.params["axis"])
+    if seen.direction == "forward":
+        return {"y": a * gate("forward", b)}
+    dy = seen.tensors["dy"]
+    return {"dx": np.concatenate([dy * gate("forward", b), dy * a * gate("gradient", b)], axis)}
 
 
 def _gate_inputs(tensors: Tensors, p: Params, output: str) -> Floats:
@@ -54,13 +75,31 @@ def _objection(tensors: Tensors, p: Params) -> str | None:
     shape = tensors["x"].shape
     if not lacks_axis(tensors, p) and shape[p.axis] % 2:
         return f"axis {p.axis} of x must have two halves, and its shape is {shape}"
-    return lacks_axis(tensors, p) or parts.not_finite(tensors)
+    infinite = np.isinf(tensors["x"]).any()
+    return lacks_axis(tensors, p) or ("x must not be infinite" if infinite else None)
 
 
-def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
-    def sample(name: str, about: str, a: Floats, b: Floats) -> Sample:
-        return Sample(name, about, {"x": along(p.axis, np.hstack([a, b]))})
+def _mild(values: Floats) -> Floats:
+    """Gates that every kernel gets right, for the samples that are about something else."""
+    return 0.7 + values / 5
 
+
+def _golden(gate: Activation, fmt: Format, p: Params) -> Iterator[Sample]:
+    def sample(name: str, about: str, a: Floats, b: Floats, revision: int = 1) -> Sample:
+        return Sample(name, about, {"x": along(p.axis, np.hstack([a, b]))}, revision=revision)
+
+    for width in (17, 1, 2, 3):
+        a, b = bell("narrow", 2, 7, width)
+        yield sample(f"width-{width}", f"7 rows of {width}", 2 * a, _mild(b), 2)
+    for name, about, b in parts.wide_rows("gates"):
+        yield sample(name, about, 2 * b[::-1, ::-1], _mild(b), 2)
+    a, b = np.meshgrid([6e4, -5.5e4], [-1.3, -1.2, 1.15])
+    yield sample("outliers", "values near 60,000, times gates that keep them in float16", a, b, 2)
+    marks = parts.landmarks(gate, fmt)
+    a = np.array([[1.7], [-0.3], [0]]) + 0 * marks
+    yield sample("landmarks", "gates at 0 and at other special points", a, marks + 0 * a, 2)
+    a, b = np.where(np.arange(40).reshape(2, 2, 10) % 9, _mild(bell("nan", 2, 2, 10)), nan)
+    yield sample("nan", "a NaN among the values and the gates", a, b, 2)
     for name, words, b in stretches(8, 67):
         yield sample(name, f"gates {words}", 2 * bell(name, 8, 67), b)
     small, large = bell("small", 8, 67), 1000 * bell("large", 8, 67)

@@ -2,37 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from math import inf
+from collections.abc import Callable, Iterator
+from math import inf, nan
 from typing import Any
 
 import numpy as np
 
 from parity.activation import Params
-from parity.core.format import Floats, Format
-from parity.core.mistake import Mistake, Observation
+from parity.core.format import Floats, Format, Mask
+from parity.core.mistake import Mistake, Observation, Part
 from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Batch, Sample, Tensors
 
-from .parts import SIGMOID, SOFTPLUS, even, not_finite, stretches
+from .parts import SIGMOID, SOFTPLUS, even, landmarks, stretches
 
-_STABLE = "use max(x, 0) - x * target + log1p(exp(-abs(x)))"
+_FAR = 1e4  # stands for infinity: exp(-1e4) is 0 in every type
+_STABLE = "use x * where(x > 0, 1 - target, -target) + log1p(exp(-abs(x)))"
 
 
 def _given(m: TensorMath, t: Any) -> tuple[Term, Term]:
     # A hard target is exact. Moving 1 by a float would excuse any loss below abs(x) * 1e-7.
-    return m.given(t.x), m.given(t.target, moved=(t.target != 0) & (t.target != 1))
+    x = np.nan_to_num(t.x, posinf=_FAR, neginf=-_FAR)
+    return m.given(x), m.given(t.target, moved=(t.target != 0) & (t.target != 1))
 
 
 def _loss(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
     x, target = _given(m, t)
-    return {"y": (1 - target) * m.apply(SOFTPLUS, x) + target * m.apply(SOFTPLUS, -x)}
+    loss = (1 - target) * m.apply(SOFTPLUS, x) + target * m.apply(SOFTPLUS, -x)
+    endless = np.isinf(t.x) & (t.target != (t.x > 0))
+    return {"y": m.where(~np.isnan(t.x), m.where(~endless, loss, inf), nan)}
 
 
 def _gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
     x, target = _given(m, t)
     up, down = (m.stored(m.apply(SIGMOID, side)) for side in (x, -x))
-    return {"dx": m.given(t.dy) * ((1 - target) * up - target * down)}
+    dx = m.given(t.dy) * ((1 - target) * up - target * down)
+    return {"dx": m.where(~np.isnan(t.x), dx, nan)}
+
+
+def _undefined(tensors: Tensors, p: Params) -> Mask:
+    """Where the stable formula meets inf - inf, or inf * 0."""
+    x = tensors["x"]
+    undefined: Mask = (x == inf) | ((x == -inf) & (tensors["target"] == 0))
+    return undefined
 
 
 def _objection(tensors: Tensors, p: Params) -> str | None:
@@ -40,7 +52,7 @@ def _objection(tensors: Tensors, p: Params) -> str | None:
     if x.shape != target.shape or not x.ndim:
         return f"x and target must be arrays of one shape, not {x.shape} and {target.shape}"
     inside = ((target >= 0) & (target <= 1)).all()
-    return not_finite(tensors) if inside else "each target must lie from 0 to 1"
+    return None if inside else "each target must lie from 0 to 1"
 
 
 def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
@@ -52,6 +64,14 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
             ("soft", "soft targets", even(name, 512, low=0, high=1)),
         ):
             yield Sample(f"{name}-{kind}", f"logits {words}, {about}", {"x": x, "target": target})
+    for name, about, logits in (
+        ("landmarks", "logits of 0 and other special points", landmarks(SOFTPLUS, fmt)),
+        ("not-finite", "logits of -inf, inf and NaN", np.array([-inf, inf, nan])),
+    ):
+        for kind, targets in (("hard", [0, 1]), ("soft", [0.1, 0.5, 0.9])):
+            x, target = (array.ravel() for array in np.meshgrid(logits, np.array(targets, float)))
+            tensors = {"x": x, "target": target}
+            yield Sample(f"{name}-{kind}", f"{about}, {kind} targets", tensors, revision=2)
 
 
 def _mistakes(seen: Observation) -> Iterator[Mistake]:
@@ -59,6 +79,10 @@ def _mistakes(seen: Observation) -> Iterator[Mistake]:
     (name,) = seen.got
     flipped = seen.formula(BCE, target=1 - t)
     yield Mistake("variant", "it takes 1 - target for the target", _STABLE, flipped)
+    if (lost := np.isinf(x) & np.isnan(seen.got[name])).any():
+        outputs = {name: np.where(lost, nan, seen.formula(BCE)[name])}
+        words = "it is NaN at an infinite logit, as from inf * 0 or inf - inf"
+        yield Mistake("indeterminate", words, "return the limit there", outputs)
     for fmt in seen.types:
         r = fmt.round
         for sigmoid in (r(1 / (1 + r(np.exp(-x)))), r(1 / r(1 + r(np.exp(-x))))):
@@ -98,6 +122,18 @@ def _through_sigmoid(seen: Observation, yes: Floats, no: Floats) -> Iterator[Mis
         yield Mistake("log_of_sigmoid", words, _STABLE, {"y": loss}, rounding=True)
 
 
+def _softplus_alone(x: Floats, p: Params) -> Tensors:
+    return {"x": x, "target": np.zeros(x.size), "dy": np.ones(x.size)}
+
+
+def _from_softplus(seen: Observation, part: Callable[[str, Floats], Floats]) -> dict[str, Floats]:
+    x, t = seen.tensors["x"], seen.tensors["target"]
+    own = part(seen.direction, -np.abs(x))
+    if seen.direction == "forward":
+        return {"y": np.maximum(x, 0) - x * t + own}
+    return {"dx": seen.tensors["dy"] * np.where(x > 0, 1 - t - own, own - t)}
+
+
 BCE = Op(
     "bce_with_logits",
     value=_loss,
@@ -109,7 +145,9 @@ BCE = Op(
     probes=("low-body-soft", "high-end-missed"),
     samples=_golden,
     objection=_objection,
+    undefined=_undefined,
     mistakes=_mistakes,
+    part=Part("softplus", "softplus", _softplus_alone, _from_softplus, lambda x: -abs(x)),
 )
 
 ACTIVATIONS = (BCE,)

@@ -13,7 +13,7 @@ from parity.core.mistake import Mistake, Observation
 from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Sample, Tensors
 
-from .parts import bell, not_finite
+from .parts import bell, not_finite, wide_rows
 
 _RSQRT = Activation("rsqrt", lambda m, x, p: 1 / m.sqrt(x), lambda m, x, p: -0.5 / x / m.sqrt(x))
 
@@ -47,8 +47,9 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
     def sample(name: str, about: str, x: Floats) -> Sample:
         return Sample(name, about, {"x": x, "weight": 1 - p.offset + bell(name, x.shape[-1]) / 4})
 
-    for width in (33, 1, 8, 768, 4099):
+    for width in (33, 1, 8, 4099):
         yield sample(f"width-{width}", f"3 rows of {width:,}", bell("rows", 3, width))
+    yield from (sample(*rows) for rows in wide_rows("rows"))
     x = bell("scaled", 4, 40)
     yield sample("near-eps", "rows whose mean square is about eps", x * p.eps**0.5)
     yield sample("zeros", "rows of zeros among others", x * np.array([[0], [1], [0], [9]]))

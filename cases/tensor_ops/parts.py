@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parity.core.format import Floats
-from parity.core.op import Params
-from parity.core.sample import Batch, Tensors
+from parity.core.format import Floats, Format
+from parity.core.op import Op, Params
+from parity.core.sample import WIDTHS_IN_MODELS, Batch, Tensors
 
 from .. import exponential, gated, saturating
 from ..golden import noise
@@ -47,6 +47,19 @@ def stretches(*shape: int) -> Iterator[tuple[str, str, Floats]]:
         for side, low, high in (("low", -far, -near), ("high", near, far)):
             values = even(name + side, *shape, low=low, high=high)
             yield f"{side}-{name}", f"from {low} to {high}", values
+
+
+def wide_rows(seed: str) -> Iterator[tuple[str, str, Floats]]:
+    """Two rows at each width that models use or that ends a block. They repeat 1,009 values."""
+    for width in sorted((*WIDTHS_IN_MODELS, 256, 1024, 1025, 2048, 4096, 8192)):
+        yield f"width-{width}", f"2 rows of {width:,}", np.resize(bell(seed, 1009), (2, width))
+
+
+def landmarks(activation: Op, fmt: Format) -> Floats:
+    """Its own special inputs, and those at which kernels branch or exp gives out."""
+    own = activation.instance()
+    sizes = [0, 2.0**-10, 1, 20, 88, 89, 104, 1e4] + ([1e-20, 1e20] if fmt.largest > 1e30 else [])
+    return np.array([*map(float, own.kinks + own.landmarks), *sizes, *np.negative(sizes)])
 
 
 def not_finite(tensors: Tensors) -> str | None:

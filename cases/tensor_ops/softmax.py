@@ -37,8 +37,8 @@ class _Rows:
         return term if self._temperature == 1 else term / self._temperature
 
     def logs(self, m: TensorMath) -> Term:
-        x = m.given(np.where(self.kept & np.isfinite(self._x), self._x, 0))
-        return m.log_shares(self.scaled(x), self.kept)
+        x = m.logits(np.where(self.kept & np.isfinite(self._x), self._x, 0), self.kept)
+        return m.log_shares(x if self._temperature == 1 else m.stored(self.scaled(x)), self.kept)
 
     def exp(self, m: TensorMath, logs: Term) -> Term:
         return m.where(self.kept, m.apply(EXP, logs), 0)

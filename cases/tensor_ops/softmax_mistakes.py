@@ -13,6 +13,7 @@ from parity.core.mistake import Mistake, Observation
 
 from .softmax_rows import valid
 
+_NUDGE = 1e-4
 _SUBTRACT = "subtract each row's maximum first"
 _SELECT = "select: where(valid, x, -inf) before the softmax, and where(valid, y, 0) after it"
 
@@ -38,9 +39,9 @@ class _Softmax:
         self._gaps = self._x - self._x.max(-1, keepdims=True)
 
     def mistakes(self) -> Iterator[Mistake]:
-        for find in (self._axes, self._masks, self._ranges, self._sums):
+        for find in (self._axes, self._masks, self._ranges, self._sums, self._shifts):
             for cause, explanation, cure, logs in find():
-                rounding = find in (self._ranges, self._sums)
+                rounding = find not in (self._axes, self._masks)
                 yield Mistake(cause, explanation, cure, self._outputs(logs), rounding)
                 if not self._valid.all():  # It may zero the padding afterwards.
                     zeroed = self._outputs(self._masked(logs))
@@ -115,6 +116,28 @@ class _Softmax:
                 logs = self._masked(self._gaps - np.log(total))
                 yield "half_precision_sum", words, "accumulate in float32", logs
 
+    def _shifts(self) -> Iterator[_Mistake]:
+        """Every log of a row is off by the same amount."""
+        top, true = self._x.max(-1, keepdims=True), _logs(self._x)
+        for fmt in self._seen.types:
+            whole = fmt.round(top + fmt.round(np.log(np.exp(self._gaps).sum(-1, keepdims=True))))
+            words = f"max + log(sum) is rounded to {fmt.name} before it is taken from x"
+            cure = "subtract the maximum first, and then log(sum)"
+            yield "cancellation", words, cure, self._x - whole
+        if not self._logs:
+            return
+        ((name, got),) = self._seen.got.items()
+        exact, moved = (self._turned(self._outputs(true + step)[name]) for step in (0, _NUDGE))
+        usable = np.isfinite(exact) & np.isfinite(self._turned(got))
+        slope = np.where(usable, (moved - exact) / _NUDGE, 0)
+        weight = slope / np.where(usable, self._fmt.ulp(np.abs(exact) + 1), 1) ** 2
+        errors = np.where(usable, self._turned(got) - exact, 0)
+        shift = (weight * errors).sum(-1, keepdims=True) / (weight * slope).sum(-1, keepdims=True)
+        if np.nanmax(np.abs(shift), initial=0) <= _NUDGE:
+            words = "the log of each row's sum is a little off, which shifts the whole row"
+            cure = "use a log that is accurate to the type"
+            yield "approximation", words, cure, true + np.nan_to_num(shift)
+
     def _half_sums(self, half: Format, terms: Floats) -> Iterator[Floats]:
         import ml_dtypes
 
@@ -126,7 +149,12 @@ class _Softmax:
             yield np.cumsum(np.cumsum(columns, -2)[..., -1, :], -1)[..., -1:].astype(np.float64)
         if self._fmt.bits > 16 and "y" in self._seen.got:  # The outputs show the sum itself.
             top = np.nanmax(self._turned(self._seen.got["y"]), -1, keepdims=True, initial=-inf)
-            yield half.round(np.exp(-top) if self._logs else 1 / top)
+            shown, true = np.exp(-top) if self._logs else 1 / top, terms.sum(-1, keepdims=True)
+            # Any common factor of a row shows as some sum. It must be a value of the type, and
+            # no further from the truth than a rounding for each term can take it.
+            held = np.abs(half.round(shown) - shown) <= 8 * self._fmt.ulp(shown)
+            near = np.abs(shown - true) <= terms.shape[-1] * half.ulp(true) / 2
+            yield np.where(held & near, half.round(shown), true)
 
     def _naive(self, x: Floats, fmt: Format | None = None) -> Floats:
         fmt = fmt or self._fmt

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf, nan
 from typing import Any
 
@@ -12,7 +13,7 @@ from parity.core.format import Floats, Format, Mask
 from parity.core.op import Params
 from parity.core.sample import Sample
 
-from .parts import along, bell, even
+from .parts import along, bell, even, wide_rows
 
 
 def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
@@ -27,6 +28,8 @@ def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
 def golden(fmt: Format, p: Params) -> Iterator[Sample]:
     for name, about, x, params in _rows(fmt):
         yield Sample(name, about, {"x": x if "axis" in params else along(p.axis, x)}, params)
+    for name, about, x in _later_rows(fmt):
+        yield Sample(name, about, {"x": along(p.axis, x)}, revision=2)
 
 
 def golden_masked(fmt: Format, p: Params) -> Iterator[Sample]:
@@ -52,6 +55,18 @@ def golden_masked(fmt: Format, p: Params) -> Iterator[Sample]:
             width = x.shape[axis]
             ends = even(name, *np.delete(x.shape, axis), low=0.5 * width + 1, high=width + 1)
             yield sample(name, f"{about}, padded", x, np.minimum(ends, width), **params)
+    for name, about, x in _later_rows(fmt):
+        ends = x.shape[1] - np.arange(len(x)) % 2
+        yield replace(sample(name, f"{about}, padded", x, ends), revision=2)
+
+
+def _later_rows(fmt: Format) -> Iterator[tuple[str, str, Floats]]:
+    yield from ((name, about, 2 * x) for name, about, x in wide_rows("logits"))
+    level = min(1e7, fmt.largest / 2)
+    rows = np.array([[-level], [level]]) + fmt.ulp(level) * np.array([0, 0, 0, -1, -2])
+    yield "level", f"logits at {level:,g} and its opposite, a float or two apart", rows
+    last = np.resize(bell("last", 1009), (1, 66_001)) + 800 * (np.arange(66_001) == 66_000)
+    yield "towering-last", "one row of 66,001, whose last logit is 800 above the rest", last
 
 
 def _rows(fmt: Format) -> Iterator[tuple[str, str, Floats, dict[str, Any]]]:

@@ -15,7 +15,7 @@ _MOST_ULPS = 2.0**40
 
 @dataclass(frozen=True)
 class Contract:
-    """The allowance is `ulps` floats of slack (B), or the user's own atol + rtol * abs(t)."""
+    """The default allowance, or `ulps` floats of slack (B), or atol + rtol * abs(t)."""
 
     ulps: float | None = None
     rtol: float | None = None
@@ -37,6 +37,10 @@ class Contract:
     @property
     def is_own(self) -> bool:
         return self.rtol is not None or self.atol is not None
+
+    @property
+    def is_default(self) -> bool:
+        return not self._tolerance
 
     @property
     def flags(self) -> tuple[str, ...]:

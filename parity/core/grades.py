@@ -31,14 +31,33 @@ class Symptom(enum.IntEnum):
     NAN_LOST = 7
     CALL_FAILED = 8
     INPUT_ALTERED = 9
+    SIDE_VARIES = 10
+    # These have no size to compare, so a baseline tells them from the usual form by `got=`.
+    INFINITE_OPPOSITE = 11
+    FINITE_SMALL = 12
+    CALL_FAILED_CRASH = 13
+    NAN_LOST_INFINITE = 14
 
     @property
     def grade(self) -> str:
         return GRADES[min(self, 2)]
 
     @property
+    def usual(self) -> Symptom:
+        """The usual form of the same symptom."""
+        return self if self <= Symptom.SIDE_VARIES else Symptom[self.name.rpartition("_")[0]]
+
+    @property
     def word(self) -> str:
-        return self.name.lower()
+        return self.usual.name.lower()
+
+    @property
+    def form(self) -> str:
+        return self.name.lower().removeprefix(self.word).lstrip("_")
+
+    @classmethod
+    def forms(cls, word: str) -> list[Symptom]:
+        return [symptom for symptom in cls if symptom.word == word]
 
 
 class Note(enum.IntFlag):

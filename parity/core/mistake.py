@@ -36,3 +36,17 @@ class Mistake:
     outputs: Mapping[str, Floats]
     rounding: bool = False
     """The mistake lies in rounding, so a kernel's errors need only be of about this size."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """An element-wise activation inside a tensor op, whose faults the op inherits."""
+
+    activation: str
+    role: str
+    alone: Callable[[Floats, Any], Tensors]
+    """For some numbers and the parameters: inputs on which the op's last outputs are the part's."""
+    predicted: Callable[[Observation, Callable[[str, Floats], Floats]], Mapping[str, Floats]]
+    """The op's outputs, if its part is `function(direction, x)`."""
+    argument: Callable[[float], float] = float
+    """The part's input, for an output's x."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from parity.errors import UsageError, unknown
 
 from .format import FLOAT32, FLOAT64, Format, Mask, read_number
-from .mistake import Mistake, Observation
+from .mistake import Mistake, Observation, Part
 from .sample import Batch, Sample, Shape, Tensors
 
 DIRECTIONS = ("forward", "gradient")
@@ -44,7 +44,13 @@ class TensorMath(Protocol):
     """
 
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Term:
-        """An input. Where it is `moved`, the allowance lets it move by B floats."""
+        """An input. Where it is `moved`, the allowance lets it move by B working floats."""
+
+    def coarse(self, values: NDArray[Any]) -> Term:
+        """An input that may move by B floats of the graded type."""
+
+    def logits(self, values: NDArray[Any], kept: Mask) -> Term:
+        """An input of which only the gaps matter, among the places `kept` of each row."""
 
     def apply(self, activation: Op, x: Term, direction: str = "forward") -> Term:
         """An element-wise activation with its default parameters, or its gradient."""
@@ -102,6 +108,8 @@ class Op:
     directions: tuple[str, ...] = DIRECTIONS
 
     _: KW_ONLY
+    selects: bool = False
+    """It only picks among x and constants, so it has no rounding to be allowed."""
     inputs: tuple[str, ...] = ("x",)
     """In the order in which a user's function takes them."""
     integers: tuple[str, ...] = ()
@@ -126,6 +134,7 @@ class Op:
     """The outputs that are state, and the input that each becomes in the next call."""
     mistakes: Callable[[Observation], Iterable[Mistake]] = lambda seen: ()
     """The more specific first."""
+    part: Part | None = None
 
     elementwise: ClassVar[bool] = False
     """Each output depends on one number, so inputs can be streamed, swept and bisected."""

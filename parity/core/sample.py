@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from parity.layout import Layout
 
 Shape = tuple[int, ...]
 Tensors = Mapping[str, NDArray[Any]]
+
+WIDTHS_IN_MODELS = (768, 1408, 2816, 5632, 11008, 14336)
 
 MOST_VALUES = 1 << 21
 """In a user's sample of a tensor op. It is held whole, and Arb reads all of it for one truth."""
@@ -31,7 +33,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """An op declares the first five fields, in float64. `Cell.prepared` fills in the rest."""
+    """An op declares the first six fields, in float64. `Cell.prepared` fills in the rest."""
 
     name: str
     """Letters, digits and hyphens; results call it a `case`. A plain vector has none."""
@@ -41,6 +43,8 @@ class Sample:
     """Those that it sets for itself. A kernel that lacks one is not graded on it."""
     cuts: tuple[int, ...] = ()
     """Where x and dy are cut along their first axis, into calls that follow each other."""
+    revision: int = 1
+    """That of the checks which first had it, so that an older baseline can be told."""
 
     outputs: Mapping[str, Shape] = field(default_factory=dict)
     carried: Mapping[str, str] = field(default_factory=dict)
@@ -80,14 +84,13 @@ class Sample:
             at -= math.prod(shape)
         raise IndexError(at)
 
-    def rebatched(self, shape: Shape, shift: int = 0) -> Sample:
-        """With a batch of this shape, whose row i is row (i + shift) % rows of this one."""
+    def rebatched(self, shape: Shape, order: Sequence[int]) -> Sample:
+        """With a batch of this shape, which repeats these of its rows."""
         assert self.batch is not None
-        rows = ((np.arange(math.prod(shape)) + shift) % self.rows).reshape(shape)
         tensors, outputs = dict(self.tensors), dict(self.outputs)
         for name, axis in self.batch.axes.items():
             if name in tensors:
-                tensors[name] = np.asarray(tensors[name].take(rows, axis))
+                tensors[name] = repeated(tensors[name], axis, order, shape)
             elif name in outputs:
                 before, axis = outputs[name], axis % len(outputs[name])
                 outputs[name] = (*before[:axis], *shape, *before[axis + 1 :])
@@ -96,3 +99,11 @@ class Sample:
     def laid_out(self, layout: Callable[[Shape], Layout], names: Iterable[str]) -> Sample:
         """With the same values, and these tensors elsewhere in memory."""
         return replace(self, layouts={name: layout(self.tensors[name].shape) for name in names})
+
+
+def repeated(array: NDArray[Any], axis: int, order: Sequence[int], shape: Shape) -> NDArray[Any]:
+    """With axes of this shape in place of one, filled with those of its rows over and over."""
+    axis, count = axis % array.ndim, math.prod(shape)
+    times = [-(-count // len(order)) if own == axis else 1 for own in range(array.ndim)]
+    tiled = np.tile(array.take(order, axis), times)[(*[slice(None)] * axis, slice(count))]
+    return tiled.reshape((*array.shape[:axis], *shape, *array.shape[axis + 1 :]))

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+REVISION = 2
+"""Of the checks. Raise it with any that can fail a kernel which passed: a baseline and a checkpoint
+record it."""
+
 FAMILIES = {
     "length": "position",
     "rank": "layout",
@@ -11,6 +15,7 @@ FAMILIES = {
     "transposed": "layout",
     "misaligned": "layout",
     "threads": "position",
+    "size": "position",
     "upstream": "unknown",
     "input": "unknown",
 }

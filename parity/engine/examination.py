@@ -11,7 +11,7 @@ import numpy as np
 from parity import oracle
 from parity.backend import Array
 from parity.core.grades import Symptom
-from parity.core.outcome import ERROR, UNSUPPORTED, Outcome
+from parity.core.outcome import CRASHED, ERROR, UNSUPPORTED, Outcome
 from parity.core.results import Comparison, Finding, Mismatch, Result
 from parity.core.summary import Summary
 from parity.grading.outputs import Outputs, spoilt
@@ -42,6 +42,7 @@ class Examination:
         self._disputes: Disputes | None = None
         self._untried: list[str] = []
         self._has_probed = False
+        self._revisions: dict[str, int] = {}
 
     def check(self, references: Iterable[Reference] = ()) -> list[Result]:
         return [
@@ -84,7 +85,9 @@ class Examination:
             graded = {index: self._graded(piece, bits[part]) for index, bits in got.items()}
             for index in failed:
                 graded[index] = Outputs.of(self._rule, piece, np.full(piece.x.size, np.nan))
-                spoilt(graded[index].graded, Symptom.CALL_FAILED)
+                crashed = outcomes[index].ending == CRASHED
+                symptom = Symptom.CALL_FAILED_CRASH if crashed else Symptom.CALL_FAILED
+                spoilt(graded[index].graded, symptom)
             for index, outputs in graded.items():
                 summaries[index].append(self._sides[index].add(outputs))
             if self._disputes and len(graded) == 2:
@@ -94,6 +97,7 @@ class Examination:
 
     def _outcomes(self, reference: Reference) -> dict[int, Outcome]:
         sample, fmt = reference.sample, self._rule.fmt
+        self._revisions[sample.name] = sample.revision
         live = {i: side for i, side in enumerate(self._sides) if side.takes(sample.name)}
         runners = [side.runner for side in live.values()]
         collect = submitted(runners, reference.cell.call(sample), [sample])
@@ -119,14 +123,21 @@ class Examination:
         cell, name = self._rule.cell, base.sample.name
         first = not self._has_probed
         wanted = name in cell.op.probes or (first and not (cell.op.probes and self._golden))
+        wanted |= name == catalogue.CONSTANT_DY
         if not (got and (wanted or altering) and self._conditions):
             return lambda: None
         self._has_probed |= wanted
+        spare = 0
         if not name:
-            at = catalogue.probes(base.x)
+            at = usual = catalogue.probes(base.x)
+            if cell.direction == "gradient":
+                kinks = np.isin(base.x, list(map(cell.fmt.nearest, cell.instance.kinks)))
+                kinks &= ~np.isin(base.x, base.x[usual])
+                _, firsts = np.unique(base.x[kinks], return_index=True)
+                at, spare = np.append(usual, np.flatnonzero(kinks)[firsts]), firsts.size
             base = oracle.reference(cell, cell.vector(base.sample.tensors["x"][at]))
             got = {index: bits[at] for index, bits in got.items()}
-        every = catalogue.Catalogue(cell, base.sample)
+        every = catalogue.Catalogue(cell, base.sample, spare)
         live = [self._sides[i] for i in (got if wanted else altering)]
         live = [side for side in live if side.runner.is_live]
         if not every.fits:
@@ -171,7 +182,8 @@ class Examination:
             result,
             exhaustive=bool(self._seen.all()),
             untried=(*listed, *self._untried),
-            refused=frozenset(name for names in refused.values() for name in names),
+            uncovered=tuple(f"not every case: {reason}" for reason in refused),
+            refused={name: self._revisions[name] for names in refused.values() for name in names},
         )
         for name, run in side.runs.items():
             side.effects[name] = Effects(run, side.probed[name], side.summaries[name])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +17,11 @@ from parity.core.sample import MOST_VALUES, Sample, Tensors
 from parity.errors import UsageError
 from parity.io.tensors.inputs import Inputs
 
+from .conditions.catalogue import CONSTANT_DY
+
+OWN_SAMPLE = "inputs-"
+"""How the name of a sample of a user's tensors begins."""
+
 
 def golden_samples(cell: Cell, witnesses: bytes = b"") -> Iterator[Sample]:
     """`witnesses` are the bits of inputs that the golden vector must include."""
@@ -26,10 +32,26 @@ def golden_samples(cell: Cell, witnesses: bytes = b"") -> Iterator[Sample]:
         extra = extra[~np.isin(extra, golden.view(fmt.unsigned))] if extra.size else extra
         yield cell.vector(np.concatenate([golden, extra.view(fmt.dtype)]))
         return
+    probe = None
     for sample in instance.op.samples(fmt, Params(**arguments)):
         # A parameter that the user has set holds in every sample.
         if all(sample.params.get(k, arguments[k]) == arguments[k] for k in instance.changed):
-            yield cell.prepared(sample)
+            yield (prepared := cell.prepared(sample))
+            if probe is None and sample.name in (cell.op.probes or [sample.name]):
+                probe = prepared
+    if probe and cell.direction == "gradient":
+        yield from _with_other_upstreams(cell, probe)
+
+
+def _with_other_upstreams(cell: Cell, sample: Sample) -> Iterator[Sample]:
+    dy, is_short = cell.fmt.unpack(sample.tensors["dy"]), cell.fmt.largest < 1e30
+    for name, about, values in (
+        (CONSTANT_DY, "the same dy everywhere, as from a sum", np.full(dy.shape, 0.37)),
+        ("dy-scaled", "dy under a loss scale", np.abs(dy) * 2 ** (13 if is_short else 20)),
+        ("dy-tiny", "a tiny dy", dy * 2.0 ** (-8 if is_short else -40)),
+    ):
+        tensors = {**sample.tensors, "dy": cell.fmt.cast(values)}
+        yield replace(sample, name=name, about=about, tensors=tensors, revision=2)
 
 
 @lru_cache(maxsize=1)
@@ -72,4 +94,4 @@ def own_sample(cell: Cell, tensors: Tensors) -> Sample:
     # By its digest, so that a baseline of one file excuses nothing in another.
     digest = hashlib.sha256(repr([(k, v.shape) for k, v in tensors.items()]).encode())
     digest.update(b"".join(array.tobytes() for array in tensors.values()))
-    return cell.prepared(Sample(f"inputs-{digest.hexdigest()[:8]}", "your own inputs", tensors))
+    return cell.prepared(Sample(OWN_SAMPLE + digest.hexdigest()[:8], "your own inputs", tensors))

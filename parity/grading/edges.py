@@ -12,7 +12,7 @@ from parity.core.format import Floats
 from parity.core.grades import MARGINAL_ALLOWANCES
 from parity.oracle import Truth
 
-from .rule import IMPRECISE_ALLOWANCES, Rule
+from .rule import IMPRECISE_ALLOWANCES, SATURATED, Rule
 
 
 def error_edges(rule: Rule, truth: Truth) -> Floats:
@@ -41,7 +41,8 @@ def output_edges(rule: Rule, *, subnormal: bool) -> Floats:
     An output at a `subnormal` x may also be judged as if x were zero.
     """
     fmt = rule.fmt
-    edges = [np.array([-np.inf, -0.0, 0.0, np.inf])]
+    sizes = np.array([0, SATURATED * fmt.largest, np.inf])
+    edges = [sizes, -sizes]
     for reading in rule.readings:
         edges.append(np.array(reading.instance.range(rule.direction, fmt)))
         if subnormal:

@@ -21,6 +21,8 @@ _REMARKS = {
     Symptom.INFINITE: "a false infinity",
     Symptom.FINITE: "finite, where the truth overflows",
     Symptom.NAN_LOST: "NaN came out as a number",
+    Symptom.INFINITE_OPPOSITE: "an infinity of the wrong sign",
+    Symptom.SIDE_VARIES: "the other side of the kink than elsewhere in the array",
     Symptom.CALL_FAILED: "the call gave no result",
     Symptom.INPUT_ALTERED: "it altered its input",
 }
@@ -90,8 +92,8 @@ def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: fl
     """What a reader would say on seeing this output beside the truth."""
     if symptom == Symptom.NAN and rule.fmt.to_bits(got) == POISON[rule.fmt.dtype.itemsize]:
         return "never written, or read from outside the array"
-    if symptom in _REMARKS:
-        return _REMARKS[symptom]
+    if remark := _REMARKS.get(symptom) or _REMARKS.get(symptom.usual):
+        return remark
     if symptom == Symptom.OUT_OF_RANGE:
         low, high = rule.instance.range(rule.direction, rule.fmt)
         if got < low:
@@ -104,6 +106,10 @@ def _remark(rule: Rule, symptom: Symptom, got: float, truth: float, absolute: fl
         return "not zero, which the truth rounds to"
     if got and (got < 0) != (truth < 0):
         return "the wrong sign"
+    if rule.is_exact and absolute <= 16 * rule.fmt.ulp(truth):
+        return "not exact, though it only selects"
+    if rule.contract.is_default and absolute < rule.fmt.ulp(truth):
+        return "cut towards zero, not rounded"
     right = math.floor(math.log10(abs(truth)) - math.log10(max(absolute, math.ulp(0.0))))
     if right < 1:
         return "every digit lost"

@@ -15,6 +15,7 @@ from parity.core.results import Finding, Place, Point, Scope, Trial
 from parity.core.summary import Summary, bin_of
 from parity.oracle import Reference
 
+from . import truncation
 from .findings import Standings, point_at
 from .rule import Rule
 
@@ -32,7 +33,7 @@ def grade(rule: Rule, reference: Reference, got: Floats, at: Indices | None = No
 
 
 def _of_tensors(rule: Rule, reference: Reference, got: Floats, where: Any) -> Graded:
-    x, truth = reference.x[where], reference.truth[where]
+    x, truth = reference.x[where], rule.truth_of(reference)[where]
     t, undefined = truth.value, reference.undefined[where]
     with np.errstate(all="ignore"):
         graded = rule.measure(x, got, truth)
@@ -57,7 +58,7 @@ def spoilt(graded: Graded, symptom: Symptom) -> Graded:
     """These outputs, as those of a call that is at fault as a whole."""
     graded.symptom[:], graded.notes[:] = symptom, 0
     graded.ulps[:] = graded.absolute[:] = np.inf
-    if symptom == Symptom.CALL_FAILED:
+    if symptom.usual == Symptom.CALL_FAILED:
         graded.got[:] = np.nan
     return graded
 
@@ -74,7 +75,8 @@ class Outputs:
 
     @classmethod
     def of(cls, rule: Rule, reference: Reference, got: Floats) -> Outputs:
-        return cls(rule, reference, grade(rule, reference, got), np.arange(got.size))
+        graded = truncation.marked(rule, grade(rule, reference, got))
+        return cls(rule, reference, graded, np.arange(got.size))
 
     def __getitem__(self, where: Any) -> Outputs:
         return replace(self, graded=self.graded[where], places=self.places[where])

@@ -14,12 +14,12 @@ from parity.core.contract import Contract
 from parity.core.format import FLOAT64, Floats, Format, Mask
 from parity.core.grades import Graded, Note, Symptom
 from parity.core.op import Instance
-from parity.oracle import Truth
+from parity.oracle import Reference, Truth
 
 IMPRECISE_ALLOWANCES = 4
 
-REVISION = 1
-"""Raise it when any output's grade or bin changes: sweeps under two revisions are never merged."""
+SATURATED = 0.25
+"""Of the largest value: a finite output for a truth that overflows is usually above this."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,23 @@ class Rule:
     def key(self) -> CellKey:
         return self.cell.key
 
+    @property
+    def is_exact(self) -> bool:
+        return self.contract.is_default and self.instance.op.selects
+
+    @property
+    def is_fine(self) -> bool:
+        """A 16-bit input is exact, and sound kernels take their steps in float32."""
+        return self.contract.is_default and self.fmt.working is not self.fmt
+
+    @property
+    def first_revision(self) -> Rule:
+        """As the first revision of the checks graded, which is as --ulps still does."""
+        contract = self.contract
+        if contract.is_default:
+            contract = replace(contract, ulps=contract.floats(self.fmt))
+        return replace(self, contract=contract)
+
     def with_cell(self, **changes: Any) -> Rule:
         return replace(self, cell=replace(self.cell, **changes))
 
@@ -59,6 +76,9 @@ class Rule:
 
     def truth(self, x: Floats) -> Truth:
         return oracle.truth(self.instance, self.direction, x, self.fmt)
+
+    def truth_of(self, reference: Reference) -> Truth:
+        return reference.truth if self.contract.ulps is None else reference.coarse_truth
 
     def grade(self, x: Floats, got: Floats, truth: Truth | None = None) -> Graded:
         """Grade an element-wise got = kernel(x). `truth` is `self.truth(x)`, if at hand."""
@@ -117,11 +137,15 @@ class Rule:
         symptom = np.full(x.shape, Symptom.FAR_OFF, np.uint8)
         symptom[small | within(IMPRECISE_ALLOWANCES)] = Symptom.DIGITS_LOST
         symptom[within(1) | (ulps <= 0.5)] = Symptom.NONE
-        symptom[np.isinf(rounded)] = Symptom.FINITE
+        if (overflows := np.isinf(rounded)).any():
+            saturated = got[overflows] * np.sign(t[overflows]) >= SATURATED * fmt.largest
+            symptom[overflows] = np.where(saturated, Symptom.FINITE, Symptom.FINITE_SMALL)
         symptom[(got < low) | (got > high)] = Symptom.OUT_OF_RANGE
-        symptom[np.isinf(got)] = Symptom.INFINITE
+        symptom[infinite := np.isinf(got)] = Symptom.INFINITE
+        symptom[infinite & (np.signbit(got) != np.signbit(t))] = Symptom.INFINITE_OPPOSITE
         symptom[np.isnan(got)] = Symptom.NAN
         symptom[np.isnan(t)] = Symptom.NAN_LOST
+        symptom[np.isnan(t) & infinite] = Symptom.NAN_LOST_INFINITE
         symptom[exact] = Symptom.NONE
 
         notes, reading = np.zeros(x.shape, np.uint16), np.zeros(x.shape, np.uint8)
@@ -140,6 +164,14 @@ class Rule:
         if own.is_own:
             atol, rtol = own.atol or 0, own.rtol or 0
             both = atol + rtol * size, atol / truth.ulp + rtol * (size / truth.ulp)
+        elif self.is_exact:
+            both = truth.ulp / 2, np.full(size.shape, 0.5)
+        elif self.is_fine and self.cell.op.elementwise:
+            # Its own spacings, and what the working type would be allowed at the same input.
+            working = self.fmt.working
+            share = own.floats(working) * 2.0 ** (self.fmt.precision - working.precision)
+            allowed = own.floats(self.fmt) + share * np.maximum(1, truth.sway)
+            both = allowed * truth.ulp, allowed
         else:
             floats = own.floats(self.fmt)
             both = floats * np.maximum(truth.ulp, truth.move), floats * np.maximum(1, truth.sway)
@@ -150,7 +182,7 @@ class Rule:
 
     def may_overflow(self, t: Floats, allowance: Floats) -> Mask:
         room: Floats = self.fmt.largest - np.abs(t) + self.fmt.ulp(self.fmt.largest) / 2
-        return room <= allowance
+        return (room <= allowance) & (not self.is_exact)
 
     def may_flush(self, t: Floats, allowance: Floats) -> Mask:
         # t - allowance while the allowance is small. Where it is not, tails fall exponentially.
@@ -175,7 +207,7 @@ class Rule:
         return found
 
     def _refuse_lost_signs(self, graded: Graded, truth: Truth) -> None:
-        """In bfloat16 tails the allowance exceeds t, and would let zero or -t through."""
+        """Under --ulps, the allowance can exceed t in a tail, and would let 0 or -t through."""
         at = np.flatnonzero(~graded.failing & (np.sign(graded.got) != np.sign(truth.value)))
         graded.symptom[at[self.needs_sign(graded.x[at], truth.value[at])]] = Symptom.DIGITS_LOST
 
@@ -198,4 +230,4 @@ class Rule:
 
     @property
     def _reach(self) -> int:
-        return int(self.contract.floats(self.fmt))
+        return 0 if self.is_fine else int(self.contract.floats(self.fmt))

@@ -19,6 +19,7 @@ from parity.core.op import Op
 from .terms import Plain
 
 _PLAIN = Plain()
+_OVERFLOWED = 1e60  # the error of a value that its type cannot hold
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,25 @@ class Bounded:
 class Bounds:
     number = float
 
-    def __init__(self, fmt: Format) -> None:
-        self._fmt, self._working = fmt, fmt.working
+    def __init__(self, fmt: Format, *, coarse: bool) -> None:
+        """With `coarse`, as under --ulps, every input moves by a float of the graded type."""
+        self._fmt, self._working, self._coarse = fmt, fmt.working, coarse
 
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Bounded:
-        return Bounded(values, self._fmt.ulp(values) * moved, self._working)
+        fmt = self._fmt if self._coarse else self._working
+        return Bounded(values, fmt.ulp(values) * moved, self._working)
+
+    def coarse(self, values: NDArray[Any]) -> Bounded:
+        return Bounded(values, self._fmt.ulp(values), self._working)
+
+    def logits(self, values: NDArray[Any], kept: Mask) -> Bounded:
+        """x - max is exact or nearly so, however large both are."""
+        if self._coarse:
+            return self.coarse(values)
+        top = np.where(kept, values, -np.inf).max(-1, keepdims=True)
+        gaps = np.where(kept, top - values, 0)
+        error = self._working.ulp(np.clip(gaps, 1, self._fmt.largest))
+        return Bounded(values, error, self._working)
 
     def apply(self, activation: Op, x: Bounded, direction: str = "forward") -> Bounded:
         value = _PLAIN.apply(activation, x.value, direction)
@@ -95,6 +110,7 @@ class Bounds:
         more = self._working.ulp(scale) / 2 if scale else 0.0
         if self._fmt is not self._working:
             more = more + self._fmt.ulp(x.value) / 2
+            more = np.where(np.abs(x.value) > self._fmt.largest, _OVERFLOWED, more)
         return Bounded(x.value, x.error + more, self._working)
 
     def where(self, mask: Mask, x: Bounded, otherwise: float) -> Bounded:
@@ -102,7 +118,10 @@ class Bounds:
         return Bounded(value, error, self._working)
 
     def total(self, x: Bounded) -> Bounded:
-        return x.rounded(_PLAIN.total(x.value), _norm(x.error) + self._summing(x.value))
+        # Equal values stored in 16 bits are all rounded one way, and no slack of inputs hides that.
+        fine = self._fmt is not self._working and not self._coarse
+        moved = _PLAIN.total(x.error) if fine else _norm(x.error)
+        return x.rounded(_PLAIN.total(x.value), moved + self._summing(x.value))
 
     def dot(self, x: Bounded, weights: Bounded) -> Bounded:
         moved = np.dot(x.error**2, weights.value.T**2) + np.dot(x.value**2, weights.error.T**2)

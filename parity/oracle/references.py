@@ -79,6 +79,11 @@ class Reference:
         raise NotImplementedError
 
     @cached_property
+    def coarse_truth(self) -> Truth:
+        """The same, with each input free to move by a float of the graded type."""
+        return self.truth
+
+    @cached_property
     def roundings(self) -> list[Reference]:
         """One for each of `Instance.roundings`."""
         others = self.cell.instance.roundings(self.cell.fmt)
@@ -119,15 +124,22 @@ class _ByRunningBound(Reference):
 
     @cached_property
     def truth(self) -> Truth:
+        return self._bounded(coarse=False)
+
+    @cached_property
+    def coarse_truth(self) -> Truth:
+        return self._bounded(coarse=True)
+
+    def _bounded(self, *, coarse: bool) -> Truth:
         """float64 serves the narrower types, and Arb float64 itself."""
         fmt = self.cell.fmt
-        outputs = evaluate(self.cell, self.tensors, self.sample.params, Bounds(fmt))
+        outputs = evaluate(self.cell, self.tensors, self.sample.params, Bounds(fmt, coarse=coarse))
         value = self.flat({name: term.value for name, term in outputs.items()})
         move = self.flat({name: term.error for name, term in outputs.items()})
         offset = np.zeros(value.size)
         with np.errstate(all="ignore"):
             if fmt.bits == 64:
-                value, offset = self._certified()
+                value, offset = self._certified
             ulp = fmt.ulp(value)
             move = np.where(np.isfinite(move), move, ulp)
             return Truth(value, offset, ulp, move / ulp, move)
@@ -139,6 +151,7 @@ class _ByRunningBound(Reference):
                 return str(float(ball))
             return "0" if 0 in ball else str(ball.str(DIGITS, radius=False))
 
+    @cached_property
     def _certified(self) -> tuple[Floats, Floats]:
         with Evaluator(self.cell.instance):
             balls = self._tight(slice(None))

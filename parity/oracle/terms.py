@@ -25,6 +25,12 @@ class Plain:
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Term:
         return values
 
+    def coarse(self, values: NDArray[Any]) -> Term:
+        return self.given(values)
+
+    def logits(self, values: NDArray[Any], kept: Mask) -> Term:
+        return self.given(values)
+
     def apply(self, activation: Op, x: Term, direction: str = "forward") -> Term:
         return vectorised.formula(activation, direction, x, activation.defaults)
 
@@ -67,7 +73,14 @@ class Certified(Plain):
         formula = activation.towards(direction).value
         exact = {name: self.number(value) for name, value in activation.defaults.items()}
         balls, params = self._balls, Params(**exact)
-        return np.frompyfunc(lambda ball: formula(balls, ball, params), 1, 1)(x)
+        done: dict[float, Any] = {}  # The widest samples repeat their values.
+
+        def at(ball: arb) -> Any:
+            if not ball.is_exact() or (key := float(ball)) != ball:
+                return formula(balls, ball, params)
+            return done[key] if key in done else done.setdefault(key, formula(balls, ball, params))
+
+        return np.frompyfunc(at, 1, 1)(x)
 
     def where(self, mask: Mask, x: Term, otherwise: float) -> Term:
         return np.where(mask, x, np.array(arb(otherwise), object))

@@ -1,4 +1,4 @@
-"""Honest kernels in differing styles. None may be flagged."""
+"""Sound kernels in differing styles. None may be flagged."""
 
 import math
 
@@ -110,8 +110,8 @@ SOUND = {
         lambda x: np.clip(x * (1 / 6) + 0.5, 0, 1),
         None,
     ),
-    "a float too high": ("relu", ALL[:2], floats_up(1), None),
-    "two floats too high": ("relu", C_TYPES, floats_up(2), None),
+    "a float too high": ("leaky_relu:alpha=0", ALL[:2], floats_up(1), None),
+    "two floats too high": ("leaky_relu:alpha=0", C_TYPES, floats_up(2), None),
 }
 
 

@@ -1,7 +1,7 @@
 """The fast path against the pointwise path: Rule.grade on every output."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest

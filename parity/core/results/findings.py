@@ -54,6 +54,8 @@ class Trial:
     base: Sample
     source: int
     """The output of `base` that has the same truth, but for any factor of dy."""
+    elsewhere: float | None = None
+    """At a kink whose side varies: the output in the plain call."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Finding:
     """The worst output's place in a vector, if it needs a condition."""
     trial: Trial | None = field(default=None, repr=False, compare=False)
     layers: tuple[Layer, ...] = ()
+    new_check: bool = False
+    """It is NEW only because the baseline is older than the check that found it."""
 
     @property
     def grade(self) -> str:

@@ -56,7 +56,7 @@ class Result:
     notes: Mapping[str, int] = field(default_factory=dict)
     stale: tuple[StaleEntry, ...] = ()
     lost: bool = False
-    """The baseline had this cell, or a case of it, graded; now it is `unsupported` or `error`."""
+    """The baseline had this cell, or a case or call of it, graded; now it is not."""
     regions: tuple[Region, ...] = field(default=(), repr=False)
     curve: tuple[CurvePoint, ...] = field(default=(), repr=False)
     ns: float | None = None
@@ -71,12 +71,18 @@ class Result:
     """What was added to `backend`, to tell it from another run's or another spelling's."""
     unreached: tuple[Finding, ...] = field(default=(), repr=False)
     """For a model: the findings on the golden inputs that its values do not meet."""
-    refused: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
-    """The names of the cases in `untried`."""
+    refused: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    """The cases in `untried`, each with the revision of the checks that first had it."""
     scopes: Mapping[Scope, Tallied] = field(default_factory=dict, repr=False, compare=False)
     """Those that ran. Under conditions, a scope holds only what the plain call does not show."""
     cases: int = 0
     """How many named samples were graded."""
+    refused_calls: frozenset[str] | None = field(default=None, repr=False, compare=False)
+    """As a baseline names those in `untried`. None unless the usual conditions were tried."""
+    uncovered: tuple[str, ...] = ()
+    """What `untried` leaves out of the verdict, in a few words each."""
+    required: bool = False
+    """It was asked for by name, and neither it nor any cell in its place was graded."""
 
     @property
     def graded(self) -> bool:
@@ -184,7 +190,7 @@ class Results:
     def outcome(self, result: Result) -> str:
         """As a test runner would put it: passed, tolerated, skipped, failed or error."""
         missed = result.status == NOT_RUN and result.backend not in self.optional
-        if result.status == ERROR or missed:
+        if result.status == ERROR or missed or result.required:
             return "error"
         stale = self.strict and any(entry.standing == FIXED for entry in result.stale)
         faulty = not self.comparisons and any(map(self.fails, result.findings))

@@ -8,124 +8,67 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from parity.backend import Array
 from parity.core.cell import Cell
 from parity.core.format import FLOAT64, Floats, Indices
-from parity.core.sample import Sample, Shape
+from parity.core.sample import WIDTHS_IN_MODELS, Sample, Shape
 from parity.layout import VECTOR, Layout
 
+from . import upstream
+from .condition import Condition, broadcast, channels_last, every_other, gaps, offset, transposed
+
 WIDTHS = (4, 8, 16, 32, 64, 128, 256)
-UPSTREAM = (-2.0, 0.75, 3.0, -1.25, 0.5)
 THREADS = 3  # They cut an array at odd places, and at the same ones on every machine.
 LONGEST_ROW = 1 << 18
+CONSTANT_DY = "dy-constant"
+"""The name of the sample of a tensor op whose dy can have a stride of 0."""
 
 # Ordinary inputs stand between the extreme ones, so that a few shifts give each place both.
 _SIZES = (1.5, 100, 0.3, 17.844, 2.9, 1e-8, 0.7, 3e38, 4.1, 1e-3, 0.1, 23.5, 6.7, 1e20, 1.1, 10.3)
 _PROBES = (*(sign * size for size in _SIZES for sign in (-1, 1)), -np.inf, np.inf, 0.0)
 _LONG = 131_101  # a prime, so that no number of threads divides it
+_LONGEST, _MOST_ROWS = (1 << 21) + 77_777, 65_543  # A GPU's grid has up to 65,535 rows.
+_PERIOD = 1009  # of the rows in a large call: a prime, so that an index that wraps reads another
 _EVERY_SHIFT, _MOST_SHIFTS = (1, 17), 36  # At these lengths each input takes each place.
 _SHIFTS = (0, 1, 14, 15)
 _BLOCK_OF_ROWS = 64
-
-
-def _every_other(shape: Shape) -> Layout:
-    return Layout(shape, tuple(2 * stride for stride in Layout.dense(*shape).strides))
-
-
-def _gaps(shape: Shape) -> Layout:
-    return Layout(shape, Layout.dense(*shape[:-1], shape[-1] + 5).strides)
-
-
-def _transposed(shape: Shape) -> Layout:
-    return Layout(shape, Layout.dense(*shape[::-1]).strides[::-1])
-
-
-def _channels_last(shape: Shape) -> Layout:
-    if len(shape) < 3:
-        return _transposed(shape)
-    first, *rest, channel = Layout.dense(shape[0], *shape[2:], shape[1]).strides
-    return Layout(shape, (first, channel, *rest))
-
-
-def _offset(elements: int) -> Callable[[Shape], Layout]:
-    return lambda shape: Layout.dense(*shape, offset=elements)
-
 
 # A batch of single numbers, and one of longer rows. Each is a whole number of blocks, so that a
 # faulty tail is not mistaken for a faulty layout.
 _RANKS = (((), ()), ((256, 3), (8, 8)), ((8, 32, 3), (2, 4, 8)), ((2, 3, 16, 8), None))
 _LAYOUTS = (
-    ("strided", "with a stride of 2", _every_other, (256,), (64,)),
-    ("strided", "with gaps between rows", _gaps, (16, 48), (128,)),
-    ("transposed", "when transposed", _transposed, (16, 48), (64,)),
-    ("transposed", "with channels last", _channels_last, (2, 3, 16, 8), (2, 4, 8)),
-    ("misaligned", "when misaligned by 1 element", _offset(1), (256,), (64,)),
-    ("misaligned", "when misaligned by 3 elements", _offset(3), (256,), (64,)),
+    ("strided", "with a stride of 2", every_other, (256,), (64,)),
+    ("strided", "with gaps between rows", gaps, (16, 48), (128,)),
+    ("transposed", "when transposed", transposed, (16, 48), (64,)),
+    ("transposed", "with channels last", channels_last, (2, 3, 16, 8), (2, 4, 8)),
+    ("misaligned", "when misaligned by 1 element", offset(1), (256,), (64,)),
+    ("misaligned", "when misaligned by 3 elements", offset(3), (256,), (64,)),
 )
 _WITH_UPSTREAM = (
-    ("", (256,), None, ""),
-    (" at length 1", (1,), None, "length"),
-    (" at length 63", (63,), None, "length"),
-    (" when transposed", (16, 48), _transposed, "transposed"),
+    ("", (256,), None, ()),
+    (" at length 1", (1,), None, ("length",)),
+    (" at length 63", (63,), None, ("length",)),
+    (" when transposed", (16, 48), transposed, ("transposed",)),
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Condition:
-    """A function from Sample to Sample."""
-
-    family: str
-    words: str
-    batch: Shape | None
-    """None leaves the rows as they are."""
-    shift: int = 0
-    layout: Callable[[Shape], Layout] | None = None
-    tensor: str = ""
-    """The one that gets the layout, if not all do."""
-    threads: int = 1
-    dy: Array | None = None
-    builds_on: str = ""
-    """A family whose faults would show here too, and so leave this call nothing to say."""
-
-    def __call__(self, sample: Sample) -> Sample:
-        if self.batch is not None:
-            sample = sample.rebatched(self.batch, self.shift)
-        if self.dy is not None:
-            dy = np.resize(np.roll(self.dy, -self.shift), sample.tensors["dy"].shape)
-            sample = replace(sample, tensors={**sample.tensors, "dy": dy})
-        if self.layout:
-            sample = sample.laid_out(self.layout, [self.tensor] if self.tensor else sample.tensors)
-        return replace(sample, threads=self.threads) if self.threads > 1 else sample
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.batch or ())
-
-    @property
-    def may_be_refused(self) -> bool:
-        """A kernel may take only dense tensors of one rank, but it must take any length."""
-        return self.layout is not None or len(self.batch or ()) != 1
-
-    def key(self, sample: Sample) -> str:
-        """Tells the call that it made from its family's others, in a baseline."""
-        layout = sample.layout(self.tensor or "x")
-        key = "x".join(map(str, sample.tensors["x"].shape)) or "scalar"
-        if layout.offset:
-            key += f"+{layout.offset}"
-        return f"{key}:{self.tensor}" if self.tensor else key
+_LENGTHS = (300, 511, 513, 1025, 2049, 4097, 8193, 32_769, 65_536, *WIDTHS_IN_MODELS, _LONGEST)
+_SHAPES = (
+    *((1, 1), (1, 7), (7, 1), (3, 5), (1, 1, 1, 1)),
+    *((3, width) for width in (*WIDTHS_IN_MODELS, 4096)),
+    *((300, 41), (257, 3, 5, 5), (_MOST_ROWS, 2)),
+)
+_BATCHES = ((257,), (600,), (1, 1), (3, 129))
 
 
 class Catalogue:
-    """The conditions that apply to one sample."""
+    """The conditions that apply to one sample. Most leave out its last `spare` rows."""
 
-    def __init__(self, cell: Cell, sample: Sample) -> None:
+    def __init__(self, cell: Cell, sample: Sample, spare: int = 0) -> None:
         self._cell, self._sample, x = cell, sample, sample.tensors["x"]
-        self._row = x.size // sample.rows
+        self._rows, self._row = range(sample.rows - spare), max(x.size, sample.size) // sample.rows
         self.scalar = sample.batch is not None and x.ndim == 1
         self.block = VECTOR if self.scalar else _BLOCK_OF_ROWS
         """So many rows leave no kernel a tail."""
@@ -133,73 +76,128 @@ class Catalogue:
         self._most_rows = max(2, _LONG // self._row)
 
     def every(self, *, thorough: bool) -> list[Condition]:
-        """Only if `thorough`: no rows, other shifts, each tensor alone, threads and other dy."""
+        """Only if `thorough`: no rows, other shifts, each tensor alone, threads, sizes and dy."""
+        if self._sample.name == CONSTANT_DY:
+            words = "with a dy of stride 0"
+            return [Condition("strided", words, None, layout=broadcast(), tensor="dy", revision=2)]
         lengths = {1, 2, *(w + step for w in WIDTHS if w <= self.block for step in (-1, 0, 1))}
         lengths |= {0} if thorough else set()
         found = [self._length(n) for n in sorted(lengths) if self._takes((n,), whole=True)]
         found += [*self._ranks(), *self._layouts()]
+        later: list[Condition] = []
         if thorough:
-            found += [*self._each_tensor(), *self._threads(), *self._upstream()]
-        return [
-            replace(condition, shift=shift) if shift else condition
-            for condition in found
-            for shift in (self._shifts(condition) if thorough and self.scalar else [0])
-        ]
+            found += [*self._threads(), *self._upstream()]
+            later += [*self._each_tensor(), *self._ranges_of_dy(), *self._kinks(), *self._sizes()]
+        if thorough and self.scalar:
+            found = [self._shifted(one, shift) for one in found for shift in self._shifts(one)]
+        if not self._cell.op.elementwise:
+            found, later = [], found + later
+        return found + [replace(condition, revision=2) for condition in later]
 
     def other_layouts(self) -> list[Condition]:
         """The few calls that most often reach another kernel than the plain call does."""
-        shifts = range(min(self._sample.rows, _MOST_SHIFTS) if self._sample.batch else 0)
-        alone = [replace(self._length(1), shift=shift) for shift in shifts]
+        shifts = self._rows[:_MOST_SHIFTS] if self._sample.batch else ()
+        alone = [self._shifted(self._length(1), shift) for shift in shifts]
         return [*alone, *(rank for rank in self._ranks() if rank.batch), *self._layouts()]
 
     def _length(self, rows: int) -> Condition:
-        words = f"at length {rows}" if self.scalar else f"with a batch of {rows}"
-        return Condition("length", words, (rows,))
+        return Condition("length", self._words((rows,)), (rows,), self._rows)
+
+    def _words(self, batch: Shape) -> str:
+        if len(batch) > 1:
+            return f"{'at shape' if self.scalar else 'with a batch of'} {'x'.join(map(str, batch))}"
+        return f"at length {batch[0]:,}" if self.scalar else f"with a batch of {batch[0]:,}"
 
     def _ranks(self) -> Iterator[Condition]:
         for batches in _RANKS:
             batch = batches[not self.scalar]
             if batch is not None and self._takes(batch):
                 words = f"at rank {self._sample.tensors['x'].ndim - 1 + len(batch)}"
-                builds_on = "" if batch else "length"
-                yield Condition("rank", words, self._shrunk(batch), builds_on=builds_on)
+                bases = () if batch else ("length",)
+                yield Condition("rank", words, self._shrunk(batch), self._rows, builds_on=bases)
 
     def _layouts(self) -> Iterator[Condition]:
         for family, words, layout, *batches in _LAYOUTS:
             batch = batches[not self.scalar]
             if self._takes(batch):
-                yield Condition(family, words, self._shrunk(batch), layout=layout)
+                yield Condition(family, words, self._shrunk(batch), self._rows, layout)
             elif self._sample.batch is None and len(batch) == 1:
                 yield from self._if_it_moves(Condition(family, words, None, layout=layout))
 
     def _each_tensor(self) -> Iterator[Condition]:
         """A kernel may follow the strides of x, and take the others to be the same."""
-        if len(self._sample.tensors) > 1 and not self._cell.op.elementwise:
-            for condition, name in itertools.product(self._layouts(), self._sample.tensors):
-                words = f"{condition.words}, in {name} alone"
-                yield from self._if_it_moves(replace(condition, words=words, tensor=name))
+        names = self._sample.tensors if len(self._sample.tensors) > 1 else ()
+        for condition, name in itertools.product(self._layouts(), names):
+            condition = replace(condition, words=f"{condition.words}, in {name} alone", tensor=name)
+            if self._cell.op.elementwise:
+                dy = self._cell.fmt.pack(upstream.SHORT)
+                condition = replace(condition, dy=dy, builds_on=("upstream",))
+            yield from self._if_it_moves(condition)
 
     def _threads(self) -> Iterator[Condition]:
         if self._sample.batch:
-            counts = itertools.count(max(2, _LONG // self._row))
-            rows = next(count for count in counts if math.gcd(count, 2 * 3 * 5 * 7) == 1)
-            size = f"at length {rows:,}" if self.scalar else f"with a batch of {rows:,}"
-            yield Condition("threads", f"{size} on {THREADS} threads", (rows,), threads=THREADS)
+            counts = itertools.count(self._most_rows)
+            batch = (next(count for count in counts if math.gcd(count, 2 * 3 * 5 * 7) == 1),)
+            words = f"{self._words(batch)} on {THREADS} threads"
+            yield Condition("threads", words, batch, self._rows, threads=THREADS)
+
+    def _sizes(self) -> Iterator[Condition]:
+        """The smallest shapes, and those of real models. Recurrent cells are too slow for many."""
+        batches: Sequence[Shape] = (*zip(_LENGTHS), *_SHAPES)
+        if not self.scalar:
+            most = _LONGEST // self._row
+            batches = [batch for batch in _BATCHES if math.prod(batch) < most]
+            if not self._sample.carried:
+                batches.append((max(min(most, _MOST_ROWS), (1 << 20) // self._row + 3),))
+        order = np.resize(self._rows, _PERIOD).tolist()
+        for batch in filter(self._takes, batches):
+            bases = ("rank",) if len(batch) > 1 else ()
+            yield Condition("size", self._words(batch), batch, order, builds_on=bases)
 
     def _upstream(self) -> Iterator[Condition]:
-        """A tensor op's samples have their own dy, of both signs."""
+        """A tensor op has samples with other dy in place of these."""
         if self._cell.direction == "gradient" and self._cell.op.elementwise:
-            dy = self._cell.fmt.pack(UPSTREAM)
-            for words, batch, layout, base in _WITH_UPSTREAM:
+            dy = self._cell.fmt.pack(upstream.SHORT)
+            for words, batch, layout, bases in _WITH_UPSTREAM:
                 words = f"with dy other than 1{words}"
-                yield Condition("upstream", words, batch, layout=layout, dy=dy, builds_on=base)
+                own = Condition("upstream", words, batch, self._rows, layout, dy=dy)
+                yield replace(own, builds_on=bases)
 
-    def _shifts(self, condition: Condition) -> range | tuple[int, ...]:
+    def _ranges_of_dy(self) -> Iterator[Condition]:
+        if self._cell.direction != "gradient" or not self._cell.op.elementwise:
+            return
+        fmt, rows = self._cell.fmt, self._rows
+        for tag, (words, values) in upstream.ranges(fmt).items():
+            dy = fmt.cast(np.repeat(values, len(rows)))
+            yield Condition("upstream", words, (VECTOR,), rows, dy=dy, tag=tag)
+        short = fmt.pack(upstream.SHORT)
+        for tag, words, batch, axes, dy in (
+            ("stride0", "with a dy of stride 0", (VECTOR,), (), short[1:2]),
+            ("stride01", "with one row of dy for all", (16, 48), (0,), np.resize(short, 48)),
+            ("stride10", "with one dy for each row", (16, 48), (1,), np.repeat(short, 48)),
+        ):
+            own = Condition("strided", words, batch, rows, broadcast(*axes), "dy", dy=dy)
+            yield replace(own, builds_on=("upstream",), tag=tag)
+
+    def _kinks(self) -> Iterator[Condition]:
+        """Each kink's input at every place of a vector's body and of its tail."""
+        if self._cell.direction == "gradient" and self._cell.op.elementwise:
+            kinks = list(map(self._cell.fmt.nearest, self._cell.instance.kinks))
+            rows = np.flatnonzero(np.isin(self._cell.fmt.unpack(self._sample.tensors["x"]), kinks))
+            for row, length in itertools.product(rows.tolist(), (1, 17, 255)):
+                yield replace(self._length(length), order=[row])
+
+    def _shifts(self, condition: Condition) -> Sequence[int]:
         if condition.family != "length":
             return _SHIFTS if condition.rows == 1 else (0,)
         if condition.rows in _EVERY_SHIFT:
-            return range(min(self._sample.rows, _MOST_SHIFTS))
+            return self._rows[:_MOST_SHIFTS]
         return _SHIFTS if condition.rows else (0,)
+
+    def _shifted(self, condition: Condition, shift: int) -> Condition:
+        start = shift % len(self._rows)
+        dy = None if condition.dy is None else np.roll(condition.dy, -shift)
+        return replace(condition, order=[*self._rows[start:], *self._rows[:start]], dy=dy)
 
     def _takes(self, shape: Shape, *, whole: bool = False) -> bool:
         batch = self._sample.batch

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.core.format import Floats, Indices, Mask
-from parity.core.grades import Graded, Symptom
+from parity.core.format import FLOAT64, Floats, Indices, Mask
+from parity.core.grades import Graded, Note, Symptom
+from parity.core.outcome import CRASHED
 from parity.core.scope import FAMILIES
 from parity.core.summary import Summary, bin_of
-from parity.grading.outputs import Outputs, grade, spoilt
+from parity.grading.outputs import Outputs, spoilt
 
-from .catalogue import UPSTREAM
+from .changes import Changes
 from .schedule import Run
 
-_FACTORS = np.array([1.0, *UPSTREAM])
 _FAR_WORSE = 4
 
 
@@ -40,54 +40,6 @@ class Failures:
         return replace(self, outputs=outputs, calls=calls, positions=positions)
 
 
-class Changes:
-    """The outputs of a run that are not the plain call's, bit for bit, with their grades."""
-
-    def __init__(self, run: Run, plain: Outputs) -> None:
-        self.run, self.plain, self.rule, self.schedule = run, plain, plain.rule, run.schedule
-        source, factor = self.schedule.source, self.schedule.factor
-        expected = self.rule.fmt.pack(plain.graded.got).view(run.bits.dtype)
-        at = np.flatnonzero((run.bits != expected.take(source)) | (factor != 0))
-        at = at[run.answered[self.schedule.call_at(at)]]
-        at = at[(factor[at] == 0) | self._scalable()[source[at]]]
-        self.positions, self.calls = at, self.schedule.call_at(at)
-        self.firsts, self.twin = self._distinct()
-        """Of each set of equal outputs, the first's index; and each position's set."""
-        self.graded = self.graded_at(at[self.firsts])
-        self.sources = source[at[self.firsts]]
-
-    def graded_at(self, positions: Indices) -> Graded:
-        """These outputs, each graded as if its dy were the base's."""
-        source, factor = self.schedule.source[positions], self.schedule.factor[positions]
-        got, scaled = self.rule.fmt.unpack(self.run.bits[positions]), factor != 0
-        with np.errstate(all="ignore"):
-            got[scaled] /= _FACTORS[factor[scaled]]
-        graded = self.plain.graded[source]
-        if (other := (got != graded.got) & ~(np.isnan(got) & np.isnan(graded.got))).any():
-            graded[other] = grade(self.rule, self.plain.reference, got[other], source[other])
-        # With dy divided out, a lost sign would look like a hard end passed.
-        graded.symptom[scaled & (graded.symptom == Symptom.OUT_OF_RANGE)] = Symptom.FAR_OFF
-        return graded
-
-    def _scalable(self) -> Mask:
-        """Inputs whose gradient stays far inside the type's range under every dy."""
-        fmt, size = self.rule.fmt, np.abs(self.plain.graded.truth)
-        normal = (size >= 8 * fmt.smallest_normal) & (size <= fmt.largest / 1024)
-        scalable: Mask = (np.abs(self.plain.graded.x) <= 128) & (normal | (size == 0))
-        return scalable
-
-    def _distinct(self) -> tuple[Indices, Indices]:
-        """Positions are equal if they have one kind of call, source, dy and output."""
-        schedule, at = self.schedule, self.positions
-        kinds = [(c.family, c.builds_on) for c in schedule.conditions]
-        kind = np.array(list(map(list(dict.fromkeys(kinds)).index, kinds)))[self.calls]
-        _, bits = np.unique(self.run.bits[at], return_inverse=True)
-        keys = (bits * 16 + kind) * _FACTORS.size + schedule.factor[at]
-        keys = keys * self.plain.places.size + schedule.source[at]
-        _, firsts, twin = np.unique(keys, return_index=True, return_inverse=True)
-        return firsts, twin
-
-
 class Effects(Changes):
     """Which of the changes are faults. `whole` sums up all the plain outputs of the sample."""
 
@@ -95,9 +47,11 @@ class Effects(Changes):
         super().__init__(run, plain)
         self._whole = whole
         self._families = np.array([condition.family for condition in self.schedule.conditions])
-        self._matters = self._changes_grade()
+        self._matters = self._changes_grade() | self._changes_side()
         self._fatal = np.flatnonzero(~run.answered & ~run.refused)
         self._altering = np.flatnonzero([bool(outcome.altered) for outcome in run.outcomes])
+        self._newer = np.array([condition.revision > 1 for condition in self.schedule.conditions])
+        self._unmasked = np.zeros(self._matters.size, bool)
         self._drop_echoes()
         self.faulty_positions: Indices = self.positions[self._matters[self.twin]]
         ran = {"input", *self._families[run.answered], *self._families[self._fatal]}
@@ -109,12 +63,17 @@ class Effects(Changes):
         """Those of a family; if given, only in these calls and at these positions."""
         among = (self._families == family) | (family == "input")
         among = among if calls is None else among & calls
-        whole, symptom = self._fatal, Symptom.CALL_FAILED
+        whole = self._fatal
         at = np.flatnonzero(self._matters[self.twin] & among[self.calls])
         if family == "input":
-            whole, symptom, at = self._altering, Symptom.INPUT_ALTERED, at[:0]
+            whole, at = self._altering, at[:0]
         whole = whole[among[whole]]
+        crashed = [call for call in whole if self.run.outcomes[call].ending == CRASHED]
+        symptom = Symptom.CALL_FAILED_CRASH if crashed else Symptom.CALL_FAILED
+        symptom = Symptom.INPUT_ALTERED if family == "input" else symptom
+        shown = np.array(crashed[:1]) if crashed else whole[:1]
         every = at = at if positions is None else at[np.isin(self.positions[at], positions)]
+        at = at[np.sort(np.unique(self.twin[at], return_index=True)[1])]
         at = at[np.argsort(-self.graded.absolute[self.twin[at]], kind="stable")]
         keys = self.sources[self.twin[at]] * 16 + self.graded.symptom[self.twin[at]]
         at = np.sort(at[np.unique(keys, return_index=True)[1]])
@@ -123,7 +82,7 @@ class Effects(Changes):
         graded, places = Graded.join([self.graded[twins], broken]), self.sources[twins]
         return Failures(
             replace(self.plain, graded=graded, places=np.append(places, first)),
-            np.append(self.calls[at], whole[:1]),
+            np.append(self.calls[at], shown),
             np.append(self.positions[at], first - 1),
             self.positions[every],
             self.graded.symptom[self.twin[every]],
@@ -135,6 +94,13 @@ class Effects(Changes):
         calls = np.union1d(self.schedule.call_at(failures.every_position), failures.every_call)
         return frozenset(self.schedule.keys[call] for call in calls)
 
+    def are_newer(self, failures: Failures) -> bool:
+        """Whether the first revision of the checks would have seen none of them."""
+        sets = self.twin[np.searchsorted(self.positions, failures.every_position)]
+        newer = self._newer[self.schedule.call_at(failures.every_position)] | self._unmasked[sets]
+        newer |= failures.every_symptom == Symptom.SIDE_VARIES
+        return bool(newer.all() and self._newer[failures.every_call].all())
+
     @property
     def faulty_families(self) -> list[str]:
         calls = np.append(self.schedule.call_at(self.faulty_positions), self._fatal)
@@ -145,7 +111,7 @@ class Effects(Changes):
     def notes(self) -> dict[str, int]:
         plain = self.plain.graded.got[self.sources]
         same = (self.graded.got == plain) | (np.isnan(self.graded.got) & np.isnan(plain))
-        unscaled = self.schedule.factor[self.positions[self.firsts]] == 0
+        unscaled = ~self.scaled
         counts = {
             "varies_with_the_call": np.unique(self.sources[~same & ~self._matters & unscaled]).size,
             "works_in_place": sum(len(outcome.in_place) for outcome in self.run.outcomes),
@@ -159,7 +125,7 @@ class Effects(Changes):
         last_bits = (apart <= graded.allowance) & ~graded.firm
         # dy brings a rounding of its own, however tight the user's tolerance.
         rounding = np.maximum(graded.allowance, 2 * self.rule.fmt.ulp(plain.got))
-        last_bits |= (self.schedule.factor[self.positions[self.firsts]] != 0) & (apart <= rounding)
+        last_bits |= self.scaled & (apart <= rounding) & (not self.rule.is_exact)
         graver: Mask = (graded.severity > plain.severity) & ~last_bits
         # Amid rounding noise, the plain output at this input may be accurate by luck alone.
         severity, absolute = self._worst_nearby(graded.x[graver])
@@ -167,6 +133,20 @@ class Effects(Changes):
             graded.absolute[graver] / _FAR_WORSE > absolute
         )
         return graver
+
+    def _changes_side(self) -> Mask:
+        """A kernel may take either side at a kink, but the same one at every position."""
+        graded, plain = self.graded, self.plain.graded[self.sources]
+        families = self._families[self.calls[self.firsts]]
+        varies: Mask = np.array([FAMILIES[family] == "position" for family in families], bool)
+        varies &= ((graded.notes | plain.notes) & Note.KINK != 0) & ~graded.failing & ~plain.failing
+        with np.errstate(all="ignore"):
+            apart, ulp = np.abs(graded.got - plain.got), self.rule.fmt.ulp(graded.truth)
+            varies &= apart > np.maximum(2 * graded.allowance, self.rule.floor(graded.truth))
+            graded.symptom[varies], graded.notes[varies] = Symptom.SIDE_VARIES, 0
+            graded.absolute[varies] = apart[varies]
+            graded.ulps[varies] = np.minimum(apart / ulp, FLOAT64.largest)[varies]
+        return varies
 
     def _worst_nearby(self, x: Floats) -> tuple[Floats, Floats]:
         failing, (bins, back) = self._whole.failing, np.unique(bin_of(x), return_inverse=True)
@@ -176,16 +156,47 @@ class Effects(Changes):
         return tuple(np.where(near, v, 0).max(1, initial=0)[back] for v in (severity, absolute))
 
     def _drop_echoes(self) -> None:
-        """A faulty tail also shows in every other call that has one, and says nothing of those."""
-        families, calls, block = self._families, self.calls[self.firsts], self.schedule.block
-        bases = np.array([condition.builds_on for condition in self.schedule.conditions])
-        faulty = families[np.append(calls[self._matters], self._fatal)]
-        self._matters &= ~np.isin(bases[calls], faulty)
-        self._fatal = self._fatal[~np.isin(bases[self._fatal], faulty)]
-        own_length = self._matters & (families[calls] == "length")
-        if own_length.any():  # Other calls end as these do.
-            rows, counts = self.schedule.rows_at(self.positions)
-            left = counts - rows
-            at_any_end = (own_length[self.twin] & (counts == block) & (left == 1)).any()
-            in_the_body = left > np.maximum(counts % block, at_any_end)
-            self._matters &= own_length | in_the_body[self.firsts]
+        """A fault shows again in each call that builds on its own, or that ends in the same tail.
+
+        There it says nothing new, as long as it is no worse. The first revision did not ask that.
+        """
+        conditions, matters = self.schedule.conditions, self._matters
+        calls = self.calls[self.firsts]
+        families, echoes = self._families[calls], np.zeros(matters.size, bool)
+        # Only these can have echoes, or two calls could each pass for the other's.
+        plain = np.array([not condition.builds_on for condition in conditions])
+        for family in FAMILIES if matters.any() or self._fatal.size else ():
+            built = np.array([family in condition.builds_on for condition in conditions])
+            own, again = matters & (families == family) & plain[calls], built[calls]
+            if family == "length" and own.any():
+                again |= ~own & self._in_tails(own)
+            echoes |= again & self._no_worse_than(own)
+            fatal = self._fatal[((self._families == family) & plain)[self._fatal]]
+            if own.any() or fatal.size:
+                self._unmasked |= again
+                self._newer |= built
+            alike = np.isin(self._forms(family, self._fatal), self._forms(family, fatal))
+            self._fatal = self._fatal[~(built[self._fatal] & alike)]
+        self._matters = matters & ~echoes
+
+    def _forms(self, family: str, calls: Indices) -> list[int]:
+        """What a call has in common with the one of this family that it builds on."""
+        inputs = (self.schedule.samples[call].tensors["x"] for call in calls)
+        return [x.ndim if family == "rank" else x.size for x in inputs]
+
+    def _in_tails(self, own: Mask) -> Mask:
+        """The sets of outputs that all lie where the faulty lengths end."""
+        (rows, counts), block = self.schedule.rows_at(self.positions), self.schedule.block
+        left = counts - rows
+        at_any_end = (own[self.twin] & (counts == block) & (left == 1)).any()
+        in_the_body = left > np.maximum(counts % block, at_any_end)
+        tails: Mask = np.bincount(self.twin, in_the_body, own.size) == 0
+        return tails
+
+    def _no_worse_than(self, own: Mask) -> Mask:
+        """The same bits as one of those failures, or a like error at the same input."""
+        graded, bits = self.graded, self.run.bits[self.positions[self.firsts]]
+        kinds = np.where(graded.symptom <= Symptom.OUT_OF_RANGE, 0, graded.symptom)
+        keys, worst = self.sources * 16 + kinds, np.full(16 * self.plain.places.size, -1.0)
+        np.maximum.at(worst, keys[own], graded.absolute[own])
+        return np.isin(bits, bits[own]) | (graded.absolute / _FAR_WORSE <= worst[keys])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,13 +10,15 @@ from decimal import Context, Decimal
 
 import numpy as np
 
-from parity.core.format import Indices
+from parity.core.format import BFLOAT16, FLOAT16, FLOAT32, Indices
 from parity.core.grades import Symptom
 from parity.core.results import Finding, Point, Trial
 from parity.core.scope import FAMILIES
 from parity.oracle.certified import DIGITS
 
-from .catalogue import UPSTREAM, WIDTHS, Condition
+from . import upstream
+from .catalogue import WIDTHS
+from .condition import Condition
 from .effects import Effects, Failures
 
 _CURES = {
@@ -25,13 +28,21 @@ _CURES = {
     "transposed": "give the output the order in which the input is read, or copy the input first",
     "misaligned": "use unaligned loads, and give the leading elements the body's formula",
     "threads": "check where the array is cut: the parts must meet, and share no scratch space",
+    "size": "check the grid, the blocks and the width of each index at this shape",
     "upstream": "multiply each element's gradient by that element's dy",
     "input": "work on a copy: a caller, or the backward pass, may still need the input",
 }
+_BY_LENGTH = ("length", "size")
 _CURES_FOR_ROWS = {
     "length": "let the last, partial block of rows reach the end, and keep the rows apart",
     "rank": "fold every axis but the row's into one batch axis",
     "transposed": _CURES["strided"],
+}
+_LEFT_OUT = {
+    **dict.fromkeys(("length", "threads", "size"), "at every size"),
+    **dict.fromkeys(("strided", "transposed", "misaligned"), "in every layout"),
+    "rank": "at every rank",
+    "upstream": "with every dy",
 }
 
 
@@ -44,6 +55,7 @@ def described(
     condition, sample = schedule.conditions[call], schedule.samples[call]
     index, worst = max(0, position - int(schedule.starts[call])), finding.worst
     cure = {**_CURES, **(_CURES_FOR_ROWS if base.tensors["x"].ndim > 1 else {})}[family]
+    cause, elsewhere = FAMILIES[family], None
     if family == "input":
         where, name = f"first seen {condition.words}", effects.run.outcomes[call].altered[0]
         explanation = f"after the call, {name} holds neither its values nor the result"
@@ -51,7 +63,8 @@ def described(
         where = _listed(schedule.conditions[call] for call in failures.every_call)
         explanation, cure = effects.run.outcomes[call].reason, ""
     else:
-        own = failures.every_position[failures.every_symptom == Symptom[finding.symptom.upper()]]
+        symptom = failures.outputs.graded.symptom[at]
+        own = failures.every_position[failures.every_symptom == symptom]
         others = (schedule.conditions[call] for call in np.unique(schedule.call_at(own)))
         where = condition.words
         if sample.size > 1 and not base.name:
@@ -62,19 +75,25 @@ def described(
         few = np.unique(failures.outputs.places).size < base.size / 4
         if few and FAMILIES[family] == "layout":  # Misplaced elements would spoil most outputs.
             cure = "mend the other kernel, which such a call reaches"
-        if factor := int(schedule.factor[position]):
-            where = condition.words.replace("other than 1", f"= {UPSTREAM[factor - 1]:g}")
+        if family == "upstream":
+            dy = effects.rule.fmt.text(float(schedule.factor(np.array([position]))[0]))
+            where = f"with dy = {dy}{condition.words.partition('other than 1')[2]}"
+            cause, explanation, cure = _of_upstream(effects, own)
+        if symptom == Symptom.SIDE_VARIES:
+            elsewhere = float(effects.plain.graded.got[failures.outputs.places[at]])
+            explanation = f"at this kink it gives {elsewhere:g} in a long dense vector"
+            cure = "give the vector body and the remainder loop the same comparison"
         worst = as_returned(effects, position, worst)
     return replace(
         finding,
         worst=worst,
-        cause=FAMILIES[family],
+        cause=cause,
         explanation=explanation,
         cure=cure,
         when=family,
         condition=where,
         index=None if position < 0 or base.name else index,
-        trial=Trial(sample, index, base, int(failures.outputs.places[at])),
+        trial=Trial(sample, index, base, int(failures.outputs.places[at]), elsewhere),
     )
 
 
@@ -85,12 +104,14 @@ def as_returned(effects: Effects, position: int, point: Point) -> Point:
         call = int(schedule.call_at(np.array(position)))
         _, index = schedule.samples[call].locate(position - int(schedule.starts[call]))
         point = replace(point, place=replace(point.place, index=index))
-    if not (factor := int(schedule.factor[position])):
+    if (dy := float(schedule.factor(np.array([position]))[0])) == 1:
         return point
-    dy = UPSTREAM[factor - 1]
-    truth = Context(DIGITS).multiply(Decimal(point.truth), Decimal(dy)) + 0
     got = effects.rule.fmt.from_bits(int(effects.run.bits[position]))
-    return replace(point, got=got, truth=f"{truth:g}", absolute=point.absolute * abs(dy))
+    if not math.isfinite(dy):
+        truth, remark = str(float(point.truth) * dy), "finite, which hides dy from a loss scaler"
+        return replace(point, got=got, truth=truth, remark=remark)
+    due = Context(DIGITS).multiply(Decimal(point.truth), Decimal(dy)) + 0
+    return replace(point, got=got, truth=f"{due:g}", absolute=point.absolute * abs(dy))
 
 
 def untried(every: Sequence[Effects]) -> tuple[str, ...]:
@@ -104,13 +125,14 @@ def untried(every: Sequence[Effects]) -> tuple[str, ...]:
 def _listed(conditions: Iterable[Condition]) -> str:
     """Lengths stand together, and a layout of all the tensors stands for that of each."""
     every = {condition.words: condition for condition in conditions}
-    lengths = [words for words, condition in every.items() if condition.family == "length"]
+    lengths = [w for w, c in every.items() if c.family in _BY_LENGTH and len(c.batch or ()) == 1]
     others = [
         words
         for words, condition in every.items()
-        if condition.family != "length"
-        and not (condition.tensor and words.partition(",")[0] in every)
+        if words not in lengths and not (condition.tensor and words.partition(",")[0] in every)
     ]
+    if len(others) > 9:
+        others[7:] = [f"and in {len(others) - 7} more calls"]
     if len(lengths) < 2:
         return ", ".join(lengths + others)
     start = lengths[0].rpartition(" ")[0].replace("length", "lengths")
@@ -122,15 +144,11 @@ def _listed(conditions: Iterable[Condition]) -> str:
 
 def _pattern(effects: Effects, family: str, positions: Indices) -> str:
     schedule, base = effects.schedule, effects.schedule.base.sample
-    if family == "upstream":
-        plain = effects.plain.graded.got[schedule.source[positions]]
-        ignored = (effects.rule.fmt.unpack(effects.run.bits[positions]) == plain).all()
-        return "it ignores dy" if ignored else "its result is not dy times the gradient"
     scalar = base.tensors["x"].ndim == 1
     (row, count), where = schedule.rows_at(positions), "in this call"
     if family == "length" and count.max() == 1:
         where = "alone"
-    elif family in ("length", "threads") and (row == count - 1).all():
+    elif FAMILIES[family] == "position" and (row == count - 1).all():
         where = "as the last element" if scalar else "as the last row"
     elif family == "length":
         for width in reversed(WIDTHS):
@@ -139,3 +157,37 @@ def _pattern(effects: Effects, family: str, positions: Indices) -> str:
                 where = f"in the remainder after whole {units} of {width}"
     plain_call = "the plain, dense call" if base.name else "a long dense vector"
     return f"the same input is right in {plain_call}, and fails {where}"
+
+
+def _of_upstream(effects: Effects, positions: Indices) -> tuple[str, str, str]:
+    """The cause, its explanation and its cure."""
+    schedule, fmt = effects.schedule, effects.rule.fmt
+    plain, dy = effects.plain.graded.got[schedule.source[positions]], schedule.factor(positions)
+    got = fmt.unpack(effects.run.bits[positions])
+    if (got == plain).all():
+        return FAMILIES["upstream"], "it ignores dy", _CURES["upstream"]
+    for narrow in (own for own in (FLOAT32, FLOAT16, BFLOAT16) if own is not fmt):
+        with np.errstate(all="ignore"):
+            predicted = plain * narrow.round(dy)
+            near = np.isfinite(got) & (np.abs(got - predicted) <= np.abs(got - plain * dy) / 4)
+        if (near | (got == predicted) | (np.isnan(got) & np.isnan(predicted))).mean() >= 0.9:
+            return "narrow_precision", f"it rounds dy to {narrow.name}", f"keep dy in {fmt.name}"
+    if not np.isfinite(got).any() and (np.abs(dy) > max(upstream.SHORT)).all():
+        cure = "form the derivative first, or multiply by dy in float32"
+        return "overflow", "a product with so large a dy overflows, though dx does not", cure
+    return FAMILIES["upstream"], "its result is not dy times the gradient", _CURES["upstream"]
+
+
+def uncovered(every: Sequence[Effects]) -> list[str]:
+    """What the refused calls leave out, in a few words each."""
+    found = []
+    for effects in every:
+        conditions, refused = effects.schedule.conditions, effects.run.refused
+        ranks = np.array([c.family == "rank" and len(c.batch or ()) > 1 for c in conditions])
+        flat = ranks.any() and refused[ranks].all()
+        if flat:
+            found.append(f"{effects.schedule.base.sample.tensors['x'].ndim}-D only")
+        for call in np.flatnonzero(refused).tolist():
+            if not flat or len(conditions[call].batch or ()) == 1:
+                found.append(f"not {_LEFT_OUT[conditions[call].family]}")
+    return list(dict.fromkeys(found))

@@ -15,7 +15,7 @@ from parity.grading.rule import Rule
 from parity.runners.runner import Runner
 
 from .catalogue import Catalogue
-from .effects import Changes
+from .changes import Changes
 from .schedule import Run, Schedule
 
 _MOST_POINTS, _MOST_SAMPLES, _LARGEST_SAMPLE = 16, 2, 1 << 12

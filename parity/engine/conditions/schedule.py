@@ -11,13 +11,15 @@ from functools import cached_property
 import numpy as np
 
 from parity.backend import Array
-from parity.core.format import Indices, Mask
+from parity.core.format import Floats, Indices, Mask
 from parity.core.outcome import CRASHED, FAILED, RAISED, REFUSED, UNSUPPORTED, Outcome
+from parity.core.sample import repeated
 from parity.layout import poisoned
 from parity.oracle import Reference
+from parity.runners.execute import TOO_SLOW
 from parity.runners.runner import Runner
 
-from .catalogue import UPSTREAM, Condition
+from .condition import Condition
 
 _MOST_CRASHES = 2  # in one family: each costs a new worker
 _SKIPPED = Outcome({}, UNSUPPORTED, "not tried, since a call like it failed", ending=REFUSED)
@@ -39,25 +41,29 @@ class Schedule:
     def source(self) -> Indices:
         """For each position, the output of the base that has the same truth."""
         sample = self.base.sample
-        numbered = sample.shaped(np.arange(sample.size))
+        numbered = sample.shaped(np.arange(sample.size, dtype=np.int32))
         parts = []
         for condition in self.conditions:
             for name, numbers in numbered.items():
                 if sample.batch and condition.batch is not None:
-                    rows = (np.arange(condition.rows) + condition.shift) % sample.rows
-                    numbers = numbers.take(rows, sample.batch.axes[name])
+                    axis = sample.batch.axes[name]
+                    numbers = repeated(numbers, axis, condition.order, condition.batch)
                 parts.append(numbers.ravel())
         return np.concatenate(parts)
 
     @cached_property
-    def factor(self) -> Array:
-        """For each position: 0 for the base's own dy, else one more than its index in UPSTREAM."""
-        factor = np.zeros(self.starts[-1], np.uint8)
-        for call, condition in enumerate(self.conditions):
-            if condition.dy is not None:
-                turns = np.arange(condition.rows) + condition.shift
-                factor[self.positions(call)] = 1 + turns % len(UPSTREAM)
-        return factor
+    def scaled(self) -> tuple[Indices, Floats]:
+        """The positions whose dy is not the base's, and that dy."""
+        calls = [call for call, one in enumerate(self.conditions) if one.dy is not None]
+        positions = [np.arange(self.starts[call], self.starts[call + 1]) for call in calls]
+        dy = [self.base.cell.fmt.unpack(self.samples[call].tensors["dy"]).ravel() for call in calls]
+        return np.concatenate([self.starts[:0], *positions]), np.concatenate([np.ones(0), *dy])
+
+    def factor(self, positions: Indices) -> Floats:
+        """By how much dy at each position exceeds the base's."""
+        scaled, dy = self.scaled
+        at = np.searchsorted(scaled, positions)
+        return np.where(np.append(scaled, -1)[at] == positions, np.append(dy, 1)[at], 1.0)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -126,4 +132,22 @@ class Run:
             return True
         # Scalars follow other rules of promotion than arrays, so rank 0 may come back as any type.
         aloud = outcome.ending == RAISED or not x.ndim
-        return aloud and self.schedule.conditions[call].may_be_refused
+        return aloud and self._may_be_refused(self.schedule.conditions[call])
+
+    def _may_be_refused(self, condition: Condition) -> bool:
+        """A kernel may take only dense tensors of one rank, but it must take any size of those."""
+        rank = len(condition.batch or ())
+        if condition.family == "size":
+            others = zip(self.schedule.conditions, self.outcomes, strict=True)
+            alike = (o for c, o in others if c.family == "rank" and len(c.batch or ()) == rank)
+            return any(outcome.status for outcome in alike)
+        return condition.layout is not None or rank != 1
+
+    def refusals(self, *, aloud: bool) -> frozenset[str]:
+        """The refused calls as a baseline names them; if `aloud`, only the kernel's own."""
+        case, calls = self.schedule.base.sample.name, np.flatnonzero(self.refused).tolist()
+        return frozenset(
+            f"{case}/{self.schedule.conditions[call].family}/{self.schedule.keys[call]}".lstrip("/")
+            for call in calls
+            if not aloud or self.outcomes[call].reason not in (TOO_SLOW, _SKIPPED.reason)
+        )
