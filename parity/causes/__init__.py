@@ -14,8 +14,9 @@ import numpy as np
 
 from parity.core.grades import Symptom
 from parity.core.results import Finding
+from parity.grading import truncation
 
-from . import edges, lookalikes, narrow, plain, rounding
+from . import edges, lookalikes, narrow, plain, residuals, rounding
 from .evidence import Detector, Evidence
 
 # The first claim that accounts for a finding names it, so the more specific stand earlier.
@@ -33,6 +34,11 @@ DETECTORS: tuple[Detector, ...] = (
     edges.threshold,
     lookalikes.faint_variant,
     narrow.float32_noise,
+    residuals.lost_step,
+    residuals.underflow,
+    residuals.indeterminate,
+    residuals.approximation,
+    residuals.rounding_noise,
     plain.hints,
 )
 
@@ -46,6 +52,8 @@ def explained(evidence: Evidence, findings: Sequence[Finding]) -> list[Finding]:
     for index, finding in enumerate(findings):
         if finding.symptom == Symptom.NAN_LOST.word:
             done[index] = replace(finding, **plain.nan_lost(evidence, finding.worst.x))
+        elif truncation.accounts_for(evidence.rule, finding):
+            done[index] = replace(finding, **truncation.CAUSE)
         elif (gravest := _gravest(evidence, finding)).size:
             waiting[index] = gravest
     with np.errstate(all="ignore"):
@@ -63,6 +71,6 @@ def explained(evidence: Evidence, findings: Sequence[Finding]) -> list[Finding]:
 
 def _gravest(evidence: Evidence, finding: Finding) -> np.typing.NDArray[np.intp]:
     x, (low, high) = evidence.x, finding.region
-    own = (evidence.symptom == Symptom[finding.symptom.upper()]) & (x >= low) & (x <= high)
-    at = np.flatnonzero(own)
+    own = np.isin(evidence.symptom, Symptom.forms(finding.symptom)) & (x >= low) & (x <= high)
+    at = np.flatnonzero(own & evidence.failing)
     return at[np.lexsort((np.abs(x[at]), -evidence.error[at], x[at] != finding.worst.x))][:_GRAVEST]

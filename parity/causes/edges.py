@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from .spelling import Trace, cure, formulas, written
 
 _MOST_EDGES = 6  # of each kind in one cell
 _QUIET = 6  # so many outputs beyond an edge must be sound
+_EXP_INSIDE = {"tanh": (1, 2), "sigmoid": (1,), "softplus": (1,)}
 _EXP_TOLERANCE = math.log(2.1)  # as for 1 + exp, cosh, or an exp that gives up at 2**127.5
 
 
@@ -64,7 +66,8 @@ def clamp(e: Evidence) -> Iterator[Claim]:
                 return kept if gate else got == level
 
             flat = at[: np.argmin(np.append(holds(e.x[at], e.got[at]), False))]
-            if e.firm[flat].sum() < 2 or flat.size == at.size or (gate and not level):
+            too_few = e.firm[flat].sum() < (2 if level else 1)
+            if too_few or flat.size == at.size or (gate and not level):
                 continue
             edge, got = e.bisected(flat[-1], flat[-1] + step, holds)
             if (words := _clamp_words(e, edge, got, level, flat, gate)) is not None:
@@ -126,7 +129,22 @@ def _leaves_range(e: Evidence, working: Format, x: float, got: float) -> str | N
             for (node, lost), (*_, result) in zip(trace.out_of_range(), trace.steps, strict=True):
                 if lost[1] and not lost[0] and np.isinf(result[1]):
                     return f"it behaves like {formula}: {written(node)} overflows"
-    return _generic_intermediate(e, working, x, got)
+    return _generic_intermediate(e, working, x, got) or _inner_exp(e, working, around)
+
+
+def _inner_exp(e: Evidence, working: Format, around: Floats) -> str | None:
+    """Any tanh or sigmoid may be built on the exp of its argument, or of twice that."""
+    for formula in (formula for formula in formulas(e.rule) if not formula.uses_y):
+        trace = Trace({"x": around, **e.params})
+        trace.of(formula)
+        for node, operands, _ in trace.steps:
+            name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            for factor in _EXP_INSIDE.get(name, ()):
+                low, high = np.abs(factor * np.broadcast_to(operands[0], 2))
+                if isinstance(node, ast.Call) and low <= math.log(working.largest) <= high:
+                    power = "exp(u)" if factor == 1 else f"exp({factor} * u)"
+                    return f"inside {name}(u), with u = {written(node.args[0])}, {power} overflows"
+    return None
 
 
 def _generic_intermediate(e: Evidence, working: Format, x: float, got: float) -> str | None:
@@ -165,7 +183,9 @@ def _clamp_words(
     scale = abs(float(e.rule.instance.scale)) or 1.0
     for working in e.working_types:
         bottom = -math.log(working.smallest_normal)
-        if not level and any(abs(k * abs(edge[0]) - bottom) < 1.1 for k in (1, scale)):
+        # Near float16's own subnormals, any lost tail ends in zeros.
+        near = any(abs(k * abs(edge[0]) - bottom) < 1.1 for k in (1, scale))
+        if not level and near and working.min_exponent < -14:
             return f"from {e.place(edge)} {way} it is 0: exp is cut off near the subnormals"
     return None
 

@@ -15,6 +15,7 @@ from parity.core.grades import Graded, Symptom
 from parity.core.mistake import Mistake, Observation
 from parity.core.op import Op
 from parity.core.results import Finding
+from parity.grading import truncation
 from parity.grading.outputs import Outputs
 from parity.oracle.references import evaluate
 
@@ -35,7 +36,9 @@ class Mistakes:
         done = [replace(f, cause=f.symptom) if f.symptom in _BY_SYMPTOM else f for f in findings]
         by_sample: dict[str, dict[int, int]] = defaultdict(dict)  # each finding's worst place
         for number, finding in enumerate(findings):
-            if finding.trial and finding.symptom != Symptom.CALL_FAILED.word:
+            if truncation.accounts_for(self._held[finding.scope.case].rule, finding):
+                done[number] = replace(finding, **truncation.CAUSE)
+            elif finding.trial and finding.symptom != Symptom.CALL_FAILED.word:
                 by_sample[finding.scope.case][number] = finding.trial.at
         with np.errstate(all="ignore"):
             for name, waiting in by_sample.items():
@@ -60,6 +63,7 @@ class Mistakes:
     def _is_refuted(self, mistake: Mistake) -> bool:
         contradicted, shares = self._on_small_cases
         rare = shares.get(mistake.cause, 1) < _OF_ALL_FAILURES
+        rare &= mistake.cause != "indeterminate"  # Few inputs are infinite.
         return rare or mistake.explanation in contradicted
 
     @cached_property
@@ -69,7 +73,7 @@ class Mistakes:
         contradicted, kept, failures = set(), Counter[str](), 0
         for held in self._held.values():
             graded = held.graded
-            unanswered = graded.symptom[0] == Symptom.CALL_FAILED
+            unanswered = Symptom(graded.symptom[0]).usual == Symptom.CALL_FAILED
             if graded.x.size > _SMALL or unanswered or held.reference.sample.cuts:
                 continue
             verdicts: dict[str, bool] = {}
@@ -98,19 +102,22 @@ class Mistakes:
         return 0.05 if mistake.rounding else max(1e-3, 2.0 ** (2 - self._fmt.precision))
 
     def _predictions(self, held: Outputs) -> Iterator[tuple[Mistake, Floats]]:
-        reference = held.reference
-        cell, sample = reference.cell, reference.sample
-        params = vars(cell.params(sample))
+        for mistake in held.rule.cell.op.mistakes(observed(held)):
+            yield mistake, self._fmt.round(held.reference.flat(mistake.outputs))
 
-        def formula(op: Op, **changes: Any) -> Mapping[str, Floats]:
-            own = {name: changes.pop(name) for name in op.params if name in changes}
-            other = replace(cell, instance=replace(cell.instance, op=op))
-            return evaluate(other, {**reference.tensors, **changes}, {**params, **own})
 
-        got = sample.shaped(held.graded.got)
-        seen = Observation(reference.tensors, params, cell.fmt, cell.direction, got, formula)
-        for mistake in cell.op.mistakes(seen):
-            yield mistake, cell.fmt.round(reference.flat(mistake.outputs))
+def observed(held: Outputs) -> Observation:
+    reference = held.reference
+    cell, sample = reference.cell, reference.sample
+    params = vars(cell.params(sample))
+
+    def formula(op: Op, **changes: Any) -> Mapping[str, Floats]:
+        own = {name: changes.pop(name) for name in op.params if name in changes}
+        other = replace(cell, instance=replace(cell.instance, op=op))
+        return evaluate(other, {**reference.tensors, **changes}, {**params, **own})
+
+    got = sample.shaped(held.graded.got)
+    return Observation(reference.tensors, params, cell.fmt, cell.direction, got, formula)
 
 
 def _accounts_for(graded: Graded, fits: Mask, worst: int) -> bool:

@@ -76,11 +76,6 @@ def out_of_range(e: Evidence) -> Iterator[Claim]:
 
 def hints(e: Evidence) -> Iterator[Claim]:
     """What can be said where no cause is proved."""
-    at_infinity = np.isinf(e.x) & np.isnan(e.got)
-    words = "it is NaN only at infinity, as from inf * 0, inf / inf or inf - inf"
-    for side in e.sides:
-        if not (side & np.isnan(e.got) & ~at_infinity).any():
-            yield Claim("unknown", words, "return the limit there", side & at_infinity)
     small = np.abs(e.t) < (2.0**12 if e.fmt.min_exponent < -14 else 2) * e.fmt.smallest_normal
     words = "the truth is close to the subnormals, where an intermediate may have lost its digits"
     yield Claim("unknown", words, "", small & (e.t != 0) & (e.error <= 2 * np.abs(e.t)))

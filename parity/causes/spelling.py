@@ -102,7 +102,10 @@ def formulas(rule: Rule) -> list[Formula]:
 
 
 def cure(rule: Rule, otherwise: str) -> str:
-    return _table().get((rule.instance.op.name, rule.direction), ("", []))[0] or otherwise
+    words = _table().get((rule.instance.op.name, rule.direction), ("", []))[0] or otherwise
+    if rule.fmt.working is rule.fmt:
+        return words
+    return f"{words}; take the steps in {rule.fmt.working.name}"
 
 
 @dataclass

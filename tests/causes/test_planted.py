@@ -48,6 +48,7 @@ FORWARD = [
     ("softplus", F16, lambda x: np.log1p(np.exp(x)), "overflow", "float16 at about x = 11.09"),
     ("softplus", F64, lambda x: np.log1p(np.exp(x)), "overflow", "x = 709.78"),
     ("tanh", F32, lambda x: np.expm1(2 * x) / (np.exp(2 * x) + 1), "overflow", "x = 44.36"),
+    ("gelu_tanh", F32, lambda x: x / 2 * (1 + (np.exp(u := 0.7978845608 * (x + 0.044715 * x**3)) - np.exp(-u)) / (np.exp(u) + np.exp(-u))), "overflow cancellation", "exp(u) overflows"),
     ("squareplus", F32, lambda x: (x + np.sqrt(x * x + 4)) / 2, "overflow cancellation", "x * x"),
     ("gelu", F32, lambda x: wide(gelu)(x) * 2 * 0.5, "overflow", "x = 1.7014118e+38"),
     ("logsigmoid", F32, lambda x: np.log(wide(sigmoid)(x)), "overflow cancellation", "underflows"),

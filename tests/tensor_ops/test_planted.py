@@ -238,3 +238,17 @@ def test_a_final_state_that_is_stale_shows_in_it_and_in_the_next_call():
     }
     assert {("short", "h"), ("carried", "y")} <= places
     assert ("short", "y") not in places
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("factor", [0.9, 0.97, 1.5])
+def test_a_cause_is_not_named_for_errors_that_it_does_not_predict(factor, dtype):
+    kernel = lambda x: SOFTMAX(x) * x.dtype.type(factor)  # noqa: E731
+    assert named(kernel, "softmax", inputs=[[1, 2, 3]], dtype=dtype) == set()
+
+
+def test_a_nan_at_an_infinite_logit_is_not_put_down_to_the_cancellation_beside_it():
+    kernel = lambda x, target: (1 - target) * x + np.logaddexp(0, -x)  # noqa: E731
+    found = parity.check(kernel, "bce_with_logits", direction="forward").findings
+    assert {f.cause for f in found if f.symptom == "nan"} == {"indeterminate"}
+    assert "cancellation" in {f.cause for f in found}
