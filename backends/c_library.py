@@ -36,7 +36,7 @@ from .host import choice, cpu_target, loaded_libraries
 _FORM = re.compile(r"(?P<file>.+\.(?:so(?:\.\d+)*|dylib))(?::(?P<rest>[^/]*))?", re.DOTALL)
 _SYMBOL = re.compile(r"\s*([A-Za-z_][\w.$]*)\s*(?:,(.*))?", re.DOTALL)
 _KINDS = ("auto", "scalar", "array")
-_PROBE, _GUARD = 64, 0xA5
+_PROBE, _GUARD, _RTLD_DI_LINKMAP = 64, 0xA5, 2
 _C_TYPES = {2: "a 16-bit type", 4: "float", 8: "double"}
 
 
@@ -139,11 +139,23 @@ class CLibrary(Backend):
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int:
+    """The dynamic linker also searches the libraries that this one links to."""
+    name = os.path.basename(library._name)
     try:
-        return int(ctypes.cast(library[symbol], c_void_p).value or 0)
+        address = int(ctypes.cast(library[symbol], c_void_p).value or 0)
     except AttributeError:
-        name = os.path.basename(library._name)
         raise UsageError(f'{name} has no symbol {symbol}; in C++, make it extern "C"') from None
+    if found := _file_at(address):
+        link_map = ctypes.POINTER(ctypes.c_char_p)()  # Its second field is the library's path.
+        handle = c_void_p(library._handle)
+        ctypes.CDLL(None).dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
+        if os.path.realpath(os.fsdecode(link_map[1])) != os.path.realpath(found):
+            raise UsageError(f"{name} does not define {symbol}, which comes from {found}")
+    return address
+
+
+def _file_at(address: int) -> str:
+    return next((name for span, name in loaded_libraries().items() if address in span), "")
 
 
 @cache
@@ -228,7 +240,6 @@ def _scalar(address: int, count: int, width: int) -> Callable[..., Array]:
 
 def _digest(address: int) -> str:
     """Of the file that the function was loaded from."""
-    name = next((name for span, name in loaded_libraries().items() if address in span), "")
-    with contextlib.suppress(OSError), open(name, "rb") as file:
+    with contextlib.suppress(OSError), open(_file_at(address), "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
     return ""

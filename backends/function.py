@@ -52,8 +52,11 @@ class FunctionBackend(Backend):
         return Kernel(run, self.provenance, lambda: ran[0])
 
     def _kernel(self, call: Call, sample: Mapping[str, Any]) -> Kernel:
-        arrays = self._arrays or self._first_that_fits(call, sample)
+        errors: dict[str, str] = {}
+        arrays = self._arrays or self._first_that_fits(call, sample, errors)
         run = _kernel(arrays, call, self._function, self._gradient)
+        if self._arrays is None and len(set(errors.values())) > 1:
+            run = _telling(run, errors)
         function = self._function if call.direction == "forward" else self._gradient
         ran = replace(
             arrays.provenance,
@@ -64,19 +67,37 @@ class FunctionBackend(Backend):
         )
         return Kernel(run, ran)
 
-    def _first_that_fits(self, call: Call, given: Mapping[str, Any]) -> Arrays:
-        """Where a framework is loaded, each kind is tried. If none fits, the first says why."""
+    def _first_that_fits(
+        self, call: Call, given: Mapping[str, Any], errors: dict[str, str]
+    ) -> Arrays:
+        """Where a framework is loaded, each kind is tried. `errors` gets why one fails."""
         forward, first = replace(call, direction="forward"), None
         for kind in self._kinds:
             try:
                 arrays = kind(self._device)
                 first = first or arrays
                 _kernel(arrays, forward, self._function, None)(**copy.deepcopy(given))
-            except Exception:
+            except Exception as error:
+                errors[kind.module] = f"{type(error).__name__}: {str(error)[:200]}"
                 continue
             self._arrays = arrays
             return arrays
         return first or self._kinds[0](self._device)
+
+
+def _telling(run: Function, errors: Mapping[str, str]) -> Function:
+    """Any of the kinds may be the one that its author meant."""
+
+    def told(**given: Any) -> Any:
+        try:
+            return run(**given)
+        except (Unsupported, NotImplementedError):
+            raise
+        except Exception:
+            each = (f"on {kind} arrays, {error}" for kind, error in errors.items())
+            raise Failed(f"it fails {'; '.join(each)}") from None
+
+    return told
 
 
 def _kernel(arrays: Arrays, call: Call, function: Function, gradient: Function | None) -> Function:

@@ -1,15 +1,18 @@
 """Whole commands, timed from start to exit as a user meets them."""
 
 import os
+import statistics
 import subprocess
 import sys
+import timeit
 from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
-BIN = Path(sys.executable).parent
+BIN, ROOT = Path(sys.executable).parent, Path(__file__).parents[1]
+RELEASED = "ac5fb57"
 
 # command: its exit status, and rounds
 COMMANDS = {
@@ -19,9 +22,29 @@ COMMANDS = {
 }
 
 
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The bin folder of an environment that has the released commit."""
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
+    subprocess.run(["git", "checkout", "--quiet", RELEASED], cwd=folder, check=True)
+    subprocess.run(["make", "install", f"PYTHON={sys.executable}"], cwd=folder, check=True)
+    return folder / ".venv/bin"
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(benchmark, capsys, command):
     measure(benchmark, capsys, command, *COMMANDS[command])
+
+
+def test_one_activation_against_the_release(benchmark, capsys, released):
+    """The checks added since should take under twice the time, and under 1 GB."""
+    command = "parity check onednn -a softplus"
+    before = statistics.median(timeit.repeat(lambda: run(released, command), number=1, repeat=6))
+    measure(benchmark, capsys, command, 1, 6)
+    benchmark.extra_info["of_released"] = ratio = benchmark.stats["median"] / before
+    with capsys.disabled():
+        print(f"it takes {ratio:.2f} times the released {before:.2f} s")
 
 
 @pytest.mark.parametrize("rows", [8, 32, 128])
@@ -50,20 +73,20 @@ def test_large_inputs(benchmark, capsys, tmp_path, name, count):
     (tmp_path / name).unlink()
 
 
-def measure(benchmark, capsys, command, status, rounds):
+def run(folder, command):
+    """Its exit status, and the peak of its largest process in MB."""
     program, *arguments = command.split()
-    peaks = []
+    process = subprocess.Popen([folder / program, *arguments], cwd=ROOT, stdout=subprocess.DEVNULL)
+    _, waited, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(waited)
+    return process.returncode, usage.ru_maxrss >> 10
 
-    def run():
-        process = subprocess.Popen(
-            [BIN / program, *arguments], cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL
-        )
-        _, waited, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(waited)
-        peaks.append(usage.ru_maxrss >> 10)
-        return process.returncode
 
-    assert benchmark.pedantic(run, rounds=rounds) == status
+def measure(benchmark, capsys, command, status, rounds):
+    runs = []
+    benchmark.pedantic(lambda: runs.append(run(BIN, command)), rounds=rounds)
+    statuses, peaks = zip(*runs, strict=True)
+    assert set(statuses) == {status}
     benchmark.extra_info["largest_process_mb"] = max(peaks)
     with capsys.disabled():
         print(f"\n{command}: its largest process peaked at {max(peaks)} MB")

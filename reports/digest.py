@@ -13,7 +13,7 @@ from parity.core.results.findings import FIXED, KNOWN, NEW, NOT_RERUN, WORSE
 from . import audit, text
 
 LOST = "LOST"
-_LONGEST_TEXT = 300
+_LONGEST_TEXT, _MOST_UNCOVERED = 300, 3
 
 
 def shortened(words: str, times: int = 1) -> str:
@@ -66,7 +66,28 @@ def terms(results: Results) -> list[str]:
         (results.fail_on != GRADES[1], f"only {results.fail_on} fails"),
         (results.rule, f"graded with {' '.join(results.rule)}"),
     ]
-    return [words for holds, words in found if holds]
+    return [words for holds, words in found if holds] + uncovered(results)
+
+
+def uncovered(results: Results) -> list[str]:
+    """What the verdict does not cover, for each backend that was graded."""
+    found, backends = [], dict.fromkeys(r.backend for r in results.results)
+    for backend in backends:
+        own = [result for result in results.results if result.backend == backend]
+        graded = {result.cell.direction for result in own if result.graded}
+        skipped = {r.cell.direction for r in own if r.status == UNSUPPORTED} - graded
+        words = [f"{way} only" for way in graded] if skipped else []
+        words += dict.fromkeys(one for result in own for one in result.uncovered)
+        if len(words) > _MOST_UNCOVERED:
+            words[_MOST_UNCOVERED - 1 :] = ["and more"]
+        if words:
+            listed = "; ".join(words)
+            found.append(listed if len(backends) == 1 else f"{backend}: {listed}")
+    if results.audit and (nodes := results.audit.unrecognised):
+        reasons = sorted({one.reason for one in nodes}, key=lambda r: ("nearly" not in r, r))
+        more = ", and others" if reasons[1:] else ""
+        found.append(f"{text.plural(len(nodes), 'place')} not graded ({reasons[0]}{more})")
+    return found
 
 
 def headline(results: Results) -> str:

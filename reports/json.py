@@ -80,6 +80,8 @@ def _result(result: Result) -> dict[str, Any]:
         "calls": result.calls,
         "cases": result.cases,
         "untried": result.untried,
+        "uncovered": result.uncovered,
+        "required": result.required,
         "ran": _ran(result.provenance),
         "ns_per_element": result.ns,
         "regions": [" ".join(map(str, vars(region).values())) for region in result.regions],
@@ -124,6 +126,7 @@ def _finding(finding: Finding, cell: CellKey) -> dict[str, Any]:
         "cure": finding.cure or None,
         **{key: value for key, value in located.items() if value not in ("", None)},
         "standing": finding.standing,
+        "new_check": finding.new_check,
         "reason": finding.reason or None,
     }
 

@@ -81,6 +81,7 @@ def _result(given: Fields) -> Fields:
     return {
         **_taken(given, "label", "status", "reason", "inputs", "exhaustive", "max_ulp", "notes"),
         **_taken(given, "calls", "untried", "lost", ns="ns_per_element"),
+        **_taken(given, *given.keys() & {"uncovered", "required"}),
         "backend": given["backend"] + origin,
         "origin": origin,
         "cell": _cell(given),
@@ -108,7 +109,8 @@ def _comparison(given: Fields, sides: list[Fields]) -> Fields:
 def _finding(given: Fields, dtype: str) -> Fields:
     return {
         **_taken(given, "symptom", "region", "count", "standing", "reason"),
-        **_taken(given, "cause", "explanation", "cure", *given.keys() & {"when", "condition"}),
+        **_taken(given, "cause", "explanation", "cure"),
+        **_taken(given, *given.keys() & {"when", "condition", "new_check"}),
         "worst": _point(given, dtype),
         "index": None if "case" in given else given.get("index"),
         "layers": [one | {"values": max(1, one["values"])} for one in given.get("layers", ())],

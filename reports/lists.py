@@ -72,7 +72,7 @@ def closing(results: Results) -> list[str]:
     lines = audit.warnings(results.audit) if results.audit else []
     if results.earlier is not None and not results.changes:
         lines.append(f"Nothing changed since {since(results)}.")
-    return lines + list(map(shortened, results.remarks))
+    return lines + [shortened(remark, 8) for remark in results.remarks]
 
 
 def attention(results: Results) -> list[Item]:

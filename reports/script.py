@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,7 +49,7 @@ _IMPORTS = {
     "ml_dtypes.": "import ml_dtypes",
 }
 _STRUCT_CODES = {"float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
-_LONGEST_PERIOD = 64
+_LONGEST_PERIOD = 1024
 
 
 def render(one: Reproducer) -> str:
@@ -107,7 +108,8 @@ def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
 def _array(kind: str, sample: Sample, name: str, fmt: Format) -> str:
     array, layout = sample.tensors[name], sample.layouts.get(name)
     if kind == "bytes":
-        return _memory(array, sample.layout(name), fmt)
+        own = sample.layout(name)  # All have x's strides, which the script's `run` assumes.
+        return _memory(array, replace(own, strides=sample.layout("x").strides), fmt)
     dtype = "int64" if array.dtype.kind == "i" else fmt.name
     values = f'saved["{name}"]' if sample.name else _listed(array, fmt)
     if kind == "torch":
@@ -122,6 +124,9 @@ def _array(kind: str, sample: Sample, name: str, fmt: Format) -> str:
         return f"laid_out({text}, {layout.strides}, {layout.offset}, {layout.extent})"
     gaps = -1 if dtype == "int64" else 'float("nan")'
     memory = f"torch.full(({layout.extent + layout.size},), {gaps}, dtype=torch.{dtype})"
+    if 0 in layout.strides:
+        once = ", ".join(":" if stride else ":1" for stride in layout.strides)
+        return f"{text}[{once}].clone().expand({layout.shape})"
     return f"{memory}.as_strided({layout.shape}, {layout.strides}, {layout.offset}).copy_({text})"
 
 
@@ -138,8 +143,10 @@ def _memory(array: Array, layout: Layout, fmt: Format) -> str:
 def _listed(array: Array, fmt: Format, *, bits: bool = False) -> str:
     """As a Python list, which is a short one repeated if the values repeat."""
     flat = array.ravel().view(fmt.unsigned)
+    start = flat[: 2 * _LONGEST_PERIOD]
     periods = range(1, min(flat.size, _LONGEST_PERIOD))
-    period = next((p for p in periods if (flat[p:] == flat[:-p]).all()), flat.size)
+    likely = (p for p in periods if (start[p:] == start[:-p]).all())
+    period = next((p for p in likely if (flat[p:] == flat[:-p]).all()), flat.size)
     values = fmt.unpack(flat[:period]).tolist()
     words = map(hex, flat[:period]) if bits else (_literal(value, fmt) for value in values)
     lines = textwrap.wrap(", ".join(words), 80, break_long_words=False, break_on_hyphens=False)

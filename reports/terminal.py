@@ -24,6 +24,7 @@ def render(results: Results, everything: bool = False) -> str:
         # Where there is one cell and nothing to add, its heading is the verdict.
         alone = len(results.comparisons or results.results) == 1 and len(blocks) == 1
         plain = not (results.baseline or results.limits or results.audit)
+        plain &= not digest.uncovered(results)
         plain &= results.exit_status == bool(blocks and blocks[0].rows)
         sections = [
             [] if alone and plain else _headline(results),
@@ -32,7 +33,7 @@ def render(results: Results, everything: bool = False) -> str:
             *_of_model(results, slice(1, None), everything),
             _stale(results),
         ]
-    sections += [_ungraded(results), flat(paragraph("note  ", line) for line in results.remarks)]
+    sections += [_ungraded(results), flat(map(text.note, results.remarks))]
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
@@ -117,17 +118,18 @@ def _stale(results: Results) -> list[str]:
 
 def _ungraded(results: Results) -> list[str]:
     """Each reason once, with the cells that it holds for."""
-    groups: dict[tuple[str, str, str, bool], list[CellKey]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, str], list[CellKey]] = defaultdict(list)
     for item in results.results or results.values:
         if item.status not in GRADES:
-            lost = isinstance(item, Result) and item.lost
-            groups[item.status, item.backend, item.reason, lost].append(item.cell)
+            why = ""
+            if isinstance(item, Result) and (item.lost or item.required):
+                why = ", which " + ("the baseline had graded" if item.lost else "was asked for")
+            groups[item.status, item.backend, item.reason, why].append(item.cell)
     lines = []
-    for (status, backend, reason, lost), cells in sorted(groups.items()):
+    for (status, backend, reason, why), cells in sorted(groups.items()):
         lines += paragraph(f"{status.upper()}  ", f"{backend}: {reason}")
         if status != NOT_RUN:
-            before = ", which the baseline had graded" if lost else ""
-            lines += paragraph("      ", _cells(cells) + before)
+            lines += paragraph("      ", _cells(cells) + why)
     refused: dict[str, list[CellKey]] = defaultdict(list)
     for result in results.results:
         before = "; the baseline had more graded" if result.lost else ""

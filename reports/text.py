@@ -141,3 +141,14 @@ def table(rows: Sequence[Sequence[str]], indent: int = 2) -> list[list[str]]:
 
 def flat(groups: Iterable[Iterable[str]]) -> list[str]:
     return [line for group in groups for line in group]
+
+
+def note(remark: str) -> list[str]:
+    """A command at its end, in backticks, gets lines of its own, to be copied."""
+    words, _, quoted = remark.partition("`parity ")
+    if not quoted.endswith("`"):
+        return paragraph("note  ", remark)
+    try:
+        return paragraph("note  ", words) + command(" " * 8, ["parity", *shlex.split(quoted[:-1])])
+    except ValueError:  # It was edited.
+        return paragraph("note  ", remark)

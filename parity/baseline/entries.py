@@ -71,6 +71,10 @@ class Coverage:
     """Whether it is expected to be graded on other targets too."""
     without: frozenset[str] = frozenset()
     """The cases that the kernel is known to refuse."""
+    revision: int = 1
+    """Of the checks that graded it."""
+    refuses: frozenset[str] | None = None
+    """The calls under conditions that it is known to refuse; None if that is not known."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from parity.core.format import FLOAT64, FORMATS, find_format
 from parity.core.grades import Symptom
 from parity.core.op import DIRECTIONS
 from parity.core.results import CellKey
-from parity.core.scope import FAMILIES, Scope
+from parity.core.scope import FAMILIES, REVISION, Scope
 from parity.core.summary import bin_of
 from parity.errors import UsageError, unknown
 from parity.io import files
@@ -28,7 +28,8 @@ _RULE = "graded with "
 _MOST_BYTES = 64 << 20
 _LINE = re.compile(r'("(?:[^"\\]|\\.)*"|[^\s"]\S*)\s+([^#]*)(?:#(.*))?')
 _FIELDS = ("x", "ulp", "abs", "witness")
-_SYMPTOMS = {symptom.word: symptom for symptom in Symptom if symptom}
+_SYMPTOMS = {symptom.word: symptom.usual for symptom in Symptom if symptom}
+_COVERAGE = {"on", "without", "checks", "refuses", "conditions"}
 
 
 def read(path: Path) -> Baseline:
@@ -49,9 +50,8 @@ def read(path: Path) -> Baseline:
             elif line:
                 label, words, options, remark = _split(line)
                 only = _targets(options.pop("only", ""))
-                if words[1:2] == ["graded"] and options.keys() <= {"on", "without"}:
-                    on, without = (_targets(options.get(key, "")) for key in ("on", "without"))
-                    coverage = Coverage(only or on, not only, without)
+                if words[1:2] == ["graded"] and options.keys() <= _COVERAGE:
+                    coverage = _coverage(options, only)
                     for cell in words[2:]:
                         graded[label, _cell(words[0], *cell.partition("/")[::2])] = coverage
                     comments += [f"# {remark}"] if remark else []
@@ -68,6 +68,10 @@ def write(path: Path, baseline: Baseline) -> None:
     for (label, cell), coverage in sorted(baseline.graded.items(), key=lambda item: item[0]):
         where = _listing("on" if coverage.portable else "only", coverage.seen)
         where += _listing("without", coverage.without)
+        if coverage.revision > 1:
+            where += f" checks={coverage.revision}"
+            refuses = coverage.refuses
+            where += " conditions=off" if refuses is None else _listing("refuses", refuses)
         cells[label, cell.activation, where].append(f"{cell.dtype}/{cell.direction}")
     rows = [
         ((label, CellKey(name, "", ""), 0), f"{_quoted(label)} {name} graded {' '.join(own)}{on}")
@@ -83,6 +87,14 @@ def write(path: Path, baseline: Baseline) -> None:
     files.write_texts({path: "\n".join(lines) + "\n"})
 
 
+def _coverage(options: dict[str, str], only: Targets) -> Coverage:
+    on, without, refuses = (_targets(options.get(key, "")) for key in ("on", "without", "refuses"))
+    if not re.fullmatch("[0-9]{1,4}", revision := options.get("checks", "1")):
+        raise UsageError(f"checks={revision} is not a revision, such as {REVISION}")
+    known = int(revision) > 1 and "conditions" not in options
+    return Coverage(only or on, not only, without, int(revision), refuses if known else None)
+
+
 def _line(label: str, cell: CellKey, entry: Entry) -> str:
     numbers = (entry.low, entry.high, entry.ulps, entry.absolute)
     low, high, ulps, absolute = (f"{n:g}" if float(f"{n:g}") == n else repr(n) for n in numbers)
@@ -91,6 +103,8 @@ def _line(label: str, cell: CellKey, entry: Entry) -> str:
         fields = f"case={scope.case} output={scope.output} {fields}"
     else:
         fields = f"x={low}..{high} {fields} witness={FORMATS[cell.dtype].text(entry.witness)}"
+    if entry.symptom.form:
+        fields += f" got={entry.symptom.form}"
     if scope.when:
         fields += f" when={scope.when}"
     if entry.at:
@@ -152,6 +166,7 @@ def _entry(
 ) -> tuple[CellKey, Entry]:
     swept = options.get("by") == "sweep" and bool(options.pop("by"))
     when, at = options.pop("when", ""), _targets(options.pop("at", ""))
+    form = options.pop("got", "")
     if when and when not in FAMILIES:
         raise unknown("condition", when, FAMILIES)
     scope = Scope(when=when)
@@ -176,5 +191,8 @@ def _entry(
     if not (ulps >= 0 and absolute >= 0):
         raise UsageError("ulp and abs are sizes of errors: zero or more")
     witness = FORMATS[cell.dtype].read(options["witness"])
+    forms = {symptom.form: symptom for symptom in Symptom.forms(word)}
+    if form not in forms:
+        raise unknown(f"form of {word}", form, filter(None, forms))
     numbers = low, high, ulps, absolute, witness
-    return cell, Entry(_SYMPTOMS[word], *numbers, only, reason, swept, scope, at)
+    return cell, Entry(forms[form], *numbers, only, reason, swept, scope, at)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.results import UNSUPPORTED, Result
-from parity.core.scope import Scope
+from parity.core.scope import REVISION, Scope
 from parity.core.summary import bin_of
 
 from .entries import Baseline, Coverage, Entry, Key, Targets
@@ -41,12 +41,12 @@ def updated(
                 own = [entry for entry in old if entry.scope == scope]
                 tried = [result for result in ran if scope in result.scopes]
                 entries[key] += _entries(own, scope, seen, tried, complete, swept)
-        if coverage := _coverage(before, group):
+        if coverage := _coverage(before, group, complete):
             graded[key] = coverage
     return replace(baseline, entries=entries, graded=graded)
 
 
-def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | None:
+def _coverage(before: Coverage | None, group: Sequence[Result], complete: bool) -> Coverage | None:
     ran = [result.provenance for result in group if result.graded]
     gone = {result.provenance.target for result in group if result.status == UNSUPPORTED}
     if not ran and not gone:
@@ -54,9 +54,15 @@ def _coverage(before: Coverage | None, group: Sequence[Result]) -> Coverage | No
     seen = ((before.seen if before else frozenset()) - gone) | {p.target for p in ran}
     portable = not gone and all(p.portable for p in ran) and (before is None or before.portable)
     without = frozenset[str]().union(*(result.refused for result in group))
+    tried = [result.refused_calls for result in group if result.refused_calls is not None]
+    refuses = frozenset[str]().union(*tried) if tried else None
     if before and not ran:
         without = before.without
-    return Coverage(seen, portable, without) if seen else None
+    elsewhere = before and before.seen - {p.target for p in ran}
+    if before and before.refuses is not None and (refuses is None or elsewhere):
+        refuses = before.refuses | (refuses or frozenset())  # What it knows of others stays.
+    revision = before.revision if before and not (complete and ran) else REVISION
+    return Coverage(seen, portable, without, revision, refuses) if seen else None
 
 
 def _entries(

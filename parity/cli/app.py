@@ -1,11 +1,32 @@
 """The application, and what its commands share. They import what they need only when they run."""
 
+from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from parity.errors import UsageError
 from parity.io.project import Project
+
+# The later value of one of these may override a script's own. No file or cell is dropped by that.
+_SETTINGS = {"fail_on", "ulps", "rtol", "atol", "timeout", "jobs", "length", "batch_size"}
+
+
+class Command(TyperCommand):
+    """Refuses two values for an option that takes one, where the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, order = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(order).items():
+            single = not (option.multiple or getattr(option, "is_flag", True))
+            if count > 1 and single and option.name not in _SETTINGS:
+                flag = max(option.opts, key=len)
+                raise UsageError(f"{flag} was given {count} times, and takes one value")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Grade activation functions against certified true values.\n\n"
@@ -18,6 +39,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+command = partial(app.command, cls=Command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,12 +10,12 @@ import typer
 from parity.errors import UsageError
 from parity.io import files
 
-from .app import app, paths_in_use
+from .app import command, paths_in_use
 from .options import CELLS, OUTPUTS, OneType, one_type, shared
 from .output import Output
 
 
-@app.command()
+@command()
 @shared("activation")
 def inputs(
     out: Annotated[
@@ -53,7 +53,7 @@ def inputs(
     Output.show(f"wrote {values.size:,} {fmt.name} inputs to {out}: {form}\n")
 
 
-@app.command()
+@command()
 @shared(*CELLS, "inputs", "timeout")
 def record(
     backend: Annotated[str, typer.Argument(metavar="BACKEND")],
@@ -79,7 +79,7 @@ def record(
     raise typer.Exit(2 if counts[ERROR] else 0)
 
 
-@app.command()
+@command()
 @shared("json")
 def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE")], dtype: OneType = None, **given: Any
@@ -97,7 +97,7 @@ def inspect(
     output.write(inspection, "inspection-terminal", json="inspection-json")
 
 
-@app.command()
+@command()
 @shared(*OUTPUTS)
 def merge(
     results: Annotated[list[Path], typer.Argument(metavar="RESULTS...")],

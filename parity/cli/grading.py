@@ -10,14 +10,14 @@ import typer
 from parity.errors import UsageError
 from parity.io.project import Project, find_project
 
-from .app import app, paths_in_use
+from .app import command, paths_in_use
 from .options import BASELINE, CELLS, GRADES, OUTPUTS, Backends, shared
 from .output import Output
 
 _RUN = (*CELLS, "inputs", "conditions", *GRADES, *BASELINE, "repro", "timeout")
 
 
-@app.command()
+@command()
 @shared(*_RUN, *OUTPUTS)
 def compare(
     backends: Annotated[list[str] | None, typer.Argument(metavar="A B")] = None, **given: Any
@@ -31,7 +31,7 @@ def compare(
     output.conclude(api.compare(names[0], names[1], progress=True, **given))
 
 
-@app.command()
+@command()
 @shared(*_RUN, *OUTPUTS)
 def check(backends: Backends = None, **given: Any) -> None:
     """Grade backends against the truth. By default, those of [tool.parity]."""
@@ -47,7 +47,7 @@ def check(backends: Backends = None, **given: Any) -> None:
     output.conclude(api.check(names, progress=True, **given))
 
 
-@app.command()
+@command()
 @shared(*CELLS, *GRADES, *BASELINE, "repro", "timeout", *OUTPUTS)
 def sweep(
     backends: Annotated[list[str], typer.Argument(metavar="BACKEND...")],
@@ -86,7 +86,7 @@ def sweep(
     output.conclude(results)
 
 
-@app.command()
+@command()
 @shared("backend", *_RUN, "json")
 def report(
     out: Annotated[
@@ -131,7 +131,7 @@ def report(
     raise typer.Exit(results.exit_status)
 
 
-@app.command()
+@command()
 @shared("backend", "activation", *GRADES, *BASELINE, "timeout", *OUTPUTS)
 def model(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
@@ -152,7 +152,7 @@ def model(
     output.conclude(api.audit(file, progress=True, **given))
 
 
-@app.command("eval")
+@command("eval")
 @shared("backend", "dtype", "direction", *GRADES, "timeout", "json")
 def evaluate(
     activation: Annotated[str, typer.Argument(metavar="ACTIVATION")],

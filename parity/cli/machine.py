@@ -6,12 +6,12 @@ import typer
 
 from parity.errors import UsageError, unknown
 
-from .app import app
+from .app import command
 from .options import Backends, shared
 from .output import Output
 
 
-@app.command("list")
+@command("list")
 @shared("activation", "json")
 def list_kernels(backends: Backends = None, **given: Any) -> None:
     """List the activations, and the kernels that each backend has."""
@@ -22,7 +22,7 @@ def list_kernels(backends: Backends = None, **given: Any) -> None:
     output.write(inventory, "inventory-terminal", json="inventory-json")
 
 
-@app.command()
+@command()
 def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     """Fetch what a backend needs beyond pip's packages, without root."""
     from parity.backend import Absent
@@ -39,7 +39,7 @@ def setup(backend: Annotated[str, typer.Argument(metavar="BACKEND")]) -> None:
     print(f"{backend} is set up in {folder}" if folder else f"{backend} needs no set-up")
 
 
-@app.command()
+@command()
 @shared("json")
 def doctor(backends: Backends = None, **given: Any) -> None:
     """Say which backends are ready, and how to get the others. It is fit for a bug report."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from parity.errors import UsageError
+from parity.errors import UsageError, require_known
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -35,7 +35,7 @@ _SHARED = {
         metavar="TYPE",
         help="float16, bfloat16, float32 or float64. Repeatable. [default: float32]",
     ),
-    "direction": _option(str, metavar="forward|gradient", help="Take one direction only."),
+    "direction": _option(list[str], metavar="forward|gradient", help="Take one direction only."),
     "inputs": _option(
         str, metavar="FILE", help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text."
     ),
@@ -68,6 +68,7 @@ _SHARED = {
     "everything": _option(bool, "--all", help="Print every finding and every result."),
 }
 
+BOTH = "both"
 CELLS = ("activation", "dtype", "direction")
 GRADES = ("fail_on", "ulps", "rtol", "atol")
 BASELINE = ("baseline", "save_baseline", "strict")
@@ -95,6 +96,9 @@ def shared(*names: str) -> Callable[[F], F]:
         more = [named(name, annotation=_SHARED[name]) for name in names]
 
         def run(**values: Any) -> None:
+            if directions := values.get("direction"):
+                require_known("direction", directions, ("forward", "gradient"))
+                values["direction"] = directions[0] if len(set(directions)) == 1 else BOTH
             unset = [name for name in names if values[name] in (None, [], ())]
             command(**{name: value for name, value in values.items() if name not in unset})
 

@@ -46,7 +46,7 @@ def _samples(
     if cell.op.elementwise:
         for x in row:
             one = replace(cell.vector(cell.fmt.pack([x])), padded=False)
-            yield one.rebatched((length,)), oracle.reference(cell, one)
+            yield one.rebatched((length,), [0]), oracle.reference(cell, one)
     elif cell.instance.op.inputs != ("x",):
         raise UsageError(f"{cell.instance.name} takes more tensors than eval's one row: use check")
     else:

@@ -5,19 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from parity.backend import Provenance
-from parity.core.cell import Cell
 from parity.core.format import FORMATS
-from parity.core.outcome import Outcome
 from parity.core.results import ERROR, NOT_RUN, CellKey
+from parity.engine.coverage import tried
 from parity.engine.plan import Plan
 from parity.engine.run import running
-from parity.engine.samples import golden_samples
-from parity.engine.session import Session, outcome_of
 from parity.engine.spec import catalogued
-from parity.layout import VECTOR
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ def take_inventory(
 ) -> Inventory:
     plan = Plan(backends or catalogued(), activations, dtype=list(types), progress=True)
     with running(plan, plan.rules) as (session, rules):
-        outcomes = {rule.key: _tried(session, rule.cell) for rule in rules}
+        outcomes = {r.key: [tried(*one, r.cell) for one in session.started] for r in rules}
 
     infos = []
     for index, spec in enumerate(plan.specs):
@@ -73,13 +67,3 @@ def take_inventory(
     instances = dict.fromkeys(rule.instance for rule in plan.rules)
     entries = [ActivationInfo(c.name, c.spelled_params, c.op.aliases) for c in instances]
     return Inventory(tuple(entries), tuple(infos), tuple(types))
-
-
-def _tried(session: Session, cell: Cell) -> list[Outcome]:
-    """Whether each backend has this kernel, found by running it once."""
-    zeros = cell.fmt.pack(np.zeros(VECTOR))
-    sample = cell.vector(zeros) if cell.op.elementwise else next(golden_samples(cell))
-    return [
-        spec.store.outcome(cell.key) if spec.store else outcome_of(runner, cell, sample)
-        for spec, runner in session.started
-    ]

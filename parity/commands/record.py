@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -24,9 +24,9 @@ def record(plan: Plan, path: Path) -> dict[CellKey, Outcome]:
     with (
         running(plan, plan.rules) as (session, rules),
         files.replacing(path) as file,
-        closing(Recorder(file)) as recorder,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive,
     ):
-        (runner,) = session.runners
+        recorder, (runner,) = Recorder(archive), session.runners
         for rule in rules:
             references = partial(plan.references, rule, plan.specs)
             run = partial(outcome_of, runner, rule.cell)

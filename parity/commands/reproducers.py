@@ -109,7 +109,8 @@ def _smallest(plan: Plan, rule: Rule, runner: Runner, finding: Finding) -> Trial
         if not same[at] and sample.tensors["x"].tobytes() == x.tobytes() * got.size:
             at = int(np.argmax(same))  # Among copies of x, any place may be the faulty one.
         if same[at]:
-            return Trial(sample, at, rule.cell.vector(x), 0)
+            elsewhere = finding.trial.elsewhere if finding.trial else None
+            return Trial(sample, at, rule.cell.vector(x), 0, elsewhere)
     return None
 
 
@@ -159,8 +160,10 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
 def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]:
     """The rule itself is asked about the floats at the ends of the allowance and of the range."""
     fmt, reference = rule.fmt, _reference(rule.cell, trial.base)
+    if trial.elsewhere is not None:
+        return trial.elsewhere, trial.elsewhere
     with np.errstate(all="ignore"):
-        truth = reference.truth[[trial.source]]
+        truth = rule.truth_of(reference)[[trial.source]]
         rounded = float(fmt.round(truth.value)[0])
         if not np.isfinite(rounded):
             return rounded, rounded
@@ -168,9 +171,11 @@ def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]
         marks = fmt.round([*ends, *rule.instance.range(rule.direction, fmt), 0, rounded])
         near = fmt.step(marks[np.isfinite(marks), None], np.arange(-2, 3)).ravel()
         graded = grade(rule, reference, near, np.full(near.size, trial.source))
-    good = np.append(near[~graded.failing & graded.measured], rounded)
-    dy = 1.0
-    if finding.when == "upstream":
-        dy = float(fmt.unpack(trial.sample.tensors["dy"]).flat[trial.at])
-    low, high = sorted(fmt.round([good.min() * dy, good.max() * dy]).tolist())
-    return low, high
+        good = np.append(near[~graded.failing & graded.measured], rounded)
+        low, high = good.min(), good.max()
+        if rule.cell.op.elementwise and rule.direction == "gradient":
+            dy = float(fmt.unpack(trial.sample.tensors["dy"]).flat[trial.at])
+            ends = np.sort(fmt.round([low * dy, high * dy]))
+            rounds = dy != 1 and np.isfinite(ends).all() and not rule.is_exact
+            low, high = fmt.step(ends, [-1, 1]) if rounds else ends
+    return float(low), float(high)

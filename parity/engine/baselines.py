@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,28 @@ class Baselines:
             return None
         here = Path.cwd()
         return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+    def advice(self, results: Results) -> str:
+        """How to accept the findings of checks that are newer than the baseline."""
+        found = [r for r in results.results if any(finding.new_check for finding in r.findings)]
+        if not found:
+            return ""
+        start = f"the checks that made some NEW findings are newer than {self.name}; to accept them"
+        if any(result.provenance.in_process for result in found):
+            return f"{start}, pass save_baseline={self.name!r}"
+        saving = ["--save-baseline", str(self.name)]
+        if not (results.golden or results.swept):
+            return f"{start}, repeat this run with `{shlex.join(saving)}`"
+        words = ["parity", "sweep" if results.swept else "check"]
+        words += dict.fromkeys(result.given for result in found)
+        for flag, key in (("-a", "activation"), ("-d", "dtype")):
+            names = dict.fromkeys(getattr(result.cell, key) for result in found)
+            words += [word for name in names for word in (flag, name)]
+        if len(directions := {result.cell.direction for result in found}) == 1:
+            words += ["--direction", *directions]
+        words += [f"--range={':'.join(results.limits)}"] if results.limits else []
+        words += [] if results.conditions or results.swept else ["--no-conditions"]
+        return f"{start}, run `{shlex.join([*words, *self._flags, *saving])}`"
 
     def witnesses(self, rule: Rule) -> NDArray[Any]:
         """The bits of the witnesses for this cell."""

@@ -10,24 +10,18 @@ import numpy as np
 
 from parity.baseline import Baseline, Known, entries_for
 from parity.core.format import Mask
-from parity.core.results import (
-    ERROR,
-    GRADES,
-    UNSUPPORTED,
-    Finding,
-    Result,
-    Scope,
-    StaleEntry,
-    Tallied,
-)
+from parity.core.outcome import ERROR, UNSUPPORTED
+from parity.core.results import GRADES, Finding, Result, Scope, StaleEntry, Tallied
 from parity.core.summary import Summary
 from parity.grading.curve import curve
 from parity.grading.findings import findings, max_ulp, worst_point
 from parity.grading.outputs import Outputs, worst_output
 from parity.grading.rule import Rule
 
+from . import newer
 from .conditions import explain
 from .conditions.effects import Effects, Failures
+from .samples import OWN_SAMPLE
 
 _VECTORS = Scope()
 
@@ -50,6 +44,9 @@ class Judge:
         `summary` is of all the plain calls, and `held` has those of them that are named samples.
         `was_run` knows the inputs of the vectors.
         """
+        if summary is not None and _shows_nothing(rule, summary, held):
+            reason = "any output would pass, since the gradient is free at NaN and at infinity"
+            result, summary = replace(result, status=ERROR, reason=reason), None
         if summary is None:
             return self._against_baseline(result, was_run, effects)
         scopes = {} if held else {_VECTORS: Tallied(summary)}
@@ -85,6 +82,8 @@ class Judge:
             cases=len(held),
             calls=len(held) + sum(int(one.run.answered.sum()) for one in effects),
             untried=(*result.untried, *explain.untried(effects)),
+            uncovered=(*result.uncovered, *explain.uncovered(effects)),
+            refused_calls=_refusals(effects, aloud=False),
             scopes=scopes,
         )
         return self._against_baseline(result, was_run, effects)
@@ -92,17 +91,29 @@ class Judge:
     def findings(self, rule: Rule, result: Result, summary: Summary) -> list[Finding]:
         """Those of the plain vectors."""
         known, failing = self._known(result, _VECTORS), summary.failing
-        return findings(rule, failing, known.standings(failing) if known else None)
+        found = findings(rule, failing, known.standings(failing) if known else None)
+        if not (known and known.is_older):
+            return found
+        return [newer.marked(known, f, newer.worst_outputs(rule, f, failing)) for f in found]
 
     def among(
-        self, result: Result, scope: Scope, failures: Outputs, *, listed: bool = True
+        self,
+        result: Result,
+        scope: Scope,
+        failures: Outputs,
+        *,
+        listed: bool = True,
+        are_newer: bool = False,
     ) -> list[tuple[Finding, int]]:
         """Those of one scope's failures. In calls that are not `listed`, `at=` excuses nothing."""
         if not failures.places.size:
             return []
         if (known := self._known(result, scope)) and not listed:
             known = replace(known, entries=tuple(entry for entry in known.entries if not entry.at))
-        return failures.findings(known.standings(failures.summary.failing) if known else None)
+        found = failures.findings(known.standings(failures.summary.failing) if known else None)
+        if not (known and known.is_older):
+            return found
+        return [(newer.marked(known, f, None if are_newer else failures), at) for f, at in found]
 
     def under_conditions(
         self, result: Result, effects: Effects, failures_of: Callable[[str, Mask], Failures]
@@ -119,7 +130,8 @@ class Judge:
                 for calls in (listed, ~listed):
                     failures = failures_of(family, calls)
                     _, at = list(failures.outputs.by_scope(family))[number]
-                    own = self.among(result, scope, failures.outputs[at], listed=calls is listed)
+                    terms = {"listed": calls is listed, "are_newer": effects.are_newer(failures)}
+                    own = self.among(result, scope, failures.outputs[at], **terms)
                     for finding, worst in own:
                         index = int(at[worst])
                         described = explain.described(effects, family, failures, finding, index)
@@ -146,10 +158,29 @@ class Judge:
                 stale += own.stale(failing, partial(ran, scope))
         coverage = self.baseline.graded.get(key)
         lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
-        lost |= bool(coverage and result.refused - coverage.without)
+        if coverage:
+            cases = (name for name, since in result.refused.items() if since <= coverage.revision)
+            lost |= not coverage.without.issuperset(cases)
+        if coverage and coverage.refuses is not None and known.was_graded:
+            lost |= bool((_refusals(effects, aloud=True) or frozenset()) - coverage.refuses)
         return replace(result, stale=tuple(stale), lost=lost)
 
     def _known(self, result: Result, scope: Scope) -> Known | None:
         if self.baseline is None:
             return None
         return Known.of(self.baseline, result.label, result.cell, result.provenance.target, scope)
+
+
+def _shows_nothing(rule: Rule, summary: Summary, held: Sequence[Outputs]) -> bool:
+    if rule.direction != "gradient" or summary.failing.size:
+        return False
+    if held:
+        return all((o.reference.undefined | np.isnan(o.graded.truth)).all() for o in held)
+    return not np.isfinite(summary.tallies["low"]).any()
+
+
+def _refusals(effects: Sequence[Effects], *, aloud: bool) -> frozenset[str] | None:
+    """None unless the conditions were tried as on the golden inputs."""
+    if not effects or effects[0].plain.reference.sample.name.startswith(OWN_SAMPLE):
+        return None
+    return frozenset[str]().union(*(one.run.refusals(aloud=aloud) for one in effects))

@@ -35,7 +35,7 @@ def project_plan(
         read_spec(n, Path() if backends and n not in project.kernels else project.folder)
         for n in names
     ]
-    required = set(backends)
+    required = set()
     for text in (*require, *(() if backends else project.require)):
         matching = [spec for spec in specs if text in (spec.text, spec.label)]
         specs += [] if matching else [read_spec(text)]
@@ -48,12 +48,19 @@ def project_plan(
     if not any(instances):
         wanted = activations[0] if activations else "an element-wise activation, as --inputs needs"
         raise UsageError(f"none of the kernels in {project.file} computes {wanted}")
+    if dropped := [one.name for one in asked if not any(one in own for own in instances)]:
+        raise UsageError(f"none of the kernels in {project.file} computes {dropped[0]}")
     replaced = _TOLERANCE if _TOLERANCE & options.keys() else set()
     merged: Any = {key: value for key, value in project.options.items() if key not in replaced}
     if "baseline" in merged | options:
         require_own_labels(specs)
-    bound = [replace(s, instances=frozenset(own)) for s, own in zip(specs, instances, strict=True)]
-    optional = [s.text for s in specs if s.backend.catalogued and s.text not in required]
+    bound = []
+    for spec, own in zip(specs, instances, strict=True):
+        named = bool(asked or project.activations or project.kernels.get(spec.text))
+        spec = replace(spec, instances=frozenset(own), required=spec.text in required)
+        bound.append(replace(spec, promised=named if spec.store else not spec.backend.catalogued))
+    present = {*required, *backends}
+    optional = [spec.text for spec in specs if spec.backend.catalogued and spec.text not in present]
     every = [instance.name for own in instances for instance in own]
     return Plan([spec for spec in bound if spec.instances], every, optional, **merged | options)
 

@@ -18,6 +18,7 @@ from parity.oracle import Reference
 from parity.recordings.outputs import OutputsFile
 
 from .baselines import Baselines
+from .coverage import with_required
 from .options import Options, checked, listed, path_of
 from .selection import Selection
 from .session import Session
@@ -39,6 +40,10 @@ class Plan:
         options = checked(options)
         own: Any = {key: options.get(key) for key in ("arrays", "device") if key in options}
         self.specs = _told_apart([read_spec(backend) for backend in backends], own)
+        for index, spec in enumerate(self.specs):
+            is_own = bool(listed(activations)) if spec.store else not spec.backend.catalogued
+            if spec.instances is None and is_own:
+                self.specs[index] = replace(spec, promised=True)
         if not self.specs:
             raise UsageError("name at least one backend")
         allowance = (options.get("ulps"), options.get("rtol"), options.get("atol"))
@@ -63,6 +68,7 @@ class Plan:
             raise UsageError(f"an activation is a name such as 'gelu', not {activations!r}")
         if not names and inputs and all(spec.backend.catalogued for spec in self.specs):
             names = [instance.name for instance in inputs.captured]
+        direction = None if direction == "both" else direction  # which overrides a table's
         require_known("direction", [direction] if direction else [], DIRECTIONS)
         asked, cells = Selection(names, types, direction, self.contract, inputs is not None), {}
         for spec in self.specs:
@@ -110,7 +116,9 @@ class Plan:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             conditions=self.conditions and not all(spec.store for spec in self.specs),
         )
-        return replace(terms, **fields)
+        found = with_required(self.specs, replace(terms, **fields))
+        advice = self.baselines.advice(found)
+        return replace(found, remarks=(*found.remarks, advice)) if advice else found
 
 
 def _told_apart(specs: list[Spec], for_functions: dict[str, str]) -> list[Spec]:

@@ -38,6 +38,10 @@ class Spec:
     instances: frozenset[Instance] | None = None
     """The functions that it is to be graded on, if not all of the run's."""
     store: Store | None = None
+    promised: bool = False
+    """It was named for each of its activations, so each must have a cell that is graded."""
+    required: bool = False
+    """Some cell of it must be graded."""
 
     def start(self, timeout: float) -> Runner:
         if self.store:

@@ -56,6 +56,7 @@ class Progress:
             console=console,
             transient=True,
             auto_refresh=False,
+            speed_estimate_period=4 * _NEXT_LINE,
             redirect_stdout=False,
             redirect_stderr=False,
         )

@@ -64,7 +64,7 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
 
 
 class _NothingGraded:
-    """Fails a run of the whole matrix, and nothing else, in which every cell was skipped."""
+    """Fails a run of cells, and of nothing else, in which every one was skipped."""
 
     def __init__(self) -> None:
         self._only_skips: bool | None = None
@@ -77,8 +77,7 @@ class _NothingGraded:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = session.config
-        picked = config.option.keyword or any("::" in argument for argument in config.args)
-        if self._only_skips and not picked and not hasattr(config, "workerinput"):
+        if self._only_skips and not hasattr(config, "workerinput"):
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
             if terminal := config.pluginmanager.get_plugin("terminalreporter"):
                 terminal.write_line("\nparity: nothing was graded, which is no pass", red=True)

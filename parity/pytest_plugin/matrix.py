@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from parity.backend import Failed
 from parity.commands import timing
 from parity.core import registry
+from parity.engine.coverage import tried
 from parity.engine.matrix import project_plan
 from parity.engine.plan import Plan
 from parity.engine.run import check_cell
@@ -31,7 +33,8 @@ def _plan(config: pytest.Config) -> Plan:
         assert project is not None
         backends, require = config.option.parity_backend, config.option.parity_require
         try:
-            config.stash[_PLAN] = project_plan(project, backends or (), (), require or ())
+            required = [*(require or ()), *(backends or ())]
+            config.stash[_PLAN] = project_plan(project, backends or (), (), required)
         except UsageError as error:
             pytest.fail(f"{project.file}: {error}", pytrace=False)
     return config.stash[_PLAN]
@@ -69,6 +72,9 @@ def test_cell(parity_session: Session, spec: Spec, rule: Rule, pytestconfig: pyt
     except UsageError as error:
         pytest.fail(str(error), pytrace=False)
     results = plan.results("check", results=(result,))
+    (result,) = results.results
+    if result.required and _has_other_cell(plan, parity_session, spec, rule):
+        result = replace(result, required=False)
     outcome = results.outcome(result)
     if outcome in ("failed", "error"):
         pytest.fail(registry.load("reports", "terminal")(results), pytrace=False)
@@ -77,6 +83,14 @@ def test_cell(parity_session: Session, spec: Spec, rule: Rule, pytestconfig: pyt
     if outcome == "tolerated":
         reasons = (f"{f.grade}: {f.reason or f.worst.remark}" for f in result.findings)
         pytest.xfail("; ".join(dict.fromkeys(reasons)))
+
+
+def _has_other_cell(plan: Plan, session: Session, spec: Spec, rule: Rule) -> bool:
+    """Each test sees one cell, and this may run without the others."""
+    others = [other for other in plan.rules if plan.serves(spec, other)]
+    if spec.promised:
+        others = [other for other in others if other.instance == rule.instance]
+    return any(not tried(spec, session.runners[0], other.cell).status for other in others)
 
 
 @pytest.mark.parity_speed

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
-from typing import IO, Any
+from typing import Any
 
 from parity.backend import Array
 from parity.core.cell import Cell
@@ -23,8 +23,8 @@ from .recording import FORMAT, INDEX, RAN
 
 
 class Recorder:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._archive = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3)
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
         self._archive.writestr("activation-parity", f"A recording; {INDEX} lists what it holds.\n")
         self._entries: list[dict[str, Any]] = []
         self._inputs: dict[str, str] = {}
@@ -72,9 +72,6 @@ class Recorder:
             "cells": self._entries,
         }
         self._archive.writestr(INDEX, json.dumps(index, indent=1))
-
-    def close(self) -> None:
-        self._archive.close()
 
     def _case(self, sample: Sample, answer: Outcome) -> dict[str, Any]:
         inputs = {

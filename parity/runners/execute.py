@@ -21,7 +21,9 @@ from parity.layout import Layout, aligned_copy, padded
 Report = Callable[[int, bool], None]
 """Told which sample is about to run, and whether a crash there would have a new suspect."""
 
-_LONGEST_REASON, _MOST_KEPT = 600, 8
+TOO_SLOW = "the kernel is too slow for that length"
+
+_LONGEST_REASON, _MOST_KEPT, _LARGE = 600, 8, 1 << 15
 _LONGEST_CALL = 5.0  # seconds, as foreseen from the earlier calls
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
@@ -61,8 +63,8 @@ def execute(
             report(index, form != before)
             before, began, size = form, time.perf_counter(), sample.size
             try:
-                if sample.threads > 1 and _LONGEST_CALL < pace * size < math.inf:
-                    raise Unsupported("the kernel is too slow for that length")
+                if size > _LARGE and _LONGEST_CALL < pace * size < math.inf:
+                    raise Unsupported(TOO_SLOW)
                 outcomes.append(_run(loaded, sample, lambda at=index: report(at, False)))
             except (Exception, SystemExit) as error:
                 outcomes.append(failure(error, loaded.provenance))
@@ -113,15 +115,19 @@ def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: dict[str, Shap
         name: checked(array, shape, given["x"].dtype, name).copy()
         for (name, shape), array in zip(shapes.items(), got)  # noqa: B905
     }
-    after = {name: array.tobytes() for name, array in arrays.items()}
-    changed = [name for name in arrays if after[name] != given[name].tobytes()]
-    results = [array.tobytes() for array in outputs.values()] if changed else []
+    changed = [name for name in arrays if not _same(arrays[name], given[name])]
+    in_place = [name for name in changed if any(_same(arrays[name], y) for y in outputs.values())]
     return Outcome(
         outputs,
         provenance=loaded.kernel.latest() if loaded.kernel.latest else loaded.provenance,
-        altered=tuple(name for name in changed if after[name] not in results),
-        in_place=tuple(name for name in changed if after[name] in results),
+        altered=tuple(name for name in changed if name not in in_place),
+        in_place=tuple(in_place),
     )
+
+
+def _same(first: Array, second: Array) -> bool:
+    """Bit for bit."""
+    return np.array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{second.itemsize}"))
 
 
 def checked(got: object, shape: Shape, dtype: np.dtype[Any], name: str) -> Array:

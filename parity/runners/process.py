@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from parity.backend import Backend, Call
 
@@ -52,6 +52,12 @@ class Worker:
                 start_new_session=True,
             )
             theirs.close()
+            # If this process is killed, the pipe closes, and a kernel's own children end too.
+            guard = ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self._process.pid}"]
+            quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            watch = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True, **quiet)
+            stack.enter_context(watch)
+            stack.callback(watch.kill)
             self._resources = stack.pop_all()
 
     def forget_output(self) -> None:

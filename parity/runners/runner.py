@@ -58,6 +58,10 @@ class Runner:
         """
         raise NotImplementedError
 
+    def loaded_files(self) -> dict[str, str]:
+        """The digest of each file of code that its kernels have loaded so far."""
+        return {}
+
     def interrupt(self) -> None:
         """From another thread: make whatever is running end at once."""
 
@@ -156,6 +160,15 @@ class WorkerRunner(Runner):
             wire.send(worker.channel, {"span": [span.start, span.stop]})
         return self._filled(worker, span)
 
+    def loaded_files(self) -> dict[str, str]:
+        assert self._worker is not None, "it follows a run that succeeded"
+        with contextlib.suppress(OSError):  # the reply says why
+            wire.send(self._worker.channel, {"files": None})
+        header, outcomes = self._message(self._worker)
+        if outcomes:
+            raise Ungraded(outcomes[0])
+        return dict(header["files"])
+
     def _filled(self, worker: Worker, span: range) -> Iterator[Array | Ramp]:
         for first, outputs in stream.chunks(worker.slots, span.start, span.stop):
             header, outcomes = self._message(worker)
@@ -210,7 +223,7 @@ class WorkerRunner(Runner):
             return {}, self._lose(worker, error, at)
         if "usage" in header:
             raise UsageError(header["usage"])
-        return header, [] if "filled" in header else wire.outcomes_in(header, arrays)
+        return header, wire.outcomes_in(header, arrays) if "outcomes" in header else []
 
     def _lose(self, worker: Worker, error: Exception, at: int) -> list[Outcome]:
         """The sample `at` is to blame. The others' outputs went with the worker."""

@@ -26,7 +26,7 @@ _LENGTHS = struct.Struct("<QQ")
 def send(channel: socket.socket, header: Mapping[str, Any], arrays: Sequence[Array] = ()) -> None:
     text = json.dumps([header, [(array.dtype.str, array.shape) for array in arrays]]).encode()
     lengths = _LENGTHS.pack(len(text), sum(array.nbytes for array in arrays))
-    channel.sendall(b"".join([lengths, text, *(array.tobytes() for array in arrays)]))
+    channel.sendall(b"".join([lengths, text, *(np.ascontiguousarray(a).data for a in arrays)]))
 
 
 def receive(channel: socket.socket) -> tuple[dict[str, Any], Iterator[Array]]:

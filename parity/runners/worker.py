@@ -35,6 +35,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     from parity.errors import UsageError
     from parity.runners import stream, wire
     from parity.runners.execute import Loaded, execute, failure, keep, keep_heap, repeat
+    from parity.runners.loaded import loaded_files
 
     def reply(*outcomes: Outcome) -> None:
         wire.send_outcomes(channel, outcomes)
@@ -85,6 +86,8 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
             reply(*execute(loaded, samples, alive))
         elif "again" in header:
             reply(repeat(loaded, samples[0].tensors, header["again"]))
+        elif "files" in header:
+            wire.send(channel, {"files": loaded_files()})
         elif "span" in header:
             sweep(loaded, *header["span"])
 

@@ -51,6 +51,10 @@ FAULTS = {
     "neighbour": "def f(x): return np.maximum(x, 0) * ~(np.sum(x == 1.5) == 1 < x.size > 9000)",
     "order": "def f(x): return np.maximum(x.ravel('K'), 0).reshape(x.shape)",
     "upstream": "def g(x, y, dy): return np.asarray(x > 0, x.dtype)",
+    "size": "def f(x): return np.maximum(x, 0) * np.float32(1 + (x.size > 1 << 20))",
+    "sum": "def g(x, y, dy): return dy * (x > 0) * np.float32(1 + (dy.strides == (0,)))",
+    "kink": "def g(x, y, dy): return dy * ((x > 0) | (x == 0) & (x.size == 17))",
+    "scaler": "def g(x, y, dy): return np.nan_to_num(dy) * (x > 0)",
     "raises": "def f(x): return np.maximum(x, 0 * np.isnan(x).max().item())",
     "scribbles": "def f(x): y = np.maximum(x, 0); x[...] = 9; return y",
 }

@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -82,7 +81,7 @@ def test_a_hang_is_an_error_and_leaves_no_process(kernel_file):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child that its parent died")
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_worker_ends_with_the_command(kernel_file, how):
+def test_a_worker_and_its_kernels_children_end_with_the_command(kernel_file, how):
     file = kernel_file(HANGS)
     command = [sys.executable, "-m", "parity", "check", f"{file}:f", "-a", "relu"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -91,10 +90,9 @@ def test_a_worker_ends_with_the_command(kernel_file, how):
         process.send_signal(how)
         assert "Traceback" not in process.communicate(timeout=30)[1]
     worker, child = pids.read_text().split()
-    if how == signal.SIGKILL:
-        os.kill(int(child), signal.SIGKILL)
     assert process.returncode not in (0, 1)
     assert is_gone(worker)
+    assert is_gone(child)
 
 
 def test_a_kernel_may_print_read_stdin_and_alter_its_input(cli, kernel_file):

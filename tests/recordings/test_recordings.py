@@ -3,6 +3,7 @@
 import json
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,3 +188,9 @@ def test_doctor_names_a_fix_and_the_variables_but_nothing_private(cli, tmp_path)
         assert words in run.out
     assert "secret" not in run.out
     assert str(tmp_path) not in run.out
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is full")
+def test_a_full_disk_is_one_line(process):
+    run = process("record", "numpy", "-a", "relu", "-o", "/dev/full")
+    assert (run.status, run.err) == (2, "parity: cannot write /dev/full: No space left on device\n")

@@ -2,13 +2,17 @@
 
 import os
 import pty
+import shutil
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
 import parity
 
 RESUME = ["--resume", "checkpoint", "--json", "-"]
+SWEEP = "parity.commands.sweep.sweep"
 
 
 def finished(run):
@@ -93,10 +97,7 @@ def edit(path, old, new):
         (lambda p, m: edit(p / "k.py", b"EDGE)", b"EDGE + 0)"), "source files differ"),
         (lambda p, m: edit(p / "edge.py", b"= 0", b"= -1"), "source files differ"),
         (lambda p, m: m.setenv("FACTOR", "1.0000002"), "different outputs"),
-        (
-            lambda p, m: m.setattr("parity.commands.sweep.shard_worker.REVISION", 0),
-            "different rules",
-        ),
+        (lambda p, m: m.setattr(sys.modules[SWEEP], "REVISION", 1), "a later release"),
         (lambda p, m: edit(p / "checkpoint", b"format 1", b"format 2"), "format 1, not '2'"),
         (lambda p, m: edit(p / "checkpoint", b'"job":0', b'"job":1'), "line 3 is damaged"),
         (lambda p, m: edit(p / "checkpoint", b"activation", b"my notes"), "not a checkpoint"),
@@ -108,6 +109,35 @@ def test_another_sweeps_checkpoint_is_refused_and_kept(done, change, words, tmp_
     with pytest.raises(parity.UsageError, match=words):
         done(**options)
     assert (tmp_path / "checkpoint").read_bytes() == before
+
+
+@pytest.mark.parametrize("indent", ["", "    "], ids=["at the top", "lazily"])
+def test_an_edit_of_any_module_that_the_kernel_imports_is_refused(kernel_file, tmp_path, indent):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "far").mkdir()
+    module = kernel_file("SPOILT = -1.0", "far/helper.py")
+    lines = [f"import sys; sys.path.append({str(module.parent)!r})", "def relu(x):"]
+    lines.insert(2 if indent else 1, f"{indent}import helper")
+    lines.append("    return np.where(x == helper.SPOILT, 0, np.maximum(x, 0))")
+    backend = f"{kernel_file(chr(10).join(lines), 'own/k.py')}:relu"
+    options = {"direction": "forward", "range": "1:1.5", "resume": tmp_path / "checkpoint"}
+    assert parity.sweep(backend, "relu", **options)
+    assert parity.sweep(backend, "relu", **options)
+    edit(module, b"-1.0", b"1.234375")
+    with pytest.raises(parity.UsageError, match=r"helper\.py"):
+        parity.sweep(backend, "relu", **options)
+
+
+def test_a_released_checkpoint_resumes_and_a_corrected_rule_redoes_its_shards(need, tmp_path):
+    need("onednn")
+    path = shutil.copy(Path(__file__).parents[1] / "formats/checkpoint-1-cells.txt", tmp_path)
+    question = ("onednn:isa=sse41", ["softplus", "relu"])
+    options = {"direction": "forward", "range": "-21:-20"}
+    resumed = parity.sweep(*question, resume=path, **options)
+    assert resumed.results == parity.sweep(*question, **options).results
+    redone, unchecked = resumed.remarks
+    assert "redone, under a corrected rule" in redone
+    assert "imports could not be checked" in unchecked
 
 
 def test_a_checkpoint_of_another_instruction_set_is_refused(tmp_path, need):

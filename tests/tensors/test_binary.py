@@ -113,6 +113,14 @@ def test_what_is_not_numbers_is_refused(read, name, data, words):
         read(name, data)
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_from_torch_save_is_refused_whatever_its_name(read, zipped):
+    torch, file = pytest.importorskip("torch"), io.BytesIO()
+    torch.save(torch.ones(99), file, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(UsageError, match=r"torch\.save"):
+        read("x.bin", file.getvalue() + bytes(-len(file.getvalue()) % 4))
+
+
 def test_of_several_tensors_the_floats_are_read_or_the_one_named(read):
     data = npz(np.array([1.5]), y=np.array([2.5]), ids=np.array([7]), note=np.array("hi"))
     assert read("x.npz", data).tolist() == [1.5, 2.5]

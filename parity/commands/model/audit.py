@@ -18,7 +18,7 @@ from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.format import FORMATS
-from parity.core.results import Audit, Result, Results, Use
+from parity.core.results import ERROR, Audit, Result, Results, Use
 from parity.engine.examination import Examination
 from parity.engine.options import Options
 from parity.engine.plan import Plan
@@ -152,6 +152,9 @@ class _Run:
             origin = f" @spelling {spellings[rule.key]}" if spellings[rule.key] > 1 else ""
             golden = check_group(self._plan, self._session.started, rule)
             own = reach.results(golden)
+            if all(math.isnan(seen.low) for seen in self._seen.values() if seen.rule == rule):
+                reason = "every value that reaches it is NaN"
+                own = [r if r.findings else replace(r, status=ERROR, reason=reason) for r in own]
             found += [replace(r, backend=r.backend + origin, origin=origin) for r in own]
         return found
 

@@ -59,10 +59,10 @@ class Reach:
 
     def _layers(self, side: int, finding: Finding) -> tuple[Layer, ...]:
         (low, high), layers = bin_of(finding.region), []
-        symptom = Symptom[finding.symptom.upper()]
+        forms = Symptom.forms(finding.symptom)
         for site, values in self._counts.items():
             if summary := self._summaries.get((side, site)):
-                own = summary.tallies[summary.tallies["symptom"] == symptom]
+                own = summary.tallies[np.isin(summary.tallies["symptom"], forms)]
                 count = int(own["count"][(own["bin"] >= low) & (own["bin"] <= high)].sum())
                 layers += [Layer(site.name, count, values)] if count else []
         return tuple(layers)

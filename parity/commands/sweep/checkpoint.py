@@ -39,6 +39,8 @@ class Checkpoint:
         if path.exists() and not path.is_file():
             raise UsageError(f"the checkpoint {path} must be an ordinary file")
         self.path = path
+        self.files: dict[str, str] = {}
+        """Of all its shards. Each line lists only those that no earlier one has."""
         self.answers: dict[tuple[int, Span], Answer] = {}
         try:
             self._file = path.open("a+b", buffering=0)
@@ -59,10 +61,13 @@ class Checkpoint:
             "job": shard.number,
             "span": [shard.span.start, shard.span.stop],
             **asdict(answer.identity),
+            "checks": answer.revision,
+            "files": dict(answer.files.items() - self.files.items()),
             "notes": answer.summary.notes,
             "tallies": base64.b64encode(tallies).decode(),
         }
         self._append(_line(record))
+        self.files |= answer.files
 
     def refusal(self, why: str) -> UsageError:
         return UsageError(f"cannot resume from {self.path}: {why}. Delete it, or name another file")
@@ -104,7 +109,9 @@ class Checkpoint:
         tallies = np.frombuffer(zlib.decompress(base64.b64decode(record["tallies"])), _STORED)
         identity = Identity(Provenance.of(record["provenance"]), record["outputs"], record["rule"])
         summary = Summary(tallies.astype(TALLY), dict(record["notes"]))
-        self.answers[record["job"], Span(*record["span"])] = Answer(identity, summary)
+        answer = Answer(identity, summary, revision=int(record.get("checks", 1)))
+        self.answers[record["job"], Span(*record["span"])] = answer
+        self.files = {**record.get("files", {}), **self.files}
 
     def _append(self, data: bytes) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from parity.backend import Provenance
@@ -10,6 +11,7 @@ from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FORMATS
 from parity.core.results import CellKey, Finding, Result
+from parity.core.scope import REVISION
 from parity.core.summary import Summary
 from parity.engine.spec import Spec
 from parity.grading.rule import Rule
@@ -56,7 +58,7 @@ class Identity:
     outputs: str = ""
     """A digest of the kernel's outputs at a few thousand inputs."""
     rule: str = ""
-    """A digest of the rule's revision and of some truths."""
+    """A digest of some truths."""
 
     def contrast(self, other: Identity) -> str:
         """How it differs from `other`."""
@@ -65,7 +67,7 @@ class Identity:
         if self.provenance != other.provenance:
             return "the kernel's source files differ"
         if self.rule != other.rule:
-            return "they were graded by different rules or formulas, of two releases"
+            return "they were graded by different formulas, of two releases"
         return f"both ran {self.provenance}, but gave different outputs for the same inputs"
 
 
@@ -78,3 +80,6 @@ class Answer:
     status: str = ""
     reason: str = ""
     findings: tuple[Finding, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
+    """For a checkpoint: the digest of each file of code that a user's kernel had loaded."""
+    revision: int = REVISION

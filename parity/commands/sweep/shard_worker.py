@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 from parity import oracle
 from parity.backend import Array
 from parity.core.format import FLOAT32, FLOAT64, Floats
+from parity.core.grades import Graded
 from parity.core.outcome import Outcome
 from parity.core.results import ERROR, Finding, Result
 from parity.core.scope import Scope
 from parity.core.summary import Summary
 from parity.engine.diagnosis import by_probing
 from parity.engine.session import Session, outcome_of, require_subnormals
-from parity.grading.rule import REVISION, Rule
+from parity.grading import truncation
+from parity.grading.rule import Rule
 from parity.runners.execute import Ungraded
 from parity.runners.runner import Runner
 from parity.runners.stream import Ramp
@@ -81,7 +83,9 @@ class ShardWorker:
                 summary = sample(rule, shard.span, job.witnesses, partial(self._pointwise, rule))
             else:
                 summary = self._pointwise(rule, np.arange(shard.span.start, shard.span.stop))
-            return Answer(self._identity, summary)
+            is_own = job.travels and not job.spec.backend.catalogued
+            files = self._session.runners[0].loaded_files() if is_own else {}
+            return Answer(self._identity, summary, files=files)
         except Ungraded as failure:
             self._heed()
             outcome, self._identity = failure.outcome, None
@@ -115,7 +119,7 @@ class ShardWorker:
             return Identity(outcome.provenance)
         truths = [oracle.digits(rule.instance, rule.direction, x) for x in _FINGERPRINT_TRUTHS]
         outputs = np.where(np.isnan(got), np.nan, got).tobytes()
-        digests = (hashlib.sha256(d).hexdigest() for d in (outputs, f"{REVISION}{truths}".encode()))
+        digests = (hashlib.sha256(d).hexdigest() for d in (outputs, f"1{truths}".encode()))
         return Identity(outcome.provenance, *digests)
 
     def _outputs(self, rule: Rule, bits: NDArray[Any]) -> tuple[Floats, Floats, Outcome]:
@@ -130,12 +134,13 @@ class ShardWorker:
     def _pointwise(self, rule: Rule, bits: NDArray[Any]) -> Summary:
         x, got, _ = self._outputs(rule, bits)
 
-        def summary(x: Floats, got: Floats) -> Summary:
+        def graded(x: Floats, got: Floats) -> Graded:
             self._heed()
-            return Summary.of(rule.grade(x, got))
+            return rule.grade(x, got)
 
         cuts = range(_AT_ONCE, x.size, _AT_ONCE)
-        return reduce(Summary.merge, map(summary, np.split(x, cuts), np.split(got, cuts)))
+        parts = list(map(graded, np.split(x, cuts), np.split(got, cuts)))
+        return Summary.of(truncation.marked(rule, Graded.join(parts)))
 
     def _stream(self, shard: Shard, span: spans.Span) -> Iterator[Array | Ramp]:
         assert self._session is not None

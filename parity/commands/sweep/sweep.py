@@ -8,14 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from parity.backend import Provenance
 from parity.commands.reproducers import with_reproducers
 from parity.core.format import FLOAT64, FORMATS
+from parity.core.grades import Symptom
 from parity.core.results import ERROR, Result, Results
+from parity.core.scope import REVISION
 from parity.core.summary import Summary
 from parity.engine.plan import Plan
 from parity.errors import UsageError
+from parity.grading.rule import Rule
 from parity.io.progress import Progress
+from parity.runners.loaded import digest
 
 from . import scheduling, spans
 from .checkpoint import Checkpoint
@@ -94,10 +100,10 @@ def sweep(
     travels = bool(resume or scheduler)
     states = [_JobState(number, job) for number, job in enumerate(_jobs(plan, limits, travels))]
     with ExitStack() as stack:
-        checkpoint = None
+        checkpoint, remarks = None, []
         if resume:
             checkpoint = stack.enter_context(closing(Checkpoint(resume, _question(plan, states))))
-            _restore(states, checkpoint)
+            remarks = _restore(states, checkpoint)
         total, before = (sum(len(getattr(b, n)) for b in states) for n in ("spans", "summaries"))
         progress = _ShardProgress(total, before, shown=plan.progress)
         if scheduler:
@@ -115,7 +121,6 @@ def sweep(
 
     cells = [rule.key for rule in plan.rules]
     results.sort(key=lambda result: cells.index(result.cell))
-    remarks = []
     if any(result.graded and not result.exhaustive for result in results):
         remarks.append("float64 has too many values to exhaust, so this is a sample, not a proof")
     terms: Any = {"limits": limits, "golden": False, "conditions": False}
@@ -144,12 +149,36 @@ def _question(plan: Plan, states: list[_JobState]) -> dict[str, Any]:
     }
 
 
-def _restore(states: list[_JobState], checkpoint: Checkpoint) -> None:
+def _restore(states: list[_JobState], checkpoint: Checkpoint) -> list[str]:
+    """Returns what is to be said of an older checkpoint."""
+    redone = unchecked = 0
     for (number, span), answer in checkpoint.answers.items():
         if number not in range(len(states)) or span not in states[number].spans:
             raise checkpoint.refusal("its shards are not those of this sweep")
-        if not states[number].enter(span, answer):
+        if answer.revision > REVISION:
+            raise checkpoint.refusal("it was graded by the rule of a later release")
+        if answer.revision < REVISION and _is_corrected(states[number].job.rule, answer):
+            redone += 1
+        elif states[number].enter(span, answer):
+            unchecked += answer.revision < REVISION
+        else:
             raise checkpoint.refusal("its shards are of different kernels")
+    remarks = []
+    if redone:
+        remarks.append(f"shards of the checkpoint redone, under a corrected rule: {redone:,}")
+    if unchecked:
+        remarks.append("the checkpoint is older, so the kernel's imports could not be checked")
+    return remarks
+
+
+def _is_corrected(rule: Rule, answer: Answer) -> bool:
+    """Whether the first revision's summary may not be today's."""
+    assert answer.summary is not None
+    split = [symptom.usual for symptom in Symptom if symptom.form]
+    had_kinks = rule.direction == "gradient" and rule.instance.op.instance().kinks
+    if rule.is_exact or rule.is_fine or (had_kinks and not rule.instance.kinks):
+        return True
+    return bool(np.isin(answer.summary.tallies["symptom"], split).any())
 
 
 def _require_same_kernels(states: list[_JobState], run: Run, checkpoint: Checkpoint) -> None:
@@ -164,6 +193,8 @@ def _require_same_kernels(states: list[_JobState], run: Run, checkpoint: Checkpo
                 f"its {job.cell} is of another kernel, version or rule than {job.spec.text} "
                 f"is now: {was.contrast(answer.identity)}"
             )
+    if edited := [name for name, was in checkpoint.files.items() if digest(name) != was]:
+        raise checkpoint.refusal(f"the kernel had loaded {edited[0]}, which has changed since")
 
 
 def _gather(

@@ -37,6 +37,7 @@ _OTHER_FORMATS = {
     b"PAR1": "is Parquet: save the column as .npy or CSV",
     b"\xd0\xcf\x11\xe0": "is a workbook: save the sheet as CSV",
 }
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PICKLE = "is a pickle, which could run code: save the tensor as .npy or .safetensors"
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -70,6 +71,8 @@ def read(
         return kept(_npz(source))
     if suffix == ".safetensors" or (head[8:9] == b"{" and head[4:8] == bytes(4)):
         return kept(_safetensors(source))
+    if head[:1] == b"\x80" and _TORCH_MAGIC in source.head(32):
+        raise UsageError(f"{path} is from torch.save in its legacy format, so it {_PICKLE}")
     if suffix in RAW_SUFFIXES:
         return [_raw(source, raw_type, remarks)]
     for magic, words in _OTHER_FORMATS.items():
