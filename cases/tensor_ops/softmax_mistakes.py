@@ -154,7 +154,7 @@ class _Softmax:
             # no further from the truth than a rounding for each term can take it.
             held = np.abs(half.round(shown) - shown) <= 8 * self._fmt.ulp(shown)
             near = np.abs(shown - true) <= terms.shape[-1] * half.ulp(true) / 2
-            yield np.where(held & near, half.round(shown), true)
+            yield half.round(np.where(held & near & (shown >= 1), shown, true))
 
     def _naive(self, x: Floats, fmt: Format | None = None) -> Floats:
         fmt = fmt or self._fmt

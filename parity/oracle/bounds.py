@@ -79,13 +79,17 @@ class Bounds:
     def __init__(self, fmt: Format, *, coarse: bool) -> None:
         """With `coarse`, as under --ulps, every input moves by a float of the graded type."""
         self._fmt, self._working, self._coarse = fmt, fmt.working, coarse
+        self._fine = fmt is not fmt.working and not coarse
+        self.weight = 2 if self._fine else 1
+        """The factor of each final bound. A 16-bit type's B is half of float32's, but float32's
+        steps keep their whole allowance; so 16-bit roundings enter divided by it."""
 
     def given(self, values: NDArray[Any], moved: Mask | bool = True) -> Bounded:
         fmt = self._fmt if self._coarse else self._working
         return Bounded(values, fmt.ulp(values) * moved, self._working)
 
     def coarse(self, values: NDArray[Any]) -> Bounded:
-        return Bounded(values, self._fmt.ulp(values), self._working)
+        return Bounded(values, self._fmt.ulp(values) / self.weight, self._working)
 
     def logits(self, values: NDArray[Any], kept: Mask) -> Bounded:
         """x - max is exact or nearly so, however large both are."""
@@ -109,7 +113,7 @@ class Bounds:
     def stored(self, x: Bounded, scale: float = 0) -> Bounded:
         more = self._working.ulp(scale) / 2 if scale else 0.0
         if self._fmt is not self._working:
-            more = more + self._fmt.ulp(x.value) / 2
+            more = more + self._fmt.ulp(x.value) / 2 / self.weight
             more = np.where(np.abs(x.value) > self._fmt.largest, _OVERFLOWED, more)
         return Bounded(x.value, x.error + more, self._working)
 
@@ -119,8 +123,7 @@ class Bounds:
 
     def total(self, x: Bounded) -> Bounded:
         # Equal values stored in 16 bits are all rounded one way, and no slack of inputs hides that.
-        fine = self._fmt is not self._working and not self._coarse
-        moved = _PLAIN.total(x.error) if fine else _norm(x.error)
+        moved = _PLAIN.total(x.error) if self._fine else _norm(x.error)
         return x.rounded(_PLAIN.total(x.value), moved + self._summing(x.value))
 
     def dot(self, x: Bounded, weights: Bounded) -> Bounded:
@@ -153,10 +156,14 @@ class Bounds:
         """
         grid = self._working.ulp(np.abs(terms).sum(-1, keepdims=True))
         lost: Floats = np.sqrt(np.count_nonzero(terms, axis=-1, keepdims=True)) * grid / 4
+        terms, places = np.sort(terms), np.arange(terms.shape[-1])
+        starts = np.maximum.accumulate(places * (terms != np.roll(terms, 1, -1)), -1)
+        repeats = np.sqrt(2 * (places - starts) + 1)  # Over k equal terms, their squares make k**2.
         for step in (grid, grid / 2, grid / 4):
             step = np.maximum(step, self._working.smallest)
-            drift = (terms - step * np.rint(terms / step)).sum(-1, keepdims=True)
-            lost = np.maximum(lost, np.abs(drift) / 2)
+            errors = terms - step * np.rint(terms / step)
+            drift = np.abs(errors.sum(-1, keepdims=True))
+            lost = np.maximum(lost, np.maximum(drift, _norm(np.abs(errors) * repeats)) / 2)
         return lost
 
 

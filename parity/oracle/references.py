@@ -133,9 +133,10 @@ class _ByRunningBound(Reference):
     def _bounded(self, *, coarse: bool) -> Truth:
         """float64 serves the narrower types, and Arb float64 itself."""
         fmt = self.cell.fmt
-        outputs = evaluate(self.cell, self.tensors, self.sample.params, Bounds(fmt, coarse=coarse))
+        bounds = Bounds(fmt, coarse=coarse)
+        outputs = evaluate(self.cell, self.tensors, self.sample.params, bounds)
         value = self.flat({name: term.value for name, term in outputs.items()})
-        move = self.flat({name: term.error for name, term in outputs.items()})
+        move = bounds.weight * self.flat({name: term.error for name, term in outputs.items()})
         offset = np.zeros(value.size)
         with np.errstate(all="ignore"):
             if fmt.bits == 64:

@@ -80,7 +80,11 @@ def tail(count):
 
 
 def last_threads_share(count):
-    return slice(count - 40 if count > 600 and count % 2 else count, None)
+    return slice(count - 40 if count > 300 and count % 2 else count, None)
+
+
+def past_one_block(count):
+    return slice(256 if count == 257 else count, None)
 
 
 def wrong_at_rank_4(cell, tensors, params):
@@ -122,6 +126,8 @@ def faults(cell):
     yield "one wrong output", partial(one_wrong_output, []), {""}
     yield "a skipped tail", partial(skipping, tail), {"length"}
     yield "a thread's share skipped", partial(skipping, last_threads_share), {"threads"}
+    if not cell.op.elementwise:  # For single numbers, 257 is a length like any other.
+        yield "a batch's second block skipped", partial(skipping, past_one_block), {"size"}
     if sample.batch.any_rank:
         yield "wrong at one rank", wrong_at_rank_4, {"rank"}
     for name, array in sample.tensors.items():

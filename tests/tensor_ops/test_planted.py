@@ -16,8 +16,8 @@ BY_SYMPTOM = {"unknown", "nan_lost", "out_of_range"}
 
 def causes(result):
     assert result.findings
-    # A maximum over the batch also raises on an empty one.
-    return {f.cause for f in result.findings if f.symptom != "call_failed"} - BY_SYMPTOM
+    # A maximum over the batch also raises on an empty one, and numpy's sum varies with the strides.
+    return {f.cause for f in result.findings if not f.when} - BY_SYMPTOM
 
 
 def named(kernel, activation, **options):
@@ -171,11 +171,18 @@ def test_swapped_halves_of_a_gradient_are_named():
 
 
 @pytest.mark.parametrize(
+    ("gate", "cause"),
+    [(lambda b: b * expit(1.702 * b), "variant"), (lambda b: b.clip(max=150) * expit(b), "clamp")],
+)
+def test_a_gated_unit_has_the_cause_of_its_gate(gate, cause):
+    assert named(unit(gate), "swiglu") == {cause}
+
+
+@pytest.mark.parametrize(
     ("kernel", "activation"),
     [
-        (unit(lambda b: b * expit(1.702 * b)), "swiglu"),
-        (lambda x: unit(GATES["swiglu"])(x.clip(-150, 150)), "swiglu"),
-        (lambda x, t: 0 * x, "bce_with_logits"),
+        (lambda x: unit(GATES["swiglu"])(x)[..., ::-1], "swiglu"),
+        (lambda x, t: np.zeros_like(x), "bce_with_logits"),
     ],
 )
 def test_a_fault_that_no_mistake_gives_is_caught_and_not_named(kernel, activation):
@@ -252,3 +259,11 @@ def test_a_nan_at_an_infinite_logit_is_not_put_down_to_the_cancellation_beside_i
     found = parity.check(kernel, "bce_with_logits", direction="forward").findings
     assert {f.cause for f in found if f.symptom == "nan"} == {"indeterminate"}
     assert "cancellation" in {f.cause for f in found}
+
+
+def test_a_sum_that_stops_short_in_long_rows_is_not_a_16_bit_sum():
+    def kernel(x):
+        gaps = x - x.max(-1, keepdims=True).astype(float)
+        return (gaps - np.log(np.exp(gaps[..., :65536]).sum(-1, keepdims=True))).astype(x.dtype)
+
+    assert named(kernel, "log_softmax") == set()
