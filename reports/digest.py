@@ -71,7 +71,8 @@ def terms(results: Results) -> list[str]:
 
 def uncovered(results: Results) -> list[str]:
     """What the verdict does not cover, for each backend that was graded."""
-    found, backends = [], dict.fromkeys(r.backend for r in results.results)
+    backends = dict.fromkeys(r.backend for r in results.results)
+    alike: dict[str, list[str]] = {}
     for backend in backends:
         own = [result for result in results.results if result.backend == backend]
         graded = {result.cell.direction for result in own if result.graded}
@@ -81,8 +82,8 @@ def uncovered(results: Results) -> list[str]:
         if len(words) > _MOST_UNCOVERED:
             words[_MOST_UNCOVERED - 1 :] = ["and more"]
         if words:
-            listed = "; ".join(words)
-            found.append(listed if len(backends) == 1 else f"{backend}: {listed}")
+            alike.setdefault("; ".join(words), []).append(backend)
+    found = [w if len(backends) == 1 else f"{', '.join(some)}: {w}" for w, some in alike.items()]
     if results.audit and (nodes := results.audit.unrecognised):
         reasons = sorted({one.reason for one in nodes}, key=lambda r: ("nearly" not in r, r))
         more = ", and others" if reasons[1:] else ""

@@ -128,11 +128,11 @@ FORMULAS = {
     "tanhshrink": (lambda x: x - mp.tanh(x), lambda x: mp.tanh(x) ** 2),
     "softshrink": (
         lambda x, t: mp.sign(x) * real(Fraction(max(abs(exact(x)) - t, 0))),
-        lambda x, t: int(abs(exact(x)) > t),
+        lambda x, t: int(abs(exact(x)) > t or t == 0),
     ),
     "hardshrink": (
         lambda x, t: x if abs(exact(x)) > t else 0,
-        lambda x, t: int(abs(exact(x)) > t),
+        lambda x, t: int(abs(exact(x)) > t or t == 0),
     ),
     "exp": (mp.exp, mp.exp),
 }

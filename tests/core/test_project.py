@@ -55,7 +55,7 @@ def test_a_matrix_that_is_skipped_whole_is_no_pass(tmp_path, arguments):
     (tmp_path / "pyproject.toml").write_text(table)
     done = run_pytest(tmp_path, "-m", "parity", *arguments)
     assert (done.returncode, "nothing was graded" in done.stdout) == (1, True)
-    assert run_pytest(tmp_path, "-m", "parity", "-k", "forward").returncode == 0
+    assert run_pytest(tmp_path, "-m", "parity", "-k", "forward").returncode == 1
 
 
 @pytest.mark.parametrize("command", [["check"], ["report", "--out", "out"]], ids=str)

@@ -27,7 +27,7 @@ def test_the_gate_follows_the_baseline_and_a_quiet_night_says_little(cli, reposi
     second = cli("report", "--out", "out")
     assert (second.status, second.out.split()[0]) == (0, "PASS")
     assert "Nothing changed since" in second.out
-    assert "elu" not in second.out
+    assert "float32" not in second.out
     assert len(second.out.splitlines()) < 10
 
 

@@ -29,16 +29,18 @@ def graded(text, x, got, **tolerance):
 
 CLAUSES = [
     # The allowance, and four times it.
-    ("relu", 1, 1 + 4 * U, "none"),
-    ("relu", 1, 1 + 5 * U, "digits_lost"),
-    ("relu", 1, 1 + 16 * U, "digits_lost"),
-    ("relu", 1, 1 + 17 * U, "far_off"),
-    ("relu float64", 1, 1 + 4 * 2.0**-52, "none"),
-    ("relu float64", 1, 1 + 5 * 2.0**-52, "digits_lost"),
-    ("relu float16", 1, 1 + 2 * 2.0**-10, "none"),
-    ("relu float16", 1, 1 + 3 * 2.0**-10, "digits_lost"),
-    ("relu bfloat16", 1, 1 + 8 * 2.0**-7, "digits_lost"),
-    ("relu bfloat16", 1, 1 + 9 * 2.0**-7, "far_off"),
+    ("relu", 1, 1 + U, "digits_lost"),
+    ("relu", BIG, inf, "infinite"),
+    ("prelu", 1, 1 + 4 * U, "none"),
+    ("prelu", 1, 1 + 5 * U, "digits_lost"),
+    ("prelu", 1, 1 + 16 * U, "digits_lost"),
+    ("prelu", 1, 1 + 17 * U, "far_off"),
+    ("prelu float64", 1, 1 + 4 * 2.0**-52, "none"),
+    ("prelu float64", 1, 1 + 5 * 2.0**-52, "digits_lost"),
+    ("prelu float16", 1, 1 + 2 * 2.0**-10, "none"),
+    ("prelu float16", 1, 1 + 3 * 2.0**-10, "digits_lost"),
+    ("prelu bfloat16", 1, 1 + 8 * 2.0**-7, "digits_lost"),
+    ("prelu bfloat16", 1, 1 + 9 * 2.0**-7, "far_off"),
     # At x = 64 one float of x moves exp by 2**-17 of itself.
     ("exp", 64, np.exp(64) * (1 + 3.9 * 2.0**-17), "none"),
     ("exp", 64, np.exp(64) * (1 + 4.1 * 2.0**-17), "digits_lost"),
@@ -75,8 +77,8 @@ CLAUSES = [
     ("exp", 100, inf, "none"),
     ("exp float64", 1e300, inf, "none"),
     ("relu", inf, BIG, "finite"),
-    ("relu", BIG, inf, Note.OVERFLOW_WITHIN_ALLOWANCE),
-    ("relu", BIG * (1 - 4 * U), inf, "infinite"),
+    ("prelu", BIG, inf, Note.OVERFLOW_WITHIN_ALLOWANCE),
+    ("prelu", BIG * (1 - 4 * U), inf, "infinite"),
     ("sigmoid", inf, 1 - 4 * U, "none"),
     # Zero and the opposite sign.
     ("sigmoid bfloat16", -70, 0, "digits_lost"),
@@ -86,8 +88,8 @@ CLAUSES = [
     ("relu", -1, -0.0, Note.SIGN_OF_ZERO),
     # Flushing.
     ("exp", -90, 0, Note.RESULT_FLUSHED),
-    ("relu", TINY * (1 + 2 * U), 0, Note.RESULT_FLUSHED),
-    ("relu", TINY * (1 + 8 * U), 0, "digits_lost"),
+    ("prelu", TINY * (1 + 2 * U), 0, Note.RESULT_FLUSHED),
+    ("prelu", TINY * (1 + 8 * U), 0, "digits_lost"),
     ("exp", -90, 1e-39, "digits_lost"),
     ("relu gradient", 1e-40, 0, Note.INPUT_FLUSHED),
     ("relu gradient", TINY, 0, "far_off"),
@@ -177,4 +179,4 @@ def test_a_tolerance_that_means_nothing_is_refused(given):
     ],
 )
 def test_when_two_outputs_match(first, second, match):
-    assert matches(graded("relu", 1, first), graded("relu", 1, second))[0] == match
+    assert matches(graded("prelu", 1, first), graded("prelu", 1, second))[0] == match

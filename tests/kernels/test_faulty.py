@@ -200,9 +200,9 @@ FORWARD = {
     ),
     **{
         f"one float past the allowance, {dtype}": (
-            "relu",
+            "leaky_relu",
             dtype,
-            patched(relu, 1.1, 1.5, floats_up(n)),
+            patched(lambda x: np.where(x > 0, x, x / 100), 1.1, 1.5, floats_up(n)),
             "imprecise",
             1.25,
         )

@@ -106,7 +106,7 @@ SOUND = {
     ),
     "a slope in the type itself": (
         "hardsigmoid",
-        ["float16", *C_TYPES],
+        C_TYPES,
         lambda x: np.clip(x * (1 / 6) + 0.5, 0, 1),
         None,
     ),

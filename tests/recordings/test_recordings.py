@@ -166,11 +166,14 @@ def test_results_under_different_tolerances_are_not_merged(cli):
     assert (run.status, "different tolerances" in run.err) == (2, True)
 
 
-def test_a_run_that_graded_nothing_is_not_merged_into_a_pass(cli, recorded):
+@pytest.mark.parametrize(
+    ("backend", "words"), [("ort", "gradient graded nothing"), ("k.py:good", "UNANSWERED")]
+)
+def test_a_run_that_graded_nothing_is_not_merged_into_a_pass(cli, recorded, backend, words):
     for way in ("forward", "gradient"):
-        cli("check", "k.py:good", "-a", "elu", f"--direction={way}", f"--json={way}.json")
+        cli("check", backend, "-a", "elu", f"--direction={way}", f"--json={way}.json")
     run = cli("merge", "forward.json", "gradient.json")
-    assert (run.status, "gradient graded nothing" in run.err) == (2, True)
+    assert (run.status, words in run.err + run.out) == (2, True)
 
 
 def test_doctor_names_a_fix_and_the_variables_but_nothing_private(cli, tmp_path):

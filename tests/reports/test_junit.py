@@ -43,4 +43,6 @@ def test_a_comparison_fails_on_the_side_that_is_blamed():
 
 def test_a_run_that_graded_nothing_is_not_all_skips():
     found = parity.check(np.tanh, "tanh", direction="gradient")
+    assert outcomes(found) == [("tanh float32 gradient", "Error")]
+    found = parity.check("ort", "tanh", direction="gradient")
     assert outcomes(found)[-1] == ("something was graded", "Error")

@@ -145,7 +145,8 @@ def test_both_paths_agree_over_long_pieces(name, x):
 def test_an_error_of_exactly_the_allowance_is_accurate(floats, symptom):
     span = around(1.5, 9000)
     got = (np.arange(span.start, span.stop, dtype=np.int32) + floats).view(np.float32)
-    assert assert_same(rule_of("relu"), span, got).tallies["symptom"].tolist() == [symptom] * 2
+    assert assert_same(rule_of("prelu"), span, got).tallies["symptom"].tolist() == [symptom] * 2
+    assert assert_same(rule_of("relu"), span, got).tallies["symptom"].all()
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -174,7 +175,7 @@ def test_a_threshold_that_the_edges_lack_sends_the_piece_to_the_pointwise_path()
             graded.symptom[graded.ulps > 2] = Symptom.FAR_OFF
             return graded
 
-    rule, span = Stricter(**vars(rule_of("relu"))), around(1.3, 3000)
+    rule, span = Stricter(**vars(rule_of("prelu"))), around(1.3, 3000)
     got = np.arange(span.start, span.stop, dtype=np.int32)
     got[1234] += 3
     assert assert_same(rule, span, got.view(np.float32), runs=2).failing["count"].tolist() == [1]

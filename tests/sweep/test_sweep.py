@@ -241,7 +241,7 @@ def test_what_a_sweep_saved_survives_a_save_on_the_golden_inputs(tmp_path):
     assert not parity.sweep(kernel, "relu", save_baseline=path, **swept)
     saved = path.read_text()
     assert parity.check(kernel, "relu", baseline=path, strict=True, save_baseline=path, **forward)
-    assert path.read_text() == saved
+    assert path.read_text() == saved.replace(" conditions=off", "")
     assert parity.sweep(kernel, "relu", baseline=path, strict=True, **swept)
 
     worse = planted(kernel, 0x40600001, 0)

@@ -126,7 +126,7 @@ def _npz(source: Source) -> dict[str, Tensor | str]:
         raise UsageError(f"{source.path} is damaged, or cut short: {error}") from None
     names = archive.namelist()
     if any(name.endswith("data.pkl") for name in names):
-        raise UsageError(f"{source.path} {_PICKLE}")
+        raise UsageError(f"{source.path} is from torch.save, so it {_PICKLE}")
     if "recording.json" in names:
         raise UsageError(f"{source.path} is a recording: name it as a backend")
     if "[Content_Types].xml" in names:
