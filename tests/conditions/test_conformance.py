@@ -16,6 +16,7 @@ from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.format import FLOAT32
 from parity.core.scope import FAMILIES
+from parity.engine.conditions import catalogue
 from parity.engine.samples import golden_samples
 from parity_backends.numpy import Numpy
 
@@ -84,7 +85,7 @@ def last_threads_share(count):
 
 
 def past_one_block(count):
-    return slice(256 if count == 257 else count, None)
+    return slice(256 if count in (300, 600) else count, None)
 
 
 def wrong_at_rank_4(cell, tensors, params):
@@ -126,8 +127,7 @@ def faults(cell):
     yield "one wrong output", partial(one_wrong_output, []), {""}
     yield "a skipped tail", partial(skipping, tail), {"length"}
     yield "a thread's share skipped", partial(skipping, last_threads_share), {"threads"}
-    if not cell.op.elementwise:  # For single numbers, 257 is a length like any other.
-        yield "a batch's second block skipped", partial(skipping, past_one_block), {"size"}
+    yield "a batch's second block skipped", partial(skipping, past_one_block), {"size"}
     if sample.batch.any_rank:
         yield "wrong at one rank", wrong_at_rank_4, {"rank"}
     for name, array in sample.tensors.items():
@@ -145,7 +145,10 @@ def faults(cell):
 
 
 @pytest.mark.parametrize("cell", CELLS, ids=lambda cell: str(cell.key))
-def test_a_sound_kernel_passes_and_each_generic_fault_is_caught(cell):
+def test_a_sound_kernel_passes_and_each_generic_fault_is_caught(cell, monkeypatch):
+    # The longest vectors have tests of their own, and would take most of the time here.
+    monkeypatch.setattr(catalogue, "_LENGTHS", catalogue._LENGTHS[:4])
+    monkeypatch.setattr(catalogue, "_SHAPES", catalogue._SHAPES[:6])
     planted = list(faults(cell))
     kernels = [as_functions(cell, kernel) for kernel in (sound, *(row[1] for row in planted))]
     options = {"direction": cell.direction, "arrays": "numpy"}
