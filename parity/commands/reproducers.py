@@ -173,7 +173,7 @@ def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]
         graded = grade(rule, reference, near, np.full(near.size, trial.source))
         good = np.append(near[~graded.failing & graded.measured], rounded)
         low, high = good.min(), good.max()
-        if rule.cell.op.elementwise and rule.direction == "gradient":
+        if rule.cell.op.elementwise and rule.direction == "gradient" and trial.sample.size:
             dy = float(fmt.unpack(trial.sample.tensors["dy"]).flat[trial.at])
             ends = np.sort(fmt.round([low * dy, high * dy]))
             rounds = dy != 1 and np.isfinite(ends).all() and not rule.is_exact
