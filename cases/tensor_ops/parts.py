@@ -58,7 +58,7 @@ def wide_rows(seed: str) -> Iterator[tuple[str, str, Floats]]:
 def landmarks(activation: Op, fmt: Format) -> Floats:
     """Its own special inputs, and those at which kernels branch or exp gives out."""
     own = activation.instance()
-    sizes = [0, 2.0**-10, 1, 20, 88, 89, 104, 1e4] + ([1e-20, 1e20] if fmt.largest > 1e30 else [])
+    sizes = [0, 2.0**-10, 1, 20, 88, 89, 104, 1e4] + ([] if fmt.has_short_range else [1e-20, 1e20])
     return np.array([*map(float, own.kinks + own.landmarks), *sizes, *np.negative(sizes)])
 
 

@@ -40,6 +40,11 @@ class Format:
         return FLOAT32 if self.bits < 32 else self
 
     @property
+    def has_short_range(self) -> bool:
+        """As float16 has, beside float32 and bfloat16. Its samples need milder extremes."""
+        return self.largest < 1e30
+
+    @property
     def bits(self) -> int:
         return 8 * self.dtype.itemsize
 

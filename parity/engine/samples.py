@@ -44,7 +44,7 @@ def golden_samples(cell: Cell, witnesses: bytes = b"") -> Iterator[Sample]:
 
 
 def _with_other_upstreams(cell: Cell, sample: Sample) -> Iterator[Sample]:
-    dy, is_short = cell.fmt.unpack(sample.tensors["dy"]), cell.fmt.largest < 1e30
+    dy, is_short = cell.fmt.unpack(sample.tensors["dy"]), cell.fmt.has_short_range
     for name, about, values in (
         (CONSTANT_DY, "the same dy everywhere, as from a sum", np.full(dy.shape, 0.37)),
         ("dy-scaled", "dy under a loss scale", np.abs(dy) * 2 ** (13 if is_short else 20)),

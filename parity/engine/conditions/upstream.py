@@ -15,7 +15,7 @@ _FULL = np.array([-np.e / 2, np.pi / 4, 1.9998779, -1 / 3, 1.0000611])
 def ranges(fmt: Format) -> dict[str, tuple[str, Floats]]:
     """As in training: for each tag, its words and its values. All have full mantissas."""
     tiny, large = [-15, -20, -27, -40, -60], [10, 16, 17, 24, 60]
-    if fmt.largest < 1e30:
+    if fmt.has_short_range:
         tiny, large = [-8, -10, -13, -14, -18], [8, 12, 14, 15, 15]
     return {
         "full": ("with a dy of many digits", _FULL),
