@@ -13,7 +13,6 @@ from parity.backend import Array, Call, Failed, Kernel, Launch, Provenance, Scri
 from parity.layout import Layout
 
 from . import source
-from .arrays import jax_device, jax_platform
 from .composed import Composing
 from .host import (
     PYTHON_OPTION,
@@ -26,6 +25,7 @@ from .host import (
     most_on_device,
     target_of,
 )
+from .python.arrays import jax_device, jax_platform
 
 # nn is jax.nn.
 KERNELS = {

@@ -21,9 +21,10 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
-from . import dnnl, source
+from . import source
 from .composed import Composing
 from .host import PYTHON_OPTION, choice, cpu_target, imported, launch_python, target_of
+from .onednn import dnnl
 
 # ops is the opset, and constant() has x's type.
 KERNELS = {

@@ -66,7 +66,7 @@ def test_windows_is_told_in_one_line_to_use_wsl():
 
 
 def test_a_librarys_digest_needs_no_proc_file_system(c_library, monkeypatch):
-    from parity_backends.c_library import CLibrary
+    from parity_backends.c.library import CLibrary
 
     real, digests = Path.read_text, set()
 

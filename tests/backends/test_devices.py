@@ -12,7 +12,8 @@ import pytest
 import parity
 from parity.backend import Absent, Failed
 from parity.engine.plan import Plan
-from parity_backends import host, ort, torch_cuda
+from parity_backends import host, ort
+from parity_backends.torch import cuda as torch_cuda
 
 ROOT = Path(__file__).parents[2]
 DYING = """

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 import parity
-from parity_backends import debian, dnnl
-from parity_backends.ort_dnnl import OrtDnnl
+from parity_backends.onednn import dnnl
+from parity_backends.ort import debian
+from parity_backends.ort.dnnl_provider import OrtDnnl
 
 
 def result_of(backend, activation="softplus", **options):

@@ -4,7 +4,7 @@ import pytest
 from reproducing import run
 
 import parity
-from parity_backends.ort_dnnl import OrtDnnl
+from parity_backends.ort.dnnl_provider import OrtDnnl
 
 
 @pytest.mark.parametrize(

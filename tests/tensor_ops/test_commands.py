@@ -9,7 +9,7 @@ from tensor_kernels import cell_of, softmax_of
 
 import parity
 from parity.backend import Call
-from parity_backends.torch_kernels import source_of
+from parity_backends.torch.kernels import source_of
 
 KERNELS = """
 def sound(x, axis=-1):

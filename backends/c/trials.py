@@ -19,8 +19,8 @@ import numpy as np
 from parity.backend import Absent, Array, Failed
 from parity.layout import aligned
 
-from .c_forms import Form, usual
-from .c_registers import mapped, widest_register
+from .forms import Form, usual
+from .registers import mapped, widest_register
 
 LENGTH, UNWRITTEN = 64, 0xA5
 _INPUTS = (-7, -0.7, -0.1, 0.1, 0.7, 2.3, 7)

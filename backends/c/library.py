@@ -30,9 +30,10 @@ from parity.backend import (
 from parity.errors import UsageError, require_known
 from parity.layout import Layout
 
-from . import c_calls, c_forms, c_registers, c_trials, source
-from .c_forms import Form
-from .host import choice, cpu_target
+from .. import source
+from ..host import choice, cpu_target
+from . import calls, forms, registers, trials
+from .forms import Form
 
 _FORM = re.compile(r"(?P<file>.+\.(?:so(?:\.\d+)*|dylib))(?::(?P<rest>[^/]*))?", re.DOTALL)
 _SYMBOL = re.compile(r"\s*([A-Za-z_][\w.$]*)\s*(?:,(.*))?", re.DOTALL)
@@ -75,8 +76,8 @@ class CLibrary(Backend):
         def called(direction: str, *tensors: str) -> str:
             symbol, form, _ = declared[direction]
             is_array, derivative = "array" in ran.details, direction != "forward"
-            form = form or Form(c_forms.usual(array=is_array, derivative=derivative))
-            own = c_calls.parameters(form, call).items()
+            form = form or Form(forms.usual(array=is_array, derivative=derivative))
+            own = calls.parameters(form, call).items()
             named = [f"{k}=ctypes.{type(v).__name__}({v.value!r})" for k, v in own]
             function = "on_arrays" if form.is_array else "on_numbers"
             return f"{function}({symbol!r}, {str(form)!r}, {', '.join([*tensors, *named])})"
@@ -105,11 +106,11 @@ class CLibrary(Backend):
         # The trials fork, which is safe only before a kernel has started any threads.
         for direction, (symbol, form, lanes) in _declared(options).items():
             address = _address(library, symbol)
-            if (needed := c_forms.feature_of(symbol)) and not c_registers.features().get(needed):
+            if (needed := forms.feature_of(symbol)) and not registers.features().get(needed):
                 raise Absent(f"{symbol} needs {needed.upper()}, which this CPU lacks")
             found: Form | Failed
             try:
-                found = c_trials.found(address, form, lanes, derivative=direction != "forward")
+                found = trials.found(address, form, lanes, derivative=direction != "forward")
             except Failed as error:
                 found = Failed(f"{symbol}: {error}")
             if choice(options, "kind", _KINDS) != "auto" and form:
@@ -156,13 +157,13 @@ class CLibrary(Backend):
         ran = replace(self.provenance, kernel=symbol, details=details, lanes=form.lanes)
         return Kernel(source.along_last_axis(run, call, "a C function"), ran)
 
-    def _function(self, direction: str, call: Call) -> tuple[c_calls.Function, Form]:
+    def _function(self, direction: str, call: Call) -> tuple[calls.Function, Form]:
         symbol, address, form = self._functions[direction]
         if isinstance(form, Failed):
             raise form
         if direction != "forward" and "forward" in self._functions:
             form = replace(form, width=None)
-        return c_calls.Function(symbol, address, form, replace(call, direction=direction)), form
+        return calls.Function(symbol, address, form, replace(call, direction=direction)), form
 
 
 _NOT_GIVEN = {
@@ -207,7 +208,7 @@ def on_arrays(symbol, args, **given):
 def _declared(options: Mapping[str, str]) -> dict[str, tuple[str, Form | None, int | None]]:
     """For each direction: its symbol, and its form and lanes as far as the options give them."""
     forms = {
-        k: Form(c_forms.read_args(k, options[k])) for k in _OPTIONS if "args" in k and k in options
+        k: Form(forms.read_args(k, options[k])) for k in _OPTIONS if "args" in k and k in options
     }
     own, backward = forms.get("args"), forms.get("grad_args")
     symbols = {"forward": options["symbol"], "gradient": options.get("grad")}
@@ -222,8 +223,8 @@ def _declared(options: Mapping[str, str]) -> dict[str, tuple[str, Form | None, i
         if symbol:
             form = own if direction == "forward" else backward
             if kind != "auto" and not form:
-                form = Form(c_forms.usual(array=kind == "array", derivative=direction != "forward"))
-            lanes = c_forms.read_lanes(options.get("lanes"), symbol)
+                form = Form(forms.usual(array=kind == "array", derivative=direction != "forward"))
+            lanes = forms.read_lanes(options.get("lanes"), symbol)
             if form and form.is_array and (lanes or 1) > 1:
                 raise UsageError(f"lanes= is for a function of registers, and {form} takes arrays")
             found[direction] = symbol, form, lanes

@@ -13,8 +13,8 @@ from parity.backend import Array, Backend, Call, Failed, Function, Kernel, Unsup
 from parity.errors import unknown
 from parity.layout import Layout
 
+from ..host import is_sticky
 from .arrays import FRAMEWORKS, NO_SECOND, Arrays
-from .host import is_sticky
 from .signatures import named_arguments
 
 _INTERPRETED = "run by Triton's interpreter, which tests its formula and not a GPU"

@@ -13,7 +13,7 @@ from parity.backend import Absent, Array, Call, Failed, Function, Provenance, Un
 from parity.errors import UsageError
 from parity.layout import ALIGNMENT, memory_of
 
-from .host import TORCH, imported
+from ..host import TORCH, imported
 
 NO_SECOND = "no second derivative was given: add second=h, for a function h(x, y, dy)"
 

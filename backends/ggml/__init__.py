@@ -11,9 +11,10 @@ from pathlib import Path
 from parity.backend import Absent, Call, Kernel, Launch, Provenance, Script, Unsupported
 from parity.layout import Layout
 
-from . import conda, source
-from .composed import Composing
-from .host import home, launch_python, plain_target
+from .. import source
+from ..composed import Composing
+from ..host import home, launch_python, plain_target
+from . import conda
 
 # g.NAME(...) is ggml_NAME(context, ...). A second entry is what ggml's backward pass builds.
 KERNELS = {

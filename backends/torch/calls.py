@@ -12,7 +12,7 @@ import numpy as np
 from parity.backend import Array, Provenance
 from parity.errors import UsageError
 
-from .torch_capture import Namer, activation_of, as_array, follow_paths, imported_torch
+from .capture import Namer, activation_of, as_array, follow_paths, imported_torch
 
 Ends = dict[str, str]
 

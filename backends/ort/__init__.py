@@ -27,9 +27,9 @@ from parity.backend import (
 )
 from parity.layout import Layout, poisoned
 
-from . import source
-from .composed import Composing, part_of
-from .host import (
+from .. import source
+from ..composed import Composing, part_of
+from ..host import (
     PYTHON_OPTION,
     choice,
     cpu_target,
@@ -38,7 +38,7 @@ from .host import (
     launch_python,
     most_on_device,
 )
-from .ort_providers import nodes_run, provider_named, require_available, require_started, short_name
+from .providers import nodes_run, provider_named, require_available, require_started, short_name
 
 OPTIONS = {
     "domain": "whose GELU operators to try first: ai.onnx or com.microsoft",
@@ -125,11 +125,11 @@ class Ort(Composing):
 
     @classmethod
     def prepare(cls, call: Call) -> Any:
-        from . import onnx_graphs
+        from . import graphs
 
         if call.direction != "forward":
             raise Unsupported("onnxruntime computes no gradients")
-        return onnx_graphs.candidates(part_of(call))
+        return graphs.candidates(part_of(call))
 
     @classmethod
     def own_script(

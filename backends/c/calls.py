@@ -13,10 +13,10 @@ from parity.backend import Array, Call, Failed, Unsupported
 from parity.errors import unknown
 from parity.layout import ALIGNMENT, Layout, aligned, poisoned
 
-from . import source
-from .c_forms import C_TYPES, COUNTS, Form, usual
-from .c_registers import mapped
-from .c_trials import LENGTH, UNWRITTEN, extent
+from .. import source
+from .forms import C_TYPES, COUNTS, Form, usual
+from .registers import mapped
+from .trials import LENGTH, UNWRITTEN, extent
 
 _TYPE_NAMES = {1: "an 8-bit type", 2: "a 16-bit type", 4: "float", 8: "double"}
 _ROWS = 2

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from parity.backend import Absent, Launch
 
-from .host import home
+from ..host import home
 
 _SUITE, _PYTHON = "trixie", "usr/bin/python3.13"
 _PACKAGES = "python3-onnxruntime,python3-numpy"

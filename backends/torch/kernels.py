@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from parity.backend import Call, Unsupported
 
-from . import source
+from .. import source
 
 # F is torch.nn.functional. Where there is a second form, it works in place.
 KERNELS = {

@@ -26,9 +26,9 @@ from parity.backend import (
 from parity.errors import UsageError, require_known, unknown
 from parity.layout import Layout
 
-from . import source
+from .. import source
+from ..host import SHARED_GPU, cpu_target, launch_python, most_on_device
 from .function import FunctionBackend
-from .host import SHARED_GPU, cpu_target, launch_python, most_on_device
 
 _FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
 _IMPORT_PATH = re.compile(

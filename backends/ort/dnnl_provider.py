@@ -20,9 +20,9 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
-from . import debian, dnnl
-from .host import plain_target, target_of
-from .ort import OPTIONS, Ort
+from ..host import plain_target, target_of
+from ..onednn import dnnl
+from . import OPTIONS, Ort, debian
 
 _LIBRARY_VARIABLE = "PARITY_WORKER_LIBDNNL"  # a foreign interpreter cannot find the library itself
 _NORM = "dnnl_layer_normalization_forward_primitive_desc_create_v2"

@@ -13,8 +13,8 @@ from typing import Any
 from parity.backend import Absent, Call, Failed, Launch, Provenance
 from parity.errors import UsageError
 
-from .host import is_set, most_on_device
-from .torch import OPTIONS, Torch
+from ..host import is_set, most_on_device
+from . import OPTIONS, Torch
 
 
 class TorchCuda(Torch):

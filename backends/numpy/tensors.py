@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.backend import Array
 
-from .source import GATES
+from ..source import GATES
 
 Pair = tuple[Callable[..., Any], Callable[..., Any]]
 

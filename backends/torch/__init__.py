@@ -21,10 +21,11 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
-from . import dnnl, host, source
-from .arrays import Placed, from_tensor
-from .host import choice, is_set, is_sticky
-from .torch_kernels import details_of, source_of
+from .. import host, source
+from ..host import choice, is_set, is_sticky
+from ..onednn import dnnl
+from ..python.arrays import Placed, from_tensor
+from .kernels import details_of, source_of
 
 # For each value of isa=: its family, and the limits for torch's own oneDNN and its MKL.
 _ISAS = {

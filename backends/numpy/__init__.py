@@ -10,8 +10,8 @@ import numpy as np
 
 from parity.backend import Array, Backend, Call, Kernel, Provenance, Unsupported
 
-from . import numpy_tensors, numpy_wide
-from .numpy_formulas import KERNELS, SECOND
+from . import tensors, wide
+from .formulas import KERNELS, SECOND
 
 # These take one type more than the working precision inside. Their chains of roundings add up
 # to more than the allowance, or a factor turns subnormal while the product is still normal.
@@ -19,7 +19,7 @@ _WIDE = {"sigmoid", "tanh", "softsign", "tanhshrink", "silu", "mish", "gelu", "g
 _WIDE |= {"erf", "rsqrt"}
 _SELU = {"alpha": "1.6732632423543772848170", "gamma": "1.0507009873554804934193"}
 _BLOCK = 1 << 14  # A formula's temporaries then stay in the cache.
-_ON_TENSORS = numpy_tensors.kernels(KERNELS)
+_ON_TENSORS = tensors.kernels(KERNELS)
 
 
 class Numpy(Backend):
@@ -56,7 +56,7 @@ class Numpy(Backend):
             kind = np.float64 if inner.hasobject else inner
             x, dy = x.astype(kind).ravel(), None if dy is None else dy.astype(kind).ravel()
             if inner.hasobject:
-                return numpy_wide.in_wide(formula, x, values.values(), dy)
+                return wide.in_wide(formula, x, values.values(), dy)
             y = np.asarray(formula(x, *map(inner.type, values.values())), inner)
             return y if dy is None else y * dy
 
@@ -86,7 +86,7 @@ class Numpy(Backend):
         return Kernel(run, self._in(inner))
 
     def _in(self, inner: np.dtype[Any]) -> Provenance:
-        name = f"{numpy_wide.BITS}-bit MPFR numbers" if inner.hasobject else inner.name
+        name = f"{wide.BITS}-bit MPFR numbers" if inner.hasobject else inner.name
         return replace(self.provenance, kernel=f"reference formula in {name}")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from parity.backend import Array
 
-from .host import imported
+from ..host import imported
 
 Formula = Callable[..., Any]
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from parity.backend import Call, Unsupported
 from parity.layout import Layout
 
-from . import dnnl, source
+from .. import source
+from . import dnnl
 
 # Each op's primitive; for eltwise its algorithm, alpha and beta.
 KERNELS: dict[str, Callable[..., tuple[str, float, float]]] = {

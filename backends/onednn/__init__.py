@@ -15,9 +15,10 @@ import numpy as np
 from parity.backend import Array, Call, Kernel, Launch, Provenance, Script
 from parity.layout import Layout, poisoned_like
 
-from . import dnnl, dnnl_kernels, source
-from .composed import Composing
-from .host import choice, is_set, launch_python, plain_target, target_of
+from .. import source
+from ..composed import Composing
+from ..host import choice, is_set, launch_python, plain_target, target_of
+from . import dnnl, kernels
 
 _MATH_MODES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
@@ -44,7 +45,7 @@ class OneDnn(Composing):
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script:
         library = str(dnnl.find_library(options)) if "lib" in options else None
-        setup = dnnl_kernels.preamble(call, layout, library) + _source(call, options)
+        setup = kernels.preamble(call, layout, library) + _source(call, options)
         return Script(setup, "numpy" if call.inputs else "bytes", dnnl.environment(options, layout))
 
     def __init__(self, options: Mapping[str, str]) -> None:
@@ -68,7 +69,7 @@ class OneDnn(Composing):
             execute(descriptor, tensors)
 
         names["execute"] = noting
-        details = [dnnl_kernels.name_of(call, from_dst=_from_dst(self._options))]
+        details = [kernels.name_of(call, from_dst=_from_dst(self._options))]
         if is_set(self._options, "inplace"):
             details.append("in place")
         ran = replace(self.provenance, details=tuple(details), portable=call.dtype == "float32")
@@ -94,7 +95,7 @@ def _from_dst(options: Mapping[str, str]) -> bool:
 
 def _source(call: Call, options: Mapping[str, str]) -> str:
     inplace = is_set(options, "inplace")
-    return dnnl_kernels.source_of(call, from_dst=_from_dst(options), inplace=inplace)
+    return kernels.source_of(call, from_dst=_from_dst(options), inplace=inplace)
 
 
 def _form(array: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from parity.backend import Array
 
-from .numpy_wide import Formula, erf, erfc, exp, expm1, hypot, log, log1p, number, sqrt, tanh
+from .wide import Formula, erf, erfc, exp, expm1, hypot, log, log1p, number, sqrt, tanh
 
 
 def _step(x: Array, inside: Array, value: Any = 1) -> Array:

@@ -14,8 +14,8 @@ from onnx import helper, numpy_helper
 
 from parity.backend import Call, Unsupported
 
-from . import source
-from .dnnl import require_float32_params
+from .. import source
+from ..onednn.dnnl import require_float32_params
 
 # Tried in turn. Later opsets add operators and types, but some kernels exist only for the first.
 OPSETS = (17, 20, 22, 24, 28)

@@ -12,7 +12,7 @@ import numpy as np
 from parity.backend import Absent, Array
 from parity.errors import UsageError
 
-from .host import TORCH, imported
+from ..host import TORCH, imported
 
 
 class Namer(Protocol):

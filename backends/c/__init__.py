@@ -1,0 +1,1 @@
+"""A function in a user's C library as a backend."""
