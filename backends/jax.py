@@ -66,7 +66,6 @@ KERNELS = {
     "layer_norm": "nn.standardize(x, epsilon={eps}) * weight + bias",
     "cross_entropy": "nn.logsumexp(x, -1) - x[np.arange(len(x)), target]",
 }
-_NEWER = ("softmax", "log_softmax", "masked_softmax", "glu")
 _WRITTEN_OUT = ("squared_relu", "quick_gelu", "softcap", "layer_norm", "cross_entropy")
 _FIXED = {"hardsigmoid": [1 / 6, 0.5], "hardtanh": [-1, 1], "softplus": [1], "selu": []}
 
@@ -98,10 +97,6 @@ class Jax(Composing):
     variables = ("XLA_FLAGS", "JAX_DISABLE_JIT", "JAX_DISABLE_MOST_OPTIMIZATIONS")
 
     second_derivatives = converts = True
-
-    @classmethod
-    def is_newer(cls, activation: str) -> bool:
-        return activation.partition(":")[0] in _NEWER
 
     @classmethod
     def has_own(cls, call: Call) -> bool:

@@ -93,10 +93,6 @@ class LiteRt(Composing):
     converts = True
 
     @classmethod
-    def is_newer(cls, activation: str) -> bool:
-        return True
-
-    @classmethod
     def has_own(cls, call: Call) -> bool:
         return call.activation == "softmax"
 

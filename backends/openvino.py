@@ -63,7 +63,6 @@ KERNELS = {
     "lstm": "cell(ops.lstm_sequence, (1, 0, 2, 3), {batch_first}, x, weights, h0, c0)",
     "gru": "cell(ops.gru_sequence, (1, 0, 2), {batch_first}, x, weights, h0)",
 }
-_NEWER = ("softmax", "log_softmax", "masked_softmax", "lstm", "gru")
 
 # Each type's name, and the largest parameter that a model of it holds: attributes are float32.
 _TYPES = {
@@ -168,10 +167,6 @@ class OpenVino(Composing):
     }
     # The plug-in has its own copy of oneDNN, which tells it what the CPU has.
     variables = dnnl.ISA_VARIABLES
-
-    @classmethod
-    def is_newer(cls, activation: str) -> bool:
-        return activation.partition(":")[0] in _NEWER
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:

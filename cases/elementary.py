@@ -12,7 +12,7 @@ ACTIVATIONS = stable(
         gradient=lambda m, x, p: 2 * m.exp(-x * x) / m.sqrt(m.pi),
         range=(-1, 1),
         gradient_range=(0, inf),
-        since=2,
+        is_step=True,
     ),
     Activation(
         "expm1",
@@ -20,7 +20,7 @@ ACTIVATIONS = stable(
         gradient=lambda m, x, p: m.exp(x),
         range=(-1, inf),
         gradient_range=(0, inf),
-        since=2,
+        is_step=True,
     ),
     Activation(
         "log",
@@ -29,7 +29,7 @@ ACTIVATIONS = stable(
         domain=(0, inf),
         kinks=[0],
         aliases=("ln",),
-        since=2,
+        is_step=True,
     ),
     Activation(
         "log1p",
@@ -37,7 +37,7 @@ ACTIVATIONS = stable(
         gradient=lambda m, x, p: 1 / (1 + x),
         domain=(-1, inf),
         kinks=[-1],
-        since=2,
+        is_step=True,
     ),
     Activation(
         "rsqrt",
@@ -47,6 +47,6 @@ ACTIVATIONS = stable(
         range=(0, inf),
         gradient_range=(-inf, 0),
         kinks=[0],
-        since=2,
+        is_step=True,
     ),
 )

@@ -127,6 +127,5 @@ ACTIVATIONS = (
         refuses=lambda p: "eps must not be positive" if p.eps > 0 else None,
         kinks=lambda p: sorted({p.eps, 0}),
         built_on=("expm1",),
-        since=2,
     ),
 )

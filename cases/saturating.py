@@ -51,7 +51,6 @@ ACTIVATIONS = stable(
         scale=lambda p: 2 / p.cap,
         param_aliases={"softcap": "cap"},
         built_on=("tanh",),
-        since=2,
     ),
     Activation(
         "softsign",

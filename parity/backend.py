@@ -263,11 +263,6 @@ class Backend:
         return None
 
     @classmethod
-    def is_newer(cls, activation: str) -> bool:
-        """Whether the first release lacked this kernel, which older baselines then lack."""
-        return False
-
-    @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         """How to start the worker. Raises Absent if that is plainly impossible."""
         return Launch()

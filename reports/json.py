@@ -115,7 +115,6 @@ def _result(result: Result) -> dict[str, Any]:
         "curve": curve_text(result),
         "profiles": [vars(one) | {"points": profile_text(one)} for one in result.profiles],
         "lost": result.lost,
-        "pending": result.pending,
         "stale": [
             vars(e) | {"region": exact(e.region), "witness": repr(e.witness)} for e in result.stale
         ],
@@ -169,7 +168,6 @@ def _finding(finding: Finding, cell: CellKey) -> dict[str, Any]:
         "cure": finding.cure or None,
         **{key: value for key, value in located.items() if value not in ("", None)},
         "standing": finding.standing,
-        "new_check": finding.new_check,
         "reason": finding.reason or None,
     }
 

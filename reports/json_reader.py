@@ -88,7 +88,7 @@ def _result(given: Fields) -> Fields:
         **_taken(given, "label", "status", "reason", "inputs", "exhaustive", "max_ulp", "notes"),
         **_taken(given, "calls", "untried", "lost", ns="ns_per_element"),
         **_added(given, "uncovered", "required", "max_abs", "used"),
-        **_added(given, "contract", "range", "fail_on", "built_on", "pending"),
+        **_added(given, "contract", "range", "fail_on", "built_on"),
         "backend": given["backend"] + origin,
         "origin": origin,
         "cell": _cell(given),
@@ -128,7 +128,7 @@ def _finding(given: Fields, dtype: str) -> Fields:
     return {
         **_taken(given, "symptom", "region", "count", "standing", "reason"),
         **_taken(given, "cause", "explanation", "cure"),
-        **_added(given, "when", "condition", "new_check"),
+        **_added(given, "when", "condition"),
         "worst": _point(given, dtype),
         "index": None if "case" in given else given.get("index"),
         "layers": [one | {"values": max(1, one["values"])} for one in given.get("layers", ())],

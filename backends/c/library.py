@@ -207,10 +207,10 @@ def on_arrays(symbol, args, **given):
 
 def _declared(options: Mapping[str, str]) -> dict[str, tuple[str, Form | None, int | None]]:
     """For each direction: its symbol, and its form and lanes as far as the options give them."""
-    forms = {
+    given = {
         k: Form(forms.read_args(k, options[k])) for k in _OPTIONS if "args" in k and k in options
     }
-    own, backward = forms.get("args"), forms.get("grad_args")
+    own, backward = given.get("args"), given.get("grad_args")
     symbols = {"forward": options["symbol"], "gradient": options.get("grad")}
     if backward and not (backward.is_derivative and options.keys() & {"grad", "second"}):
         raise UsageError("grad_args= is the form of the function in grad=, and has dy")

@@ -108,10 +108,6 @@ class Ggml(Composing):
     options = {"lib": "your own build's libggml-cpu.so, or its folder"}  # noqa: RUF012
 
     @classmethod
-    def is_newer(cls, activation: str) -> bool:
-        return True
-
-    @classmethod
     def has_own(cls, call: Call) -> bool:
         return call.activation in ("softmax", "swiglu_oai", *_UNITS)
 

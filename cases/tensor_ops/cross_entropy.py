@@ -115,6 +115,5 @@ ACTIVATIONS = (
         affected=_affected,
         built_on=("log_softmax", "softmax"),
         mistakes=softmax_mistakes.of_cross_entropy,
-        since=2,
     ),
 )

@@ -165,23 +165,21 @@ def _mild(values: Floats) -> Floats:
 
 
 def _golden(gate: Op, fmt: Format, p: Params) -> Iterator[Sample]:
-    def sample(name: str, about: str, up: Floats, g: Floats, revision: int = 1) -> Sample:
-        return Sample(
-            name, about, inputs(along(p.axis, up), along(p.axis, g), p), revision=revision
-        )
+    def sample(name: str, about: str, up: Floats, g: Floats) -> Sample:
+        return Sample(name, about, inputs(along(p.axis, up), along(p.axis, g), p))
 
     for width in (17, 1, 2, 3):
         a, b = bell("narrow", 2, 7, width)
-        yield sample(f"width-{width}", f"7 rows of {width}", 2 * a, _mild(b), 2)
+        yield sample(f"width-{width}", f"7 rows of {width}", 2 * a, _mild(b))
     for name, about, b in parts.wide_rows("gates"):
-        yield sample(name, about, 2 * b[::-1, ::-1], _mild(b), 2)
+        yield sample(name, about, 2 * b[::-1, ::-1], _mild(b))
     a, b = np.meshgrid([6e4, -5.5e4], [-1.3, -1.2, 1.15])
-    yield sample("outliers", "values near 60,000, times gates that keep them in float16", a, b, 2)
+    yield sample("outliers", "values near 60,000, times gates that keep them in float16", a, b)
     marks = parts.landmarks(gate, fmt)
     a = np.array([[1.7], [-0.3], [0]]) + 0 * marks
-    yield sample("landmarks", "gates at 0 and at other special points", a, marks + 0 * a, 2)
+    yield sample("landmarks", "gates at 0 and at other special points", a, marks + 0 * a)
     a, b = np.where(np.arange(40).reshape(2, 2, 10) % 9, _mild(bell("nan", 2, 2, 10)), nan)
-    yield sample("nan", "a NaN among the values and the gates", a, b, 2)
+    yield sample("nan", "a NaN among the values and the gates", a, b)
     for name, words, b in stretches(8, 67):
         yield sample(name, f"gates {words}", 2 * bell(name, 8, 67), b)
     small, large = bell("small", 8, 67), 1000 * bell("large", 8, 67)
@@ -219,8 +217,8 @@ _FIRST = {"gate": "first"}
 _FACTS: dict[str, dict[str, Any]] = {
     "swiglu": {"presets": {"silu_and_mul": _FIRST}},
     "geglu": {"presets": {"gelu_and_mul": _FIRST}},
-    "geglu_tanh": {"presets": {"gelu_tanh_and_mul": _FIRST}, "since": 2},
-    "reglu": {"at_kink": _relu_kinks, "since": 2},
+    "geglu_tanh": {"presets": {"gelu_tanh_and_mul": _FIRST}},
+    "reglu": {"at_kink": _relu_kinks},
 }
 _UNITS = {
     name: _unit(name, gate, _formulas(_through(gate), _plain_up), **_FACTS.get(name, {}))
@@ -235,7 +233,6 @@ _UNITS["swiglu_oai"], _WITHOUT_SHIFT = (
         at_kink=_oai_kinks,
         part=None,
         built_on=("quick_gelu", "silu", "sigmoid"),
-        since=2,
     )
     for shift in (1, 0)
 )

@@ -71,7 +71,7 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
         for kind, targets in (("hard", [0, 1]), ("soft", [0.1, 0.5, 0.9])):
             x, target = (array.ravel() for array in np.meshgrid(logits, np.array(targets, float)))
             tensors = {"x": x, "target": target}
-            yield Sample(f"{name}-{kind}", f"{about}, {kind} targets", tensors, revision=2)
+            yield Sample(f"{name}-{kind}", f"{about}, {kind} targets", tensors)
 
 
 def _mistakes(seen: Observation) -> Iterator[Mistake]:

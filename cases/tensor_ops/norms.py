@@ -104,7 +104,6 @@ def _norm(name: str, params: dict[str, str], weights: dict[str, Any]) -> Op:
         samples=_golden,
         objection=_objection,
         mistakes=partial(norm_mistakes.mistakes, name),
-        since=2,
     )
 
 

@@ -100,6 +100,5 @@ ACTIVATIONS = (
         affected=_affected,
         built_on=("prelu",),
         mistakes=_mistakes,
-        since=2,
     ),
 )

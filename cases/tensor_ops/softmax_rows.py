@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import inf, nan
 from typing import Any
 
@@ -28,8 +27,8 @@ def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
 def golden(fmt: Format, p: Params) -> Iterator[Sample]:
     for name, about, x, params in _rows(fmt):
         yield Sample(name, about, {"x": x if "axis" in params else along(p.axis, x)}, params)
-    for name, about, x in _later_rows(fmt):
-        yield Sample(name, about, {"x": along(p.axis, x)}, revision=2)
+    for name, about, x in _long_rows(fmt):
+        yield Sample(name, about, {"x": along(p.axis, x)})
 
 
 def golden_masked(fmt: Format, p: Params) -> Iterator[Sample]:
@@ -55,12 +54,12 @@ def golden_masked(fmt: Format, p: Params) -> Iterator[Sample]:
             width = x.shape[axis]
             ends = even(name, *np.delete(x.shape, axis), low=0.5 * width + 1, high=width + 1)
             yield sample(name, f"{about}, padded", x, np.minimum(ends, width), **params)
-    for name, about, x in _later_rows(fmt):
+    for name, about, x in _long_rows(fmt):
         ends = x.shape[1] - np.arange(len(x)) % 2
-        yield replace(sample(name, f"{about}, padded", x, ends), revision=2)
+        yield sample(name, f"{about}, padded", x, ends)
 
 
-def _later_rows(fmt: Format) -> Iterator[tuple[str, str, Floats]]:
+def _long_rows(fmt: Format) -> Iterator[tuple[str, str, Floats]]:
     yield from ((name, about, 2 * x) for name, about, x in wide_rows("logits"))
     level = min(1e7, fmt.largest / 2)
     rows = np.array([[-level], [level]]) + fmt.ulp(level) * np.array([0, 0, 0, -1, -2])

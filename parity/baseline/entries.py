@@ -92,17 +92,3 @@ class Baseline:
         """None if it has nothing of that label, or does not say how anything was graded."""
         is_here = any(own == label for own, _ in (*self.graded, *self.entries))
         return self.contracts.get(label, self.rule) if is_here and self.graded else None
-
-    def predates(self, label: str, cell: CellKey, target: str) -> bool:
-        """Whether it was saved for this target before there was such a cell."""
-        if target in self.graded.get((label, cell), Coverage(frozenset())).seen:
-            return False
-        own = {key: one for (name, key), one in self.graded.items() if name == label}
-        if any(one.revision == 1 for one in (own or self.graded).values()):
-            return (label, cell) not in self.graded or any(
-                target in one.seen for one in own.values()
-            )
-        # It has been saved since, but only on other targets.
-        seen = [one.seen for key, one in own.items() if key.activation == cell.activation]
-        is_known = any(target in one.seen for one in own.values())
-        return bool(seen) and is_known and not any(target in targets for targets in seen)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from parity.core.format import Mask
 from parity.core.grades import Symptom
 from parity.core.results import FIXED, KNOWN, NEW, NOT_RERUN, WORSE, CellKey, StaleEntry
-from parity.core.scope import REVISION, Scope
+from parity.core.scope import Scope
 from parity.core.summary import TALLY, Tallies, bin_of
 
 from .entries import Baseline, Entry
@@ -27,8 +27,6 @@ class Known:
     entries: tuple[Entry, ...]
     was_graded: bool
     borrowed: tuple[Entry, ...] = ()
-    is_older: bool = False
-    """It was graded by an earlier revision of the checks."""
 
     @classmethod
     def of(cls, baseline: Baseline, label: str, cell: CellKey, target: str, scope: Scope) -> Known:
@@ -42,11 +40,11 @@ class Known:
         own = [e for e in entries if e.scope == scope and e not in elsewhere]
         graded = baseline.graded.get((label, cell))
         was_graded = graded is not None and (graded.portable or target in graded.seen)
-        is_older = graded is not None and graded.revision < REVISION
-        if is_older:  # It had one word for all forms. An opposite infinity is too rare to assume.
+        # Revision 1 had one word for all forms. An opposite infinity is too rare to assume.
+        if graded and graded.revision == 1:
             told = (e for e in own if e.symptom != Symptom.INFINITE)
             borrowed += [replace(e, symptom=s) for e in told for s in Symptom.forms(e.symptom.word)]
-        return cls(tuple(own), was_graded, tuple(borrowed), is_older)
+        return cls(tuple(own), was_graded, tuple(borrowed))
 
     def standings(self, failing: Tallies) -> list[tuple[str, str]]:
         """Each tally's standing, and the reason in the entry that decided it."""

@@ -139,8 +139,8 @@ class Op:
     """Other names, each with the parameters that it sets."""
     form: Callable[[Mapping[str, Any]], Op | None] = lambda arguments: None
     """The op that stands in for it, where the parameters change which tensors it takes."""
-    since: int = 1
-    """The revision of the checks that first had it."""
+    is_step: bool = False
+    """Models use it inside a norm or a loss, and not as an activation."""
     may_vanish: bool = False
     """Though it is never negative, sound kernels round a small result to zero."""
     rounds_kinks: bool = False

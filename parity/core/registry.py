@@ -12,6 +12,8 @@ from parity.errors import UsageError, unknown
 
 from .op import Instance, Op
 
+BUILT_IN = "built-in"
+
 
 @cache
 def entry_points(kind: str) -> dict[str, metadata.EntryPoint]:
@@ -24,12 +26,9 @@ def load(kind: str, name: str) -> Any:
 
 @cache
 def activations() -> dict[str, Op]:
-    families = (load("activations", name) for name in sorted(entry_points("activations")))
-    found: dict[str, Op] = {}
-    for op in (op for family in families for op in family):
-        if op.since == 1 or op.name not in found:  # A plug-in may have had the name first.
-            found[op.name] = op
-    return found
+    """Where a plug-in's op has the name of a built-in one, the plug-in's is meant."""
+    names = sorted(entry_points("activations"), key=lambda name: (name != BUILT_IN, name))
+    return {op.name: op for name in names for op in load("activations", name)}
 
 
 def elementwise() -> dict[str, Op]:
@@ -39,7 +38,7 @@ def elementwise() -> dict[str, Op]:
 def find_instance(text: str) -> Instance:
     """The function that `name[:key=value,...]` means, under any of its names; or a formula."""
     if "(" in text.partition(":")[0]:
-        defined: Op = load("formulas", "built-in")(text)
+        defined: Op = load("formulas", BUILT_IN)(text)
         return defined.instance()
     name, _, params = text.partition(":")
     known = {alias: a for a in activations().values() for alias in a.aliases} | activations()

@@ -43,8 +43,6 @@ class Sample:
     """Those that it sets for itself. A kernel that lacks one is not graded on it."""
     cuts: tuple[int, ...] = ()
     """Where x and dy are cut along their first axis, into calls that follow each other."""
-    revision: int = 1
-    """That of the checks which first had it, so that an older baseline can be told."""
 
     outputs: Mapping[str, Shape] = field(default_factory=dict)
     carried: Mapping[str, str] = field(default_factory=dict)

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from parity import baseline
 from parity.baseline.standing import WORSE_FACTOR
-from parity.core import registry
 from parity.core.contract import Contract
 from parity.core.impact import MINOR
 from parity.core.limits import Limits, contains, read_limits
-from parity.core.results import ERROR, KNOWN, Result, Results
+from parity.core.results import KNOWN, Result, Results
+from parity.core.scope import REVISION
 from parity.errors import UsageError
 from parity.grading.rule import Rule
 from parity.io import files
@@ -72,11 +72,12 @@ class Baselines:
         return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
     def advice(self, results: Results) -> str:
-        """How to accept the findings of checks that are newer than the baseline."""
-        found = [r for r in results.results if any(finding.new_check for finding in r.findings)]
+        """How to accept what fails against a baseline that is older than today's checks."""
+        found = [r for r in results.results if self._is_older(r) and _has_news(results, r)]
         if not found:
             return ""
-        start = f"the checks that made some NEW findings are newer than {self.name}; to accept them"
+        start = f"{self.name} is older than some checks, so what is NEW may be an old fault; "
+        start += "to accept it"
         if any(result.provenance.in_process for result in found):
             return f"{start}, pass save_baseline={self.name!r}"
         saving = ["--save-baseline", str(self.name)]
@@ -96,41 +97,17 @@ class Baselines:
             words += found[0].contract
         return f"{start}, run `{shlex.join([*words, *saving])}`"
 
-    def with_pending(self, found: Results) -> Results:
-        """An upgrade brings ops that nobody asked for by name. They must not turn a gate red."""
-        known, specs = self._known, {spec.text: spec for spec in self._specs}
-        if known is None:
-            return found
-
-        def is_pending(result: Result) -> bool:
-            spec = specs.get(result.given)
-            if spec is None or spec.named or spec.store:
-                return False
-            is_new = registry.find_instance(result.cell.activation).op.since > 1
-            is_new |= spec.backend.is_newer(result.cell.activation)
-            return is_new and known.predates(result.label, result.cell, result.provenance.target)
-
-        results = [replace(r, pending=True) if is_pending(r) else r for r in found.results]
-        listed = [r for r in results if r.pending and (r.findings or r.status == ERROR)]
-        remarks = found.remarks
-        if listed and not self._save_path:
-            names = ", ".join(dict.fromkeys(result.cell.activation for result in listed))
-            remarks += (
-                f"{self.name} is older than some cells ({names}), whose findings are listed and do "
-                "not fail the run; they gate once it is saved again with --save-baseline",
-            )
-        return found.with_results(results, remarks=remarks)
+    def _is_older(self, result: Result) -> bool:
+        """For a cell that it lacks, by its other cells."""
+        graded = self._known.graded if self._known else {}
+        own = graded.get((result.label, result.cell))
+        return any(one.revision < REVISION for one in ([own] if own else graded.values()))
 
     def across_inputs(self, result: Result) -> Result:
-        """A model's other inputs meet a known fault elsewhere, so a minor error is judged by size.
-
-        Its softmaxes and norms are newer than some baselines, and gate once those are saved again.
-        """
+        """A model's other inputs meet a known fault elsewhere: a minor one is judged by size."""
         if (known := self._known) is None:
             return result
         key = result.label, result.cell
-        if result.cases and key not in known.graded:
-            return replace(result, pending=any(c.revision == 1 for c in known.graded.values()))
         sizes = (entry.absolute for entry in known.entries.get(key, ()))
         largest = WORSE_FACTOR * max((size for size in sizes if size < math.inf), default=-1)
         findings = (
@@ -191,6 +168,10 @@ class Baselines:
                     f"{label} another contract, delete its lines from {path}, and save again"
                 )
         return known
+
+
+def _has_news(results: Results, result: Result) -> bool:
+    return result.lost or any(results.fails(finding, result) for finding in result.findings)
 
 
 def _range(flags: Sequence[str]) -> Limits | None:

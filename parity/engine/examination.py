@@ -53,7 +53,6 @@ class Examination:
         self._disputes: Disputes | None = None
         self._untried: list[str] = []
         self._has_probed = False
-        self._revisions: dict[str, int] = {}
 
     def check(self, references: Iterable[Reference] = ()) -> list[Result]:
         return [
@@ -110,7 +109,6 @@ class Examination:
 
     def _outcomes(self, reference: Reference) -> dict[int, Outcome]:
         sample, fmt = reference.sample, self._rule.fmt
-        self._revisions[sample.name] = sample.revision
         live = {i: side for i, side in enumerate(self._sides) if side.takes(sample.name)}
         runners = [side.runner for side in live.values()]
         collect = submitted(runners, reference.cell.call(sample), [sample])
@@ -208,7 +206,7 @@ class Examination:
             exhaustive=bool(self._seen.all()),
             untried=(*listed, *self._untried),
             uncovered=tuple(f"not every case: {reason}" for reason in refused),
-            refused={name: self._revisions[name] for names in refused.values() for name in names},
+            refused=frozenset(name for names in refused.values() for name in names),
         )
         tried = (c for run in side.runs.values() for c in run.schedule.conditions)
         if self._large and not any(condition.repeats > 1 for condition in tried):

@@ -19,7 +19,6 @@ from parity.grading.outputs import Outputs, worst_output
 from parity.grading.profiles import profiles
 from parity.grading.rule import Rule
 
-from . import newer
 from .conditions import explain
 from .conditions.effects import Effects, Failures
 from .samples import OWN_SAMPLE
@@ -102,29 +101,17 @@ class Judge:
     def findings(self, rule: Rule, result: Result, summary: Summary) -> list[Finding]:
         """Those of the plain vectors."""
         known, failing = self._known(result, _VECTORS), summary.failing
-        found = findings(rule, failing, known.standings(failing) if known else None)
-        if not (known and known.is_older):
-            return found
-        return [newer.marked(known, f, newer.worst_outputs(rule, f, failing)) for f in found]
+        return findings(rule, failing, known.standings(failing) if known else None)
 
     def among(
-        self,
-        result: Result,
-        scope: Scope,
-        failures: Outputs,
-        *,
-        listed: bool = True,
-        are_newer: bool = False,
+        self, result: Result, scope: Scope, failures: Outputs, *, listed: bool = True
     ) -> list[tuple[Finding, int]]:
         """Those of one scope's failures. In calls that are not `listed`, `at=` excuses nothing."""
         if not failures.places.size:
             return []
         if (known := self._known(result, scope)) and not listed:
             known = replace(known, entries=tuple(entry for entry in known.entries if not entry.at))
-        found = failures.findings(known.standings(failures.summary.failing) if known else None)
-        if not (known and known.is_older):
-            return found
-        return [(newer.marked(known, f, None if are_newer else failures), at) for f, at in found]
+        return failures.findings(known.standings(failures.summary.failing) if known else None)
 
     def under_conditions(
         self, result: Result, effects: Effects, failures_of: Callable[[str, Mask], Failures]
@@ -141,8 +128,7 @@ class Judge:
                 for calls in (listed, ~listed):
                     failures = failures_of(family, calls)
                     _, at = list(failures.outputs.by_scope(family))[number]
-                    terms = {"listed": calls is listed, "are_newer": effects.are_newer(failures)}
-                    own = self.among(result, scope, failures.outputs[at], **terms)
+                    own = self.among(result, scope, failures.outputs[at], listed=calls is listed)
                     for finding, worst in own:
                         index = int(at[worst])
                         described = explain.described(effects, family, failures, finding, index)
@@ -170,8 +156,7 @@ class Judge:
         coverage = self.baseline.graded.get(key)
         lost = known.was_graded and result.status in (UNSUPPORTED, ERROR)
         if coverage:
-            cases = (name for name, since in result.refused.items() if since <= coverage.revision)
-            lost |= not coverage.without.issuperset(cases)
+            lost |= not coverage.without.issuperset(result.refused)
         if coverage and coverage.refuses is not None and known.was_graded:
             lost |= bool((_refusals(effects, aloud=True) or frozenset()) - coverage.refuses)
         return replace(result, stale=tuple(stale), lost=lost)

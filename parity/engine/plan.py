@@ -190,7 +190,6 @@ class Plan:
             and not all(spec.store for spec in self.specs),
         )
         found = with_required(self.specs, replace(terms, **fields), self.owed)
-        found = self.baselines.with_pending(found)
         advice = self.baselines.advice(found)
         return replace(found, remarks=(*found.remarks, advice)) if advice else found
 

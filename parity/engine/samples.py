@@ -67,7 +67,7 @@ def _with_other_upstreams(cell: Cell, sample: Sample) -> Iterator[Sample]:
         ("dy-tiny", "a tiny dy", dy * 2.0 ** (-8 if is_short else -40)),
     ):
         tensors = {**sample.tensors, "dy": cell.fmt.cast(values)}
-        yield replace(sample, name=name, about=about, tensors=tensors, revision=2)
+        yield replace(sample, name=name, about=about, tensors=tensors)
 
 
 @lru_cache(maxsize=1)

@@ -105,14 +105,6 @@ class Rule:
             )
         return max(low, first), min(high, last)
 
-    @property
-    def first_revision(self) -> Rule:
-        """As the first revision of the checks graded, which is as --ulps still does."""
-        contract = self.contract
-        if contract.is_default:
-            contract = replace(contract, ulps=self.floats(self.fmt))
-        return replace(self, contract=contract)
-
     def with_cell(self, **changes: Any) -> Rule:
         return replace(self, cell=replace(self.cell, **changes))
 

@@ -53,8 +53,7 @@ def nearest(
     """
     kept = np.isfinite(y) | (np.abs(x) < 30)  # Far out, a formula as written may overflow.
     x, y, best = x[kept], y[kept], None
-    # A later op would take over nodes that a user's baseline knows by another name.
-    every = [op for op in registry.elementwise().values() if op.since == 1]
+    every = list(registry.elementwise().values())
     for instances in (
         (activation.instance() for activation in first),
         (activation.instance() for activation in every if not (first and _is_tunable(activation))),

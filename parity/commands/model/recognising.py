@@ -126,8 +126,7 @@ class Survey:
 @cache
 def _named(operator: str) -> Op | None:
     with contextlib.suppress(UsageError):
-        op = registry.find_instance(operator).op
-        return op if op.since == 1 else None  # as in `identifying.nearest`
+        return registry.find_instance(operator).op
     return None
 
 

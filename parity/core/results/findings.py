@@ -96,8 +96,6 @@ class Finding:
     """The worst output's place in a vector, if it needs a condition."""
     trial: Trial | None = field(default=None, repr=False, compare=False)
     layers: tuple[Layer, ...] = ()
-    new_check: bool = False
-    """It is NEW only because the baseline is older than the check that found it."""
 
     @property
     def grade(self) -> str:

@@ -74,8 +74,8 @@ class Result:
     """What was added to `backend`, to tell it from another run's or another spelling's."""
     unreached: tuple[Finding, ...] = field(default=(), repr=False)
     """For a model: the findings on the golden inputs that its values do not meet."""
-    refused: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
-    """The cases in `untried`, each with the revision of the checks that first had it."""
+    refused: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The cases in `untried`."""
     scopes: Mapping[Scope, Tallied] = field(default_factory=dict, repr=False, compare=False)
     """Those that ran. Under conditions, a scope holds only what the plain call does not show."""
     cases: int = 0
@@ -99,8 +99,6 @@ class Result:
     """The ops whose faults this one's may repeat."""
     profiles: tuple[Profile, ...] = field(default=(), repr=False, compare=False)
     """For a tensor op, the lines of outputs through its leading findings or its worst output."""
-    pending: bool = False
-    """It is newer than the baseline and was not asked for by name, so it cannot fail the run."""
 
     @property
     def graded(self) -> bool:
@@ -205,7 +203,7 @@ class Results:
 
     def fails(self, finding: Finding, result: Result | None = None) -> bool:
         """Whether a finding is grave and new enough to fail the run, or that result's kernel."""
-        if (result and result.pending) or (self.audit and self.audit.by_change_alone):
+        if self.audit and self.audit.by_change_alone:
             return False
         fail_on = result.fail_on if result else None
         return _is_grave(finding.worst, fail_on or self.fail_on) and finding.standing != KNOWN
@@ -235,7 +233,7 @@ class Results:
     def outcome(self, result: Result) -> str:
         """As a test runner would put it: passed, tolerated, skipped, failed or error."""
         missed = result.status == NOT_RUN and result.backend not in self.optional
-        if (result.status == ERROR and not result.pending) or missed or result.required:
+        if result.status == ERROR or missed or result.required:
             return "error"
         stale = self.strict and any(entry.standing == FIXED for entry in result.stale)
         faulty = not self.comparisons and any(self.fails(f, result) for f in result.findings)

@@ -82,7 +82,7 @@ class Catalogue:
         """Only if `thorough`: no rows, other shifts, each tensor alone, threads, sizes and dy."""
         if self._sample.name == CONSTANT_DY:
             words = "with a dy of stride 0"
-            return [Condition("strided", words, None, layout=broadcast(), tensor="dy", revision=2)]
+            return [Condition("strided", words, None, layout=broadcast(), tensor="dy")]
         lengths = {1, 2, *(w + step for w in WIDTHS if w <= self.block for step in (-1, 0, 1))}
         lengths |= {0} if thorough else set()
         found = [self._length(n) for n in sorted(lengths) if self._takes((n,), whole=True)]
@@ -94,9 +94,7 @@ class Catalogue:
             later += self._misaligned_sizes()
         if thorough and self.scalar:
             found = [self._shifted(one, shift) for one in found for shift in self._shifts(one)]
-        if not self._cell.op.elementwise:
-            found, later = [], found + later
-        return found + [replace(condition, revision=2) for condition in later]
+        return found + later
 
     def in_lanes(self, lanes: int) -> list[Condition]:
         """Every row in every lane; then beside each value that may send a register another way."""
@@ -105,7 +103,7 @@ class Catalogue:
 
         def add(words: str, order: Indices, tag: str) -> None:
             batch = (-(-order.size // VECTOR) * VECTOR,)
-            found.append(Condition("lanes", words, batch, order.tolist(), tag=tag, revision=2))
+            found.append(Condition("lanes", words, batch, order.tolist(), tag=tag))
 
         for shift in range(1, lanes):
             words = f"when moved by {shift} of {lanes} lanes"
@@ -197,7 +195,7 @@ class Catalogue:
         repeats = _PAST_32_BITS // (FOLDS * period * width) + 1
         words, order = self._words((repeats * FOLDS * period,)), np.resize(self._rows, period)
         own = Condition("large", words, (FOLDS * period,), order.tolist(), repeats=repeats)
-        return [replace(own, builds_on=("size", "length"), revision=2)]
+        return [replace(own, builds_on=("size", "length"))]
 
     def _upstream(self) -> Iterator[Condition]:
         """A tensor op has samples with other dy in place of these."""

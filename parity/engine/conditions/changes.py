@@ -60,7 +60,7 @@ class Changes:
     def _distinct(self) -> tuple[Indices, Indices]:
         """Positions are equal if they have one kind of call, source, dy and output."""
         schedule, at = self.schedule, self.positions
-        kinds = [(c.family, c.builds_on, c.revision) for c in schedule.conditions]
+        kinds = [(c.family, c.builds_on) for c in schedule.conditions]
         kind = np.array(list(map(kinds.index, kinds)))[self.calls]
         keys = kind * self.plain.places.size + schedule.source(at)
         for column in (self.run.bits[at], schedule.factor(at)):

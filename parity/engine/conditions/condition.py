@@ -33,7 +33,6 @@ class Condition:
     """The families whose faults would show here too."""
     tag: str = ""
     """Tells it from another of its family and shape."""
-    revision: int = 1
     repeats: int = 1
 
     def __call__(self, sample: Sample) -> Sample:

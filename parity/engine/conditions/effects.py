@@ -57,8 +57,6 @@ class Effects(Changes):
         self._matters = self._changes_grade() | self._changes_side()
         self._fatal = np.flatnonzero(~run.answered & ~run.refused)
         self._altering = np.flatnonzero([bool(outcome.altered) for outcome in run.outcomes])
-        self._newer = np.array([condition.revision > 1 for condition in self.schedule.conditions])
-        self._unmasked = np.zeros(self._matters.size, bool)
         self._drop_echoes()
         self.faulty_positions: Indices = self.positions[self._matters[self.twin]]
         ran = {"input", *self._families[run.answered], *self._families[self._fatal]}
@@ -101,13 +99,6 @@ class Effects(Changes):
         """Of the calls that they are in."""
         calls = np.union1d(self.schedule.call_at(failures.every_position), failures.every_call)
         return frozenset(self.schedule.keys[call] for call in calls)
-
-    def are_newer(self, failures: Failures) -> bool:
-        """Whether the first revision of the checks would have seen none of them."""
-        sets = self.twin[np.searchsorted(self.positions, failures.every_position)]
-        newer = self._newer[self.schedule.call_at(failures.every_position)] | self._unmasked[sets]
-        newer |= failures.every_symptom == Symptom.SIDE_VARIES
-        return bool(newer.all() and self._newer[failures.every_call].all())
 
     @property
     def faulty_families(self) -> list[str]:
@@ -170,7 +161,7 @@ class Effects(Changes):
     def _drop_echoes(self) -> None:
         """A fault shows again in each call that builds on its own, or that ends in the same tail.
 
-        There it says nothing new, as long as it is no worse. The first revision did not ask that.
+        There it says nothing new, as long as it is no worse.
         """
         conditions, matters = self.schedule.conditions, self._matters
         calls = self.calls[self.firsts]
@@ -184,9 +175,6 @@ class Effects(Changes):
                 again |= ~own & self._in_tails(own)
             echoes |= again & self._no_worse_than(own)
             fatal = self._fatal[((self._families == family) & plain)[self._fatal]]
-            if own.any() or fatal.size:
-                self._unmasked |= again
-                self._newer |= built
             alike = np.isin(self._forms(family, self._fatal), self._forms(family, fatal))
             self._fatal = self._fatal[~(built[self._fatal] & alike)]
         self._matters = matters & ~echoes
