@@ -7,6 +7,8 @@ from parity.core.scope import Scope
 
 from .audit import Audit, Effect, Unrecognised, Use
 from .blame import Blame, Culprit, Extent, Moved, Run, Step, Survival
+from .cells import Result, Tallied
+from .comparisons import Comparison, Mismatch
 from .findings import (
     FIXED,
     KNOWN,
@@ -23,14 +25,5 @@ from .findings import (
     Trial,
 )
 from .profiles import Profile, ProfilePoint
-from .runs import (
-    Change,
-    Comparison,
-    Mismatch,
-    Reproducer,
-    Result,
-    Results,
-    Suggestion,
-    Tallied,
-    Value,
-)
+from .reproducers import Reproducer
+from .runs import Change, Results, Suggestion, Value

@@ -1,31 +1,21 @@
-"""The results of one cell, and of a whole run with its verdict."""
+"""The results of a whole run, and its verdict."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from parity.backend import Provenance, Script
+from parity.backend import Provenance
 from parity.core.cell import CellKey
 from parity.core.grades import GRADES
 from parity.core.impact import SERIOUS
 from parity.core.outcome import ERROR, NOT_RUN
-from parity.core.scope import Scope
-from parity.core.summary import Summary
 
 from .audit import Audit
-from .findings import FIXED, KNOWN, CurvePoint, Finding, Point, Region, StaleEntry, Trial
-from .profiles import Profile
-
-
-@dataclass(frozen=True)
-class Tallied:
-    """What was graded in one scope."""
-
-    summary: Summary
-    calls: frozenset[str] = frozenset()
-    """Under a family of conditions, the keys of the calls that fail."""
+from .cells import Result
+from .comparisons import Comparison
+from .findings import FIXED, KNOWN, Finding, Point
 
 
 @dataclass(frozen=True)
@@ -36,112 +26,6 @@ class Change:
     backend: str
     cell: CellKey | None
     text: str
-
-
-@dataclass(frozen=True)
-class Result:
-    """One backend on one cell."""
-
-    backend: str
-    """As the user gave it."""
-    label: str
-    """As a baseline names it."""
-    cell: CellKey
-    status: str
-    reason: str = ""
-    """Why it was not graded."""
-    provenance: Provenance = field(default_factory=Provenance)
-    inputs: int = 0
-    max_ulp: float | None = None
-    worst: Point | None = None
-    """Among the outputs of the worst grade, the one furthest off in ULP."""
-    findings: tuple[Finding, ...] = ()
-    notes: Mapping[str, int] = field(default_factory=dict)
-    stale: tuple[StaleEntry, ...] = ()
-    lost: bool = False
-    """The baseline had this cell, or a case or call of it, graded; now it is not."""
-    regions: tuple[Region, ...] = field(default=(), repr=False)
-    curve: tuple[CurvePoint, ...] = field(default=(), repr=False)
-    ns: float | None = None
-    """Nanoseconds per element, if the kernel was timed."""
-    exhaustive: bool = False
-    """Every value of the type was graded, or every one within a sweep's limits."""
-    calls: int = 0
-    """How many calls were graded beside plain vectors: under conditions, or on cases."""
-    untried: tuple[str, ...] = ()
-    """The conditions or cases that the kernel refused, each with its words."""
-    origin: str = ""
-    """What was added to `backend`, to tell it from another run's or another spelling's."""
-    unreached: tuple[Finding, ...] = field(default=(), repr=False)
-    """For a model: the findings on the golden inputs that its values do not meet."""
-    refused: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
-    """The cases in `untried`."""
-    scopes: Mapping[Scope, Tallied] = field(default_factory=dict, repr=False, compare=False)
-    """Those that ran. Under conditions, a scope holds only what the plain call does not show."""
-    cases: int = 0
-    """How many named samples were graded."""
-    refused_calls: frozenset[str] | None = field(default=None, repr=False, compare=False)
-    """As a baseline names those in `untried`. None unless the usual conditions were tried."""
-    uncovered: tuple[str, ...] = ()
-    """What `untried` leaves out of the verdict, in a few words each."""
-    required: bool = False
-    """It was asked for by name, and neither it nor any cell in its place was graded."""
-    max_abs: float | None = None
-    used: float | None = None
-    """The largest share of its allowance that an output took."""
-    contract: tuple[str, ...] = ()
-    """The flags of the contract that it was graded under, with its range."""
-    range: tuple[float, float] | None = None
-    """The inputs that were promised, as values of the type."""
-    fail_on: str | None = None
-    """None for the run's."""
-    built_on: tuple[str, ...] = ()
-    """The ops whose faults this one's may repeat."""
-    profiles: tuple[Profile, ...] = field(default=(), repr=False, compare=False)
-    """For a tensor op, the lines of outputs through its leading findings or its worst output."""
-
-    @property
-    def graded(self) -> bool:
-        return self.status in GRADES
-
-    @property
-    def given(self) -> str:
-        """The backend as on a command line."""
-        return self.backend[: len(self.backend) - len(self.origin)]
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """A finding of one side, over the inputs at which the two sides do not match."""
-
-    side: int
-    finding: Finding
-    other: Point
-    """The other side's output at the finding's worst input."""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Two backends on one cell."""
-
-    sides: tuple[Result, Result]
-    mismatches: tuple[Mismatch, ...] = ()
-    both_off: int = 0
-    """Inputs at which the two agree though neither is accurate."""
-
-    @property
-    def cell(self) -> CellKey:
-        return self.sides[0].cell
-
-    @property
-    def verdict(self) -> str:
-        if not all(side.graded for side in self.sides):
-            return "not_compared"
-        return "mismatch" if self.mismatches else "match"
-
-    @property
-    def blame(self) -> list[str]:
-        return [self.sides[side].backend for side in sorted({m.side for m in self.mismatches})]
 
 
 @dataclass(frozen=True)
@@ -277,19 +161,3 @@ def _is_grave(point: Point, fail_on: str) -> bool:
     if fail_on == SERIOUS:
         return point.impact == SERIOUS
     return GRADES.index(point.grade) >= GRADES.index(fail_on)
-
-
-@dataclass(frozen=True)
-class Reproducer:
-    """A finding, and the smallest call that was seen to show it."""
-
-    name: str
-    """Of its files, without a suffix."""
-    result: Result
-    finding: Finding
-    trial: Trial | None
-    inputs: tuple[str, ...]
-    """The names of the tensors that the script's `run` takes."""
-    script: Script | None = None
-    accepted: tuple[float, float] = (0.0, 0.0)
-    """For a script, the least and the greatest output that would be accurate."""

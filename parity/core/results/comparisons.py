@@ -1,0 +1,44 @@
+"""Where two backends differ on one cell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from parity.core.cell import CellKey
+
+from .cells import Result
+from .findings import Finding, Point
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A finding of one side, over the inputs at which the two sides do not match."""
+
+    side: int
+    finding: Finding
+    other: Point
+    """The other side's output at the finding's worst input."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two backends on one cell."""
+
+    sides: tuple[Result, Result]
+    mismatches: tuple[Mismatch, ...] = ()
+    both_off: int = 0
+    """Inputs at which the two agree though neither is accurate."""
+
+    @property
+    def cell(self) -> CellKey:
+        return self.sides[0].cell
+
+    @property
+    def verdict(self) -> str:
+        if not all(side.graded for side in self.sides):
+            return "not_compared"
+        return "mismatch" if self.mismatches else "match"
+
+    @property
+    def blame(self) -> list[str]:
+        return [self.sides[side].backend for side in sorted({m.side for m in self.mismatches})]
