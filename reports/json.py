@@ -1,9 +1,10 @@
-"""Strict JSON. Floats that must be exact, or may be infinite, are strings for `float()`."""
+"""Strict JSON. An object has its dataclass's fields, so only what differs is spelled out here."""
 
 from __future__ import annotations
 
 import json
 import math
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from parity.backend import Provenance
@@ -16,15 +17,19 @@ from . import faults
 if TYPE_CHECKING:
     from parity.commands.inventory import Inventory
 
+Fields = dict[str, Any]
+
 FORMAT = 1
-_TERMS = ("baseline", "fail_on", "strict", "golden", "conditions", "limits", "rule", "optional")
-RUN = ("command", "created", "earlier", *_TERMS, "remarks")
 RAN = ("library", "version", "kernel", "target", "stack", "details", "in_process", "stored")
+RENAMED = {"absolute": "abs_error", "ns": "ns_per_element", "file": "model", "uses": "activations"}
+EXACT, EXACT_PAIRS = ("x", "got", "witness"), ("region", "range")
+"""Floats that must be exact, or may be infinite, are strings for `float()`."""
+_NULL_IF_EMPTY = ("reason", "remark", "explanation", "cure")
 
 
 def render(results: Results) -> str:
-    body: dict[str, Any] = {name: getattr(results, name) for name in RUN}
-    body |= {"exit_status": results.exit_status, "changes": results.changes}
+    body = _fields(results, "results", "comparisons", "values", "audit", "suggestions")
+    body["exit_status"] = results.exit_status
     if results.values:
         body["values"] = list(map(_value, results.values))
     else:
@@ -45,7 +50,7 @@ def render_inventory(inventory: Inventory) -> str:
     return dumped({"activations": inventory.activations, "backends": backends})
 
 
-def dumped(body: dict[str, Any]) -> str:
+def dumped(body: Fields) -> str:
     """With the format's version. A dataclass stands for its fields."""
     return json.dumps({"format": FORMAT, **body}, indent=1, allow_nan=False, default=vars)
 
@@ -54,25 +59,33 @@ def exact(ends: tuple[float, float] | None) -> list[str] | None:
     return None if ends is None else list(map(repr, ends))
 
 
-def _audit(audit: Audit) -> dict[str, Any]:
-    return {
-        "model": audit.file,
-        "made_up": audit.made_up,
-        "batches": audit.batches,
-        "max_change": audit.max_change,
-        "by_change_alone": audit.by_change_alone,
-        "activations": [vars(use) | {"range": exact(use.range)} for use in audit.uses],
-        "unrecognised": audit.unrecognised,
-        "effects": [vars(e) | {"max_change": _finite(e.max_change)} for e in audit.effects],
-    }
+def _fields(item: Any, *left_out: str) -> Fields:
+    """A dataclass's, but for those that it does not compare: they serve only the run itself."""
+    names = (field.name for field in fields(item) if field.compare and field.name not in left_out)
+    return {RENAMED.get(name, name): _spelled(name, getattr(item, name)) for name in names}
 
 
-def _faults(results: Results) -> list[dict[str, Any]]:
+def _spelled(name: str, value: Any) -> Any:
+    if name in EXACT:
+        return repr(value)
+    if name in EXACT_PAIRS:
+        return exact(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value or None if name in _NULL_IF_EMPTY else value
+
+
+def _audit(audit: Audit) -> Fields:
+    uses, effects = list(map(_fields, audit.uses)), list(map(_fields, audit.effects))
+    return _fields(audit) | {"activations": uses, "effects": effects}
+
+
+def _faults(results: Results) -> list[Fields]:
     """`results` keeps the order of the cells, and this has that of impact."""
     return [
         {
             "backend": fault.result.backend,
-            **vars(fault.result.cell),
+            **_fields(fault.result.cell),
             **_finding(fault.finding, fault.result.cell),
             "cells": list(dict.fromkeys(result.cell for result, _ in fault.members)),
         }
@@ -80,49 +93,24 @@ def _faults(results: Results) -> list[dict[str, Any]]:
     ]
 
 
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
-
-
-def _result(result: Result) -> dict[str, Any]:
+def _result(result: Result) -> Fields:
     return {
         "backend": result.given,
+        **_fields(result.cell),
+        **_fields(result, "backend", "cell", "provenance", "unreached"),
         "origin": result.origin.removeprefix(" @") or None,
-        "label": result.label,
-        **vars(result.cell),
-        "status": result.status,
-        "reason": result.reason or None,
-        "inputs": result.inputs,
-        "exhaustive": result.exhaustive,
-        "contract": result.contract,
-        "range": exact(result.range),
-        "fail_on": result.fail_on,
-        "built_on": result.built_on,
-        "max_ulp": result.max_ulp,
-        "max_abs": result.max_abs,
-        "used": result.used,
-        "worst": _point(result.worst, result.cell) if result.worst else None,
+        "worst": result.worst and _point(result.worst, result.cell),
         "findings": [_finding(finding, result.cell) for finding in result.findings],
-        "notes": result.notes,
-        "calls": result.calls,
-        "cases": result.cases,
-        "untried": result.untried,
-        "uncovered": result.uncovered,
-        "required": result.required,
         "ran": _ran(result.provenance),
-        "ns_per_element": result.ns,
         "regions": [" ".join(map(str, vars(region).values())) for region in result.regions],
         "curve": curve_text(result),
         "profiles": [vars(one) | {"points": profile_text(one)} for one in result.profiles],
-        "lost": result.lost,
-        "stale": [
-            vars(e) | {"region": exact(e.region), "witness": repr(e.witness)} for e in result.stale
-        ],
+        "stale": list(map(_fields, result.stale)),
     }
 
 
-def _reach(result: Result) -> dict[str, Any]:
-    def reached(finding: Finding) -> dict[str, Any]:
+def _reach(result: Result) -> Fields:
+    def reached(finding: Finding) -> Fields:
         share = finding.count / result.inputs if finding.layers else 0.0
         layers = [{**vars(one), "share": one.count / one.values} for one in finding.layers]
         own = {"reached": bool(layers), "share": share, "layers": layers}
@@ -156,45 +144,25 @@ def profile_text(profile: Profile) -> str:
     )
 
 
-def _finding(finding: Finding, cell: CellKey) -> dict[str, Any]:
-    located = {"condition": finding.condition, "when": finding.when, "index": finding.index}
-    return {
-        "region": exact(finding.region),
-        "count": finding.count,
-        **_point(finding.worst, cell),
-        "symptom": finding.symptom,
-        "cause": finding.cause,
-        "explanation": finding.explanation or None,
-        "cure": finding.cure or None,
-        **{key: value for key, value in located.items() if value not in ("", None)},
-        "standing": finding.standing,
-        "reason": finding.reason or None,
-    }
+def _finding(finding: Finding, cell: CellKey) -> Fields:
+    unused = (key for key in ("condition", "when", "index") if getattr(finding, key) in ("", None))
+    return _point(finding.worst, cell) | _fields(finding, "worst", "layers", *unused)
 
 
-def _point(point: Point, cell: CellKey) -> dict[str, Any]:
-    return {
-        "grade": point.grade,
-        "impact": point.impact,
-        **_input(point.x, cell),
-        "got": repr(point.got),
-        "truth": point.truth,
-        "ulp": _finite(point.ulp),
-        "abs_error": _finite(point.absolute),
-        "remark": point.remark or None,
-        **(vars(point.place) if point.place else {}),
-    }
+def _point(point: Point, cell: CellKey) -> Fields:
+    place = _fields(point.place) if point.place else {}
+    return _input(point.x, cell) | _fields(point, "place") | place
 
 
-def _input(x: float, cell: CellKey) -> dict[str, str]:
+def _input(x: float, cell: CellKey) -> Fields:
     """`x` alone cannot say which NaN it was."""
     fmt = find_format(cell.dtype)
     return {"x": repr(x), "x_bits": f"0x{fmt.to_bits(x):0{fmt.bits // 4}x}"}
 
 
-def _comparison(comparison: Comparison) -> dict[str, Any]:
+def _comparison(comparison: Comparison) -> Fields:
     return {
-        **vars(comparison.cell),
+        **_fields(comparison.cell),
         "verdict": comparison.verdict,
         "blame": comparison.blame,
         "both_off": comparison.both_off,
@@ -210,18 +178,18 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _value(value: Value) -> dict[str, Any]:
+def _value(value: Value) -> Fields:
     ungraded = {"grade": value.status, **_input(value.x, value.cell), "truth": value.truth}
     nulls = dict.fromkeys(("impact", "got", "ulp", "abs_error", "remark"))
     return {
         "backend": value.backend,
-        **vars(value.cell),
+        **_fields(value.cell),
         **(_point(value.point, value.cell) if value.point else {**ungraded, **nulls}),
         "reason": value.reason or None,
         "ran": _ran(value.provenance),
     }
 
 
-def _ran(provenance: Provenance) -> dict[str, Any] | None:
-    fields = {name: getattr(provenance, name) for name in RAN}
-    return fields if provenance.library else None
+def _ran(provenance: Provenance) -> Fields | None:
+    own = {name: getattr(provenance, name) for name in RAN}
+    return own if provenance.library else None

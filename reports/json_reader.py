@@ -1,6 +1,6 @@
-"""Results back from their JSON. The file may have been edited, so msgspec checks every type.
+"""Results back from their JSON. msgspec maps each object to its dataclass, and checks every type.
 
-The functions here only rename and nest fields, as the dataclasses have them.
+It takes the fields that it knows, so an object that is stored flat also stands for its own parts.
 """
 
 from __future__ import annotations
@@ -14,16 +14,15 @@ import msgspec
 
 from parity.core.contract import FAIL_ON
 from parity.core.dtypes import find_format
-from parity.core.impact import IMPACTS, impact_of_wrong, is_ordinary
+from parity.core.impact import IMPACTS, MINOR, impact_of_wrong, is_ordinary
 from parity.core.op import DIRECTIONS, SECOND, kind_of
 from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
 from parity.core.results import FIXED, GRADES, KNOWN, NEW, NOT_RERUN, WORSE, Results
 from parity.errors import UsageError
 
-from .json import FORMAT, RAN, RUN
+from .json import EXACT, EXACT_PAIRS, FORMAT, RAN, RENAMED, Fields
 
-Fields = dict[str, Any]
-
+_NAMES = {stored: name for name, stored in RENAMED.items()}
 _CHOICES: dict[str, Collection[object]] = {
     "command": ("check", "compare", "sweep", "report", "model"),
     "kind of direction": (*DIRECTIONS, SECOND),
@@ -36,6 +35,11 @@ _CHOICES: dict[str, Collection[object]] = {
     "standing": (NEW, WORSE, KNOWN, FIXED, NOT_RERUN),
     "status": (*GRADES, UNSUPPORTED, NOT_RUN, ERROR),
 }
+# The dataclasses have defaults for these, but every release wrote them: to lack one is damage.
+_TERMS = ("baseline", "fail_on", "strict", "golden", "conditions", "limits", "optional")
+_TALLIES = ("inputs", "exhaustive", "max_ulp", "notes", "calls", "untried", "lost")
+
+_PENDING = "its cell was newer than the baseline, so it did not fail the run"
 
 
 def read(data: bytes) -> Results:
@@ -61,43 +65,36 @@ def read(data: bytes) -> Results:
 
 
 def _results(body: Fields) -> Fields:
-    run = _taken(body, *RUN) | _added(body, "suggestions")
+    run = _fields(body, *_TERMS, "created", "earlier", "remarks")
     limits = [f"--range={':'.join(run['limits'])}"] if "limits" in run else []
     terms = {"contract": [*run["rule"], *limits]}  # Before, all of a run's results shared it.
     run["results"] = [terms | _result(result) for result in body["results"]]
-    run["changes"] = [
-        c | _taken(c, "kind") | {"cell": c["cell"] and _cell(c["cell"])} for c in body["changes"]
-    ]
+    run["changes"] = [_fields(c) | {"cell": c["cell"] and _cell(c["cell"])} for c in run["changes"]]
     if run["command"] == "compare":
         sides = zip(body["comparisons"], run["results"][::2], run["results"][1::2], strict=True)
         run["comparisons"] = [_comparison(given, pair) for given, *pair in sides]
     if run["command"] == "model":
-        run["audit"] = _taken(body, "made_up", "batches", "unrecognised", file="model") | {
-            **_added(body, "max_change", "by_change_alone"),
-            "uses": [u | _taken(u, "dtype", "values", "range") for u in body["activations"]],
-            "effects": [{"max_change": math.inf} | _taken(e, *e) for e in body["effects"]],
-        }
+        uses = [_fields(use, "dtype", "values", "range") for use in body["activations"]]
+        effects = [{"max_change": math.inf} | _fields(effect) for effect in body["effects"]]
+        run["audit"] = run | {"uses": uses, "effects": effects}
     return run
 
 
 def _result(given: Fields) -> Fields:
-    dtype, origin = given["dtype"], f" @{given['origin']}" if given["origin"] else ""
-    regions = (line.split() for line in given["regions"])
+    if given.get("pending") and given["status"] == ERROR:
+        given = given | {"status": UNSUPPORTED, "reason": f"{given['reason']}; {_PENDING}"}
+    origin = f" @{given['origin']}" if given["origin"] else ""
     marks = (mark.split() for mark in given["curve"].split(",") if mark)
-    return {
-        **_taken(given, "label", "status", "reason", "inputs", "exhaustive", "max_ulp", "notes"),
-        **_taken(given, "calls", "untried", "lost", ns="ns_per_element"),
-        **_added(given, "uncovered", "required", "max_abs", "used"),
-        **_added(given, "contract", "range", "fail_on", "built_on"),
+    return _fields(given, *_TALLIES, "reason", "ns_per_element") | {
         "backend": given["backend"] + origin,
         "origin": origin,
         "cell": _cell(given),
-        "provenance": _taken(given["ran"], *RAN) if given["ran"] else {},
-        "worst": given["worst"] and _point(given["worst"], dtype),
-        "findings": [_finding(finding, dtype) for finding in given["findings"]],
-        "unreached": [_finding(finding, dtype) for finding in given.get("unreached", ())],
-        "stale": [_taken(e, "standing", "symptom", "region", "witness") for e in given["stale"]],
-        "regions": [_region(*words) for words in regions],
+        "provenance": _fields(given["ran"], *RAN) if given["ran"] else {},
+        "worst": given["worst"] and _point(given["worst"], given),
+        "findings": [_finding(finding, given) for finding in given["findings"]],
+        "unreached": [_finding(finding, given) for finding in given.get("unreached", ())],
+        "stale": list(map(_fields, given["stale"])),
+        "regions": [_region(*line.split()) for line in given["regions"]],
         "curve": [(*map(float, mark[:3]), _checked("severity", int(mark[3]))) for mark in marks],
         "profiles": list(map(_profile, given.get("profiles", ()))),
         # Before there was this field, a tensor op made one call for each case.
@@ -112,49 +109,47 @@ def _profile(given: Fields) -> Fields:
     ]
     if not 0 <= given["axis"] < len(given["shape"]) == len(given["place"]["index"]):
         raise ValueError("a profile's axis, shape and index do not agree")
-    return _taken(given, "place", "when", "shape", "axis", "along") | {"points": points}
+    return given | {"points": points}
 
 
 def _comparison(given: Fields, sides: list[Fields]) -> Fields:
-    dtype = sides[0]["cell"]["dtype"]
-    mismatches = [
-        _taken(m, "side") | {"finding": _finding(m, dtype), "other": _point(m["other"], dtype)}
-        for m in given["mismatches"]
-    ]
+    mismatches = []
+    for one in given["mismatches"]:
+        side = sides[_checked("side", one["side"])]
+        finding, other = _finding(one, side), _point(one["other"], side)
+        mismatches.append(one | {"finding": finding, "other": other})
     return {"sides": sides, "mismatches": mismatches, "both_off": given["both_off"]}
 
 
-def _finding(given: Fields, dtype: str) -> Fields:
-    return {
-        **_taken(given, "symptom", "region", "count", "standing", "reason"),
-        **_taken(given, "cause", "explanation", "cure"),
-        **_added(given, "when", "condition"),
-        "worst": _point(given, dtype),
+def _finding(given: Fields, result: Fields) -> Fields:
+    finding = _fields(given, "standing", "reason", "cause", "explanation", "cure") | {
+        "worst": _point(given, result),
         "index": None if "case" in given else given.get("index"),
         "layers": [one | {"values": max(1, one["values"])} for one in given.get("layers", ())],
     }
+    is_excused = result.get("pending") and given["standing"] != KNOWN
+    return finding | {"standing": KNOWN, "reason": _PENDING} if is_excused else finding
 
 
-def _point(given: Fields, dtype: str) -> Fields:
-    point = {"ulp": math.inf, "absolute": math.inf, "remark": ""}
-    point |= _taken(given, "x", "got", "truth", "ulp", "grade", "remark", absolute="abs_error")
+def _point(given: Fields, result: Fields) -> Fields:
+    point: Fields = {"ulp": math.inf, "absolute": math.inf, "remark": ""}
+    point |= _fields(given, "ulp", "abs_error", "remark")
     float(given["truth"])  # kept as text, since it may lie beyond float64's range
-    if math.isnan(float(given["x"])):
-        point["x"] = find_format(dtype).read(f"nan:{given['x_bits']}")
-    impact = _taken(given, "impact") if "impact" in given else _impact(point, given, dtype)
-    return point | impact | {"place": given if "case" in given else None}
+    if math.isnan(point["x"]):
+        point["x"] = find_format(result["dtype"]).read(f"nan:{given['x_bits']}")
+    if "impact" not in given and point["grade"] != "accurate":
+        point["impact"] = _impact(point, result["dtype"]) if point["grade"] == "wrong" else MINOR
+    return point | {"place": given if "case" in given else None}
 
 
-def _impact(point: Fields, given: Fields, dtype: str) -> Fields:
+def _impact(point: Fields, dtype: str) -> str:
     """For results from before there was this field: what their worst output and region show."""
-    if point["grade"] != "wrong":
-        return {} if point["grade"] == "accurate" else {"impact": IMPACTS[0]}
-    low, high = map(float, given.get("region", [point["x"]] * 2))
-    past_an_end, error = given.get("symptom") == "out_of_range", point["absolute"]
+    low, high = point.get("region", [point["x"]] * 2)
+    past_an_end, error = point.get("symptom") == "out_of_range", point["absolute"]
     # Only these are as grave all over their region.
     x = min(max(0.0, low), high) if past_an_end or math.isinf(error) else point["x"]
     ordinary = is_ordinary(find_format(dtype), point["x"] if math.isnan(low) else x)
-    return {"impact": IMPACTS[impact_of_wrong(error, float(point["truth"]), past_an_end, ordinary)]}
+    return IMPACTS[impact_of_wrong(error, float(point["truth"]), past_an_end, ordinary)]
 
 
 def _region(grade: str, symptom: str, *numbers: str) -> Fields:
@@ -166,26 +161,22 @@ def _cell(given: Fields) -> Fields:
     _checked("kind of direction", kind_of(given["direction"]))
     for name in filter(None, (given["dtype"], given.get("out_dtype"))):
         find_format(name)
-    return _taken(given, "activation", "dtype", "direction") | _added(given, "out_dtype")
+    return given
 
 
-def _taken(given: Fields, *keys: str, **renamed: str) -> Fields:
-    """Fields that must be there. A null leaves one at its default."""
-    names = {key: key for key in keys} | renamed
-    return {name: _checked(name, given[k]) for name, k in names.items() if given[k] is not None}
-
-
-def _added(given: Fields, *keys: str) -> Fields:
-    """Fields that the first release did not write."""
-    return _taken(given, *(key for key in keys if key in given))
+def _fields(given: Fields, *required: str) -> Fields:
+    """As a dataclass names and holds them. A null leaves one at its default."""
+    if missing := next((key for key in required if key not in given), None):
+        raise KeyError(missing)
+    return {_NAMES.get(k, k): _checked(k, value) for k, value in given.items() if value is not None}
 
 
 def _checked(name: str, value: Any) -> Any:
     if name in _CHOICES and value not in _CHOICES[name]:
         raise ValueError(f"{str(value)[:40]!r} is not one of {', '.join(map(str, _CHOICES[name]))}")
-    if name in ("region", "range"):
+    if name in EXACT_PAIRS:
         return list(map(float, value))
-    return float(value) if name in ("x", "got", "witness") else value
+    return float(value) if name in EXACT else value
 
 
 def _finite(text: str) -> float:

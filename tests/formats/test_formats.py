@@ -33,6 +33,40 @@ def test_results_are_read_whole(name):
     assert "onednn" in html.render(results)
 
 
+@pytest.mark.parametrize("name", ["check", "compare"])
+def test_what_was_stored_as_pending_is_kept_and_still_does_not_fail(name):
+    data = (HERE / f"{name}-1-pending.json").read_bytes()
+    results = json_reader.read(data)
+    log1p, expm1 = (result for result in results.results if result.backend == "textbook")
+    assert results.exit_status == 0
+    for findings in (results.findings, log1p.findings):
+        assert [(f.cause, f.standing, bool(f.reason)) for f in findings] == [
+            ("cancellation", "KNOWN", True)
+        ]
+    assert (expm1.status, "ZeroDivisionError" in expm1.reason) == ("unsupported", True)
+    assert json_reader.read(json_report.render(results).encode()) == results
+    with pytest.raises(parity.UsageError, match="exit_status"):
+        json_reader.read(data.replace(b'"pending": true', b'"pending": false'))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "named"),
+    [
+        ("check", '"lost"', '"list"', "lost"),
+        ("check", '"label"', '"name"', "label"),
+        ("check", '"inputs": 6', '"inputs": "six"', r"results\[0\].inputs"),
+        ("check", '"standing": "NEW"', '"standing": "OLD"', "OLD"),
+        ("check", '"max_ulp": 8', '"max_ulp": 1e999, "was": 8', "1e999"),
+        ("compare", '"side": 1', '"side": -1', "-1"),
+        ("model", '"batches": 1', '"batches": []', "batches"),
+    ],
+)
+def test_damage_to_results_is_named(name, old, new, named):
+    text = (HERE / f"{name}-1.json").read_text()
+    with pytest.raises(parity.UsageError, match=named):
+        json_reader.read(text.replace(old, new).encode())
+
+
 def test_a_baseline_is_read_whole(tmp_path):
     baseline.write(tmp_path / "again.txt", baseline.read(HERE / "baseline-1.txt"))
     old, new = (
