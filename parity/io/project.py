@@ -13,28 +13,26 @@ from parity.errors import UsageError, unknown
 from . import files
 
 _MOST_BYTES = 64 << 20
-_LISTS = ("backends", "activations", "dtypes", "require")
+_LISTS = ("backends", "activations", "require")
 _PATHS = ("baseline", "timings")
 _AMOUNTS = ("ulps", "rtol", "atol", "max_ulp", "ignore_below")
 
-Kinds = Mapping[str, tuple[tuple[type, ...], str]]
-_KINDS: Kinds = {
-    **dict.fromkeys(_LISTS, ((list, str), "a list of strings")),
-    **dict.fromkeys(
-        (*_PATHS, "out_dtype", "fail_on", "contract", "as_good_as"), ((str,), "a string")
-    ),
-    **dict.fromkeys(_AMOUNTS, ((int, float, str), 'a number, or one in quotes such as "1/256"')),
-    "direction": ((str, list), "a string"),
-    "timeout": ((int, float), "a number"),
-    "range": ((str, list), 'a range such as "-20:20"'),
-    **dict.fromkeys(("strict", "conditions", "large"), ((bool,), "true or false")),
-    "kernels": ((dict,), 'a table such as { "kernels.py:my_gelu" = "gelu" }'),
+Kind = tuple[Any, str]
+"""A type for msgspec, and the same in words."""
+
+_NUMBER = int | float | str
+_NAMES: Kind = (str | tuple[str, ...], "a string or a list of strings")
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys((*_LISTS, "dtypes", "direction"), _NAMES),
+    **dict.fromkeys((*_PATHS, "out_dtype", "fail_on", "contract", "as_good_as"), (str, "a string")),
+    **dict.fromkeys(_AMOUNTS, (_NUMBER, 'a number, or one in quotes such as "1/256"')),
+    **dict.fromkeys(("strict", "conditions", "large"), (bool, "true or false")),
+    "timeout": (int | float, "a number"),
+    "range": (str | tuple[_NUMBER, _NUMBER], 'a range such as "-20:20"'),
+    "kernels": (dict, 'a table such as { "kernels.py:my_gelu" = "gelu" }'),
 }
-_NOT_OF_A_KERNEL = ("backends", "activations", "require", "strict", "kernels", *_PATHS)
-_KERNEL_KINDS = {
-    "activation": _KINDS["activations"],
-    **{key: kind for key, kind in _KINDS.items() if key not in _NOT_OF_A_KERNEL},
-}
+_NOT_OF_A_KERNEL = (*_LISTS, *_PATHS, "strict", "kernels")
+_KERNEL_KINDS = {"activation": _NAMES} | {k: _KINDS[k] for k in _KINDS if k not in _NOT_OF_A_KERNEL}
 
 
 @dataclass(frozen=True)
@@ -78,39 +76,36 @@ def find_project(start: Path) -> Project | None:
 
 
 def _project(folder: Path, table: object) -> Project:
-    if not isinstance(table, dict):
-        raise UsageError("tool.parity must be a table")
     given = _options(table, _KINDS, "tool.parity")
     given |= {key: folder / given[key] for key in _PATHS if key in given}
     kernels, entries = {}, {}
     for kernel, entry in given.pop("kernels", {}).items():
+        where = f'tool.parity.kernels."{kernel}"'
         if isinstance(entry, dict):
-            entries[kernel] = _options(entry, _KERNEL_KINDS, f'tool.parity.kernels."{kernel}"')
+            entries[kernel] = _options(entry, _KERNEL_KINDS, where)
             kernels[kernel] = entries[kernel].pop("activation", ())
         else:
-            kernels[kernel] = _strings(entry, f"tool.parity.kernels.{kernel}")
+            kernels[kernel] = _checked(entry, _NAMES, where)
     own = {key: given.pop(key) for key in (*_LISTS, "timings") if key in given}
     return Project(folder, kernels=kernels, options=given, entries=entries, **own)
 
 
-def _options(table: dict[str, Any], kinds: Kinds, where: str) -> dict[str, Any]:
+def _options(table: object, kinds: Mapping[str, Kind], where: str) -> dict[str, Any]:
     given: dict[str, Any] = {}
-    for written, value in table.items():
-        key = written.replace("-", "_")
-        if key not in kinds:
+    for written, value in _checked(table, (dict, "a table"), where).items():
+        if (key := written.replace("-", "_")) not in kinds:
             raise unknown(f"key in [{where}]", written, kinds)
-        if type(value) not in kinds[key][0]:
-            raise UsageError(f"{where}.{written} must be {kinds[key][1]}")
-        if key in (*_LISTS, "activation"):
-            value = _strings(value, f"{where}.{written}")
-        if (key := "dtype" if key == "dtypes" else key) in given:
+        if (option := "dtype" if key == "dtypes" else key) in given:
             raise UsageError(f"{where} has {key} twice")
-        given[key] = value
+        given[option] = _checked(value, kinds[key], f"{where}.{written}")
     return given
 
 
-def _strings(value: object, key: str) -> tuple[str, ...]:
-    items: list[Any] = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) for item in items):
-        raise UsageError(f"{key} must be a string or a list of strings")
-    return tuple(items)
+def _checked(value: object, kind: Kind, where: str) -> Any:
+    import msgspec  # Only a repository that has the table pays for this.
+
+    try:
+        value = msgspec.convert(value, kind[0])
+    except msgspec.ValidationError:
+        raise UsageError(f"{where} must be {kind[1]}") from None
+    return (value,) if kind is _NAMES and isinstance(value, str) else value

@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from parity import UsageError
+from parity.io.project import find_project
+
 
 def run_pytest(folder, *arguments):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
@@ -79,7 +82,8 @@ def test_unconfigured_the_plug_in_collects_nothing_and_imports_nothing_heavy(tmp
         "import sys\n"
         "def test_own():\n"
         "    assert 'parity.pytest_plugin' in sys.modules\n"
-        "    assert not {'numpy', 'flint', 'typer', 'jinja2', 'parity.api'} & sys.modules.keys()\n"
+        "    heavy = {'numpy', 'flint', 'msgspec', 'typer', 'jinja2', 'parity.api'}\n"
+        "    assert not heavy & sys.modules.keys()\n"
     )
     assert counts(run_pytest(tmp_path, "-p", "no:hypothesispytest")) == "1 passed"
 
@@ -131,3 +135,35 @@ def test_a_mistake_in_the_table_is_named_and_fails(cli, tmp_path, line, message)
     assert done.returncode not in (0, 5)
     assert message in done.stdout + done.stderr
     assert "INTERNALERROR" not in done.stdout
+
+
+def test_one_name_stands_for_a_list_and_numbers_stay_as_written(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.parity]\nbackends = "ort"\ndtypes = "float16"\nmax-ulp = 2\nrange = [-20, 0.5]\n'
+        'kernels = { "k.py:f" = "elu", "k.py:g" = { activation = ["exp"], atol = "1/256" } }\n'
+    )
+    project = find_project(tmp_path)
+    assert project.backends == ("ort",)
+    assert project.options == {"dtype": ("float16",), "max_ulp": 2, "range": (-20, 0.5)}
+    assert list(map(str, project.options["range"])) == ["-20", "0.5"]
+    assert project.kernels == {"k.py:f": ("elu",), "k.py:g": ("exp",)}
+    assert project.entries == {"k.py:g": {"atol": "1/256"}}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("parity = 1", "tool.parity must be a table"),
+        ("parity.timeout = true", "tool.parity.timeout must be a number"),
+        ("parity.range = [1, 2, 3]", "tool.parity.range must be a range"),
+        ("parity.baseline = 2024-01-01", "tool.parity.baseline must be a string"),
+        ("parity = { max_ulp = 1, max-ulp = 2 }", "max_ulp twice"),
+        ("parity.kernels.f = [1]", 'kernels."f" must be a string or a list'),
+        ("parity.kernels.f.dtype = 'float16'", "did you mean 'dtypes'"),
+        ("parity.kernels.f.strict = true", "unknown key"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused_by_its_key(tmp_path, line, message):
+    (tmp_path / "pyproject.toml").write_text(f"[tool]\n{line}\n")
+    with pytest.raises(UsageError, match=message):
+        find_project(tmp_path)
