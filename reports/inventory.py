@@ -1,4 +1,4 @@
-"""`parity list` on a terminal."""
+"""`parity list`, on a terminal and as JSON."""
 
 from __future__ import annotations
 
@@ -6,10 +6,26 @@ from typing import TYPE_CHECKING
 
 from parity.core.results import CellKey
 
+from .json import dumped, what_ran
 from .text import flat, paragraph, table
 
 if TYPE_CHECKING:
     from parity.commands.inventory import BackendInfo, Inventory
+    from parity.commands.names import ActivationName, BackendName, Names
+
+
+def render_names(names: Names) -> str:
+    rows = [[one.name, _params(one)] for one in names.activations]
+    return _joined(
+        flat(table([["activation", "parameters"], *rows], indent=0)),
+        _aliases(names.activations),
+        flat(map(_backend, names.backends)),
+        ["`parity list --kernels` starts the backends, and prints which kernels each has."],
+    )
+
+
+def render_names_json(names: Names) -> str:
+    return dumped(vars(names))
 
 
 def render(inventory: Inventory) -> str:
@@ -17,20 +33,38 @@ def render(inventory: Inventory) -> str:
     matrix = [["activation", *(backend.name for backend in ready), "parameters"]]
     for activation in inventory.activations:
         marks = [_marks(backend, activation.name, inventory.dtypes) for backend in ready]
-        params = ",".join(f"{key}={value}" for key, value in activation.params.items())
-        matrix.append([activation.name, *marks, params])
+        matrix.append([activation.name, *marks, _params(activation)])
     legend = (
         f"Each column has a mark for {', '.join(inventory.dtypes)}: "
         "G forward and gradient, F forward only, - no kernel."
     )
-    aliases = [f"{a.name}: {' '.join(a.aliases)}" for a in inventory.activations if a.aliases]
-    sections = [
+    return _joined(
         flat(table(matrix, indent=0)),
         paragraph("", legend),
-        paragraph("Other names  ", "; ".join(aliases)),
-        flat(map(_backend, inventory.backends)),
+        _aliases(inventory.activations),
+        flat(_backend(one, f"{one.status}: {one.detail}") for one in inventory.backends),
+    )
+
+
+def render_json(inventory: Inventory) -> str:
+    backends = [
+        vars(b) | {"kernels": [vars(cell) | {"ran": what_ran(p)} for cell, p in b.kernels.items()]}
+        for b in inventory.backends
     ]
+    return dumped({"activations": inventory.activations, "backends": backends})
+
+
+def _joined(*sections: list[str]) -> str:
     return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _params(activation: ActivationName) -> str:
+    return ",".join(f"{key}={value}" for key, value in activation.params.items())
+
+
+def _aliases(activations: tuple[ActivationName, ...]) -> list[str]:
+    aliases = (f"{one.name}: {' '.join(one.aliases)}" for one in activations if one.aliases)
+    return paragraph("Other names  ", "; ".join(aliases))
 
 
 def _marks(backend: BackendInfo, activation: str, dtypes: tuple[str, ...]) -> str:
@@ -42,8 +76,8 @@ def _marks(backend: BackendInfo, activation: str, dtypes: tuple[str, ...]) -> st
     return " ".join(map(mark, dtypes)) + " "
 
 
-def _backend(backend: BackendInfo) -> list[str]:
+def _backend(backend: BackendName, state: str = "") -> list[str]:
     indent = " " * 12
     lines = paragraph("", f"{backend.name:<10}  {backend.summary}")
-    lines += paragraph(indent, f"{backend.status}: {backend.detail}")
+    lines += paragraph(indent, state)
     return lines + flat(paragraph(indent, f"{k}=  {v}") for k, v in backend.options.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from parity.backend import Provenance
 from parity.core.dtypes import find_format
@@ -13,9 +13,6 @@ from parity.core.results import Audit, CellKey, Comparison, Finding, Point, Resu
 from parity.core.results.profiles import Profile
 
 from . import faults
-
-if TYPE_CHECKING:
-    from parity.commands.inventory import Inventory
 
 Fields = dict[str, Any]
 
@@ -40,14 +37,6 @@ def render(results: Results) -> str:
     if results.comparisons:
         body["comparisons"] = list(map(_comparison, results.comparisons))
     return dumped(body | _audit(results.audit) if results.audit else body)
-
-
-def render_inventory(inventory: Inventory) -> str:
-    backends = [
-        vars(b) | {"kernels": [vars(cell) | {"ran": _ran(ran)} for cell, ran in b.kernels.items()]}
-        for b in inventory.backends
-    ]
-    return dumped({"activations": inventory.activations, "backends": backends})
 
 
 def dumped(body: Fields) -> str:
@@ -101,7 +90,7 @@ def _result(result: Result) -> Fields:
         "origin": result.origin.removeprefix(" @") or None,
         "worst": result.worst and _point(result.worst, result.cell),
         "findings": [_finding(finding, result.cell) for finding in result.findings],
-        "ran": _ran(result.provenance),
+        "ran": what_ran(result.provenance),
         "regions": [" ".join(map(str, vars(region).values())) for region in result.regions],
         "curve": curve_text(result),
         "profiles": [vars(one) | {"points": profile_text(one)} for one in result.profiles],
@@ -186,10 +175,10 @@ def _value(value: Value) -> Fields:
         **_fields(value.cell),
         **(_point(value.point, value.cell) if value.point else {**ungraded, **nulls}),
         "reason": value.reason or None,
-        "ran": _ran(value.provenance),
+        "ran": what_ran(value.provenance),
     }
 
 
-def _ran(provenance: Provenance) -> Fields | None:
+def what_ran(provenance: Provenance) -> Fields | None:
     own = {name: getattr(provenance, name) for name in RAN}
     return own if provenance.library else None

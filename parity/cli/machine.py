@@ -13,13 +13,28 @@ from .output import Output
 
 @command("list")
 @shared("activation", "json")
-def list_kernels(backends: Backends = None, **given: Any) -> None:
-    """List the activations, and the kernels that each backend has."""
-    from parity.commands.inventory import take_inventory
+def list_names(
+    backends: Backends = None,
+    kernels: Annotated[
+        bool,
+        typer.Option(
+            "--kernels",
+            help="Start the backends, to see which kernels each has. BACKEND or -a implies it.",
+        ),
+    ] = False,
+    **given: Any,
+) -> None:
+    """List the activations and backends, or the kernels that each backend has."""
+    output, activations = Output.of(given), given.get("activation", ())
+    if kernels or backends or activations:
+        from parity.commands.inventory import take_inventory
 
-    output = Output.of(given)
-    inventory = take_inventory(backends or (), given.get("activation", ()))
-    output.write(inventory, "inventory-terminal", json="inventory-json")
+        inventory = take_inventory(backends or (), activations)
+        output.write(inventory, "inventory-terminal", json="inventory-json")
+    else:
+        from parity.commands.names import installed
+
+        output.write(installed(), "names-terminal", json="names-json")
 
 
 @command()

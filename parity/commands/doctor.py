@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from parity.core import registry
 from parity.engine.spec import backends
 
 from .inventory import BackendInfo, take_inventory
@@ -48,7 +49,7 @@ def checkup(names: list[str]) -> Checkup:
         _gpus(),
         {name: metadata.version(name) for name in _PACKAGES},
         {name: os.environ[name] for name in sorted(variables) if name in os.environ},
-        list(take_inventory(names, ["relu"], ["float32"]).backends),
+        list(take_inventory(names, [next(iter(registry.activations()))], ["float32"]).backends),
         list(dict.fromkeys(words for one in backends().values() for words in one.cautions())),
     )
 

@@ -13,19 +13,11 @@ from parity.engine.plan import Plan
 from parity.engine.run import running
 from parity.engine.spec import catalogued
 
-
-@dataclass(frozen=True)
-class ActivationInfo:
-    name: str
-    params: Mapping[str, str]
-    aliases: tuple[str, ...]
+from .names import ActivationName, BackendName
 
 
 @dataclass(frozen=True)
-class BackendInfo:
-    name: str
-    summary: str
-    options: Mapping[str, str]
+class BackendInfo(BackendName):
     status: str
     """`ready`, `not_run` or `error`."""
     detail: str
@@ -35,9 +27,9 @@ class BackendInfo:
 
 @dataclass(frozen=True)
 class Inventory:
-    """What `parity list` found."""
+    """What `parity list --kernels` found."""
 
-    activations: tuple[ActivationInfo, ...]
+    activations: tuple[ActivationName, ...]
     backends: tuple[BackendInfo, ...]
     dtypes: tuple[str, ...]
 
@@ -65,5 +57,4 @@ def take_inventory(
             )
         )
     instances = dict.fromkeys(rule.instance for rule in plan.rules)
-    entries = [ActivationInfo(c.name, c.spelled_params, c.op.aliases) for c in instances]
-    return Inventory(tuple(entries), tuple(infos), tuple(types))
+    return Inventory(tuple(map(ActivationName.of, instances)), tuple(infos), tuple(types))

@@ -4,6 +4,8 @@ import mp_reference
 import pytest
 
 import parity
+from parity.core import registry
+from parity.engine.spec import Spec
 
 ALL = set(mp_reference.EVERY)
 BOTH, FORWARD = ("forward", "gradient"), ("forward",)
@@ -126,3 +128,25 @@ def test_the_matrix_on_a_terminal(cli):
         ["activation", "numpy", "ort", "parameters"],
         ["elu", *"GGGG", *"F-F-", "alpha=1"],
     ]
+
+
+def test_list_gives_the_names_and_starts_no_backend(cli, monkeypatch):
+    monkeypatch.setattr(Spec, "start", lambda *_, **__: pytest.fail("a backend was started"))
+    listed = cli("list", "--json", "-").json
+    activations = {one["name"]: one for one in listed["activations"]}
+    backends = {one["name"]: one for one in listed["backends"]}
+    assert activations.keys() == {*ALL, *TENSOR_OPS}
+    assert activations["elu"]["params"] == {"alpha": "1"}
+    assert "swish" in activations["silu"]["aliases"]
+    assert backends["onednn"].keys() == {"name", "summary", "options"}
+    assert "isa" in backends["onednn"]["options"]
+    assert {*activations, *BACKENDS, "alpha=1", "isa="} <= set(cli("list").out.split())
+
+
+@pytest.mark.parametrize("asked", [["--kernels"], ["numpy"], ["-a", "elu"]], ids=str)
+def test_a_backend_or_an_activation_asks_for_kernels_too(cli, monkeypatch, asked):
+    elu = registry.activations()["elu"]
+    monkeypatch.setattr(registry, "activations", lambda: {"elu": elu})
+    monkeypatch.setattr("parity.commands.inventory.catalogued", lambda: ["numpy"])
+    (backend,) = cli("list", *asked, "--json", "-").json["backends"]
+    assert (backend["status"], len(backend["kernels"])) == ("ready", 4 * 2)
