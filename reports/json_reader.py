@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -22,6 +23,7 @@ from parity.errors import UsageError
 
 from .json import EXACT, EXACT_PAIRS, FORMAT, RAN, RENAMED, Fields
 
+_LARGEST = sys.float_info.max
 _NAMES = {stored: name for name, stored in RENAMED.items()}
 _CHOICES: dict[str, Collection[object]] = {
     "command": ("check", "compare", "sweep", "report", "model"),
@@ -84,7 +86,6 @@ def _result(given: Fields) -> Fields:
     if given.get("pending") and given["status"] == ERROR:
         given = given | {"status": UNSUPPORTED, "reason": f"{given['reason']}; {_PENDING}"}
     origin = f" @{given['origin']}" if given["origin"] else ""
-    marks = (mark.split() for mark in given["curve"].split(",") if mark)
     return _fields(given, *_TALLIES, "reason", "ns_per_element") | {
         "backend": given["backend"] + origin,
         "origin": origin,
@@ -95,18 +96,23 @@ def _result(given: Fields) -> Fields:
         "unreached": [_finding(finding, given) for finding in given.get("unreached", ())],
         "stale": list(map(_fields, given["stale"])),
         "regions": [_region(*line.split()) for line in given["regions"]],
-        "curve": [(*map(float, mark[:3]), _checked("severity", int(mark[3]))) for mark in marks],
+        "curve": list(map(_mark, filter(None, given["curve"].split(",")))),
         "profiles": list(map(_profile, given.get("profiles", ()))),
         # Before there was this field, a tensor op made one call for each case.
         "cases": given.get("cases", given["calls"] if "case" in (given["worst"] or ()) else 0),
     }
 
 
+def _mark(text: str) -> tuple[float, ...]:
+    """Numbers, then a grade. float64's largest, to a plot's few digits, is no infinity."""
+    *words, severity = text.split()
+    held = (float(w) if "inf" in w else min(max(float(w), -_LARGEST), _LARGEST) for w in words)
+    return (*held, _checked("severity", int(severity)))
+
+
 def _profile(given: Fields) -> Fields:
-    points = [
-        (int(position), *map(float, numbers), _checked("severity", int(severity)))
-        for position, *numbers, severity in map(str.split, given["points"].split(","))
-    ]
+    lines = (line.split(maxsplit=1) for line in given["points"].split(","))
+    points = [(int(position), *_mark(rest)) for position, rest in lines]
     if not 0 <= given["axis"] < len(given["shape"]) == len(given["place"]["index"]):
         raise ValueError("a profile's axis, shape and index do not agree")
     return given | {"points": points}

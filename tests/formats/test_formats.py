@@ -67,6 +67,13 @@ def test_damage_to_results_is_named(name, old, new, named):
         json_reader.read(text.replace(old, new).encode())
 
 
+def test_the_largest_float_in_a_curve_stays_finite():
+    data = (
+        (HERE / "check-1.json").read_bytes().replace(b'"curve": "-20 ', b'"curve": "-1.798e+308 ')
+    )
+    assert json_reader.read(data).results[0].curve[0].x == np.finfo(np.float64).min
+
+
 def test_a_baseline_is_read_whole(tmp_path):
     baseline.write(tmp_path / "again.txt", baseline.read(HERE / "baseline-1.txt"))
     old, new = (
