@@ -175,7 +175,7 @@ def _source(call: Call, options: Mapping[str, str]) -> str:
     platform, index = _device(options)
     body, wrt = _expression(call), call.wrt
     if call.converts:
-        floats = [name for name in call.inputs or "x" if name not in source.integers(call)]
+        floats = [name for name in call.inputs or "x" if name not in call.types]
         wide = ", ".join(f"{x}.astype('float{64 if _is_double(call) else 32}')" for x in floats)
         body = f"(lambda {', '.join(floats)}: {body})({wide}).astype({call.output.dtype!r})"
     if call.direction == "second":

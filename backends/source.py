@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 from parity.backend import Call, Function, Kernel, Provenance, Unsupported
@@ -35,11 +37,6 @@ def gate_layout(call: Call) -> str:
     return str(call.values.get("gate", "second"))
 
 
-def integers(call: Call) -> Sequence[str]:
-    """The inputs that are int64 in every type."""
-    return call.inputs[1:] if call.activation in ("cross_entropy", "masked_softmax") else ()
-
-
 def output_shape(call: Call, shape: tuple[int, ...]) -> tuple[int, ...]:
     """y's, for an x of this shape, if the op works along the last axis."""
     if call.activation in (*GATES, "swiglu_oai") and gate_layout(call) != "separate":
@@ -55,8 +52,7 @@ def conversions(call: Call) -> str:
 
 def tensors(call: Call) -> list[str]:
     """What `run` takes, in order. It gets None for one that a sample leaves out."""
-    names = list(call.inputs or ["x"])
-    return names if call.direction == "forward" else [*names, "dy"]
+    return [*(call.inputs or ["x"]), *call.cotangents]
 
 
 def fields(call: Call) -> dict[str, str]:
@@ -73,8 +69,13 @@ def helpers_of(text: str, helpers: Mapping[str, str]) -> str:
 
 def executed(source: str, call: Call, **names: Any) -> dict[str, Any]:
     names.update(widened=call.widened, rounded=call.rounded)
-    exec(source, names)
+    exec(_compiled(source), names)
     return names
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<string>", "exec")
 
 
 def by_name(run: Function, call: Call) -> Function:

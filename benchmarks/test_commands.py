@@ -1,32 +1,34 @@
 """Whole commands, timed from start to exit as a user meets them."""
 
 import compileall
-import json
-import os
+import contextlib
+import re
 import shlex
-import shutil
-import statistics
 import subprocess
 import sys
+import sysconfig
+import threading
 import time
+import venv
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from huggingface_hub import hf_hub_download
 
-from parity.core import registry
 from parity_backends.host import home
 
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parents[1]
-RELEASED = "ac5fb57"
-
-# Each with the most of the released time that it should take, and its rounds.
+RELEASED = "c6ec960"
+# Each with the most of the released time that a first and a later run should take, and its rounds.
 COMMANDS = {
-    "parity compare numpy onednn": (0.6, 3),
-    "parity eval softplus -20": (0.6, 11),
-    "parity sweep onednn -a softplus --direction forward": (0.75, 3),
-    "pytest pyproject.toml -m parity -q": (0.5, 1),
+    "parity compare numpy onednn": (0.6, 0.4, 3),
+    "pytest pyproject.toml -m parity -q": (0.6, 0.3, 1),
+    "parity check torch -a gelu -a softmax -d float64": (1, 0.4, 3),
+    "parity list": (0.05, 0.05, 1),
+    "parity eval softplus -20": (1, 1, 11),
+    "parity sweep onednn -a softplus --direction forward": (1, 1, 3),
 }
 
 
@@ -36,10 +38,13 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
     subprocess.run(["git", "checkout", "--quiet", RELEASED], cwd=folder, check=True)
-    shutil.copy(ROOT / "constraints.txt", folder)
-    subprocess.run(["make", "install", f"PYTHON={sys.executable}"], cwd=folder, check=True)
-    pip = [folder / ".venv/bin/pip", "install", "--quiet", "--constraint", "constraints.txt"]
-    subprocess.run([*pip, "torch==2.13.0", "pytest"], cwd=folder, check=True)
+    venv.create(folder / ".venv", with_pip=True)
+    (own,) = folder.glob(".venv/lib/*/site-packages")
+    (own / "shared.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [folder / ".venv/bin/pip", "install", "--quiet", "--no-deps", "--ignore-installed"]
+    subprocess.run(
+        [*pip, "--editable", ".", f"pytest=={pytest.__version__}"], cwd=folder, check=True
+    )
     for root in (folder, ROOT):
         for package in ("parity", "backends", "cases", "reports"):
             compileall.compile_dir(root / package, quiet=1)
@@ -47,28 +52,25 @@ def released(tmp_path_factory):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_against_the_release(capsys, monkeypatch, released, command):
-    """In turns, on the activations that the release had, and with every default check."""
+def test_against_the_release(capsys, monkeypatch, tmp_path, released, command):
+    """In turns: a run with an empty cache, the release, and a run with the cache that was left."""
     monkeypatch.setenv("PARITY_HOME", str(home()))
-    listing = [released / ".venv/bin/parity", "list", "numpy", "--json=-"]
-    names = [one["name"] for one in json.loads(subprocess.check_output(listing))["activations"]]
-    (target, rounds), ours = COMMANDS[command], command
-    if "compare" in command:
-        ours += "".join(f" -a{name}" for name in names)
-    elif "pytest" in command:
-        newer = (name for name in registry.activations() if name not in names)
-        ours += f" -k 'not ({' or '.join(f'-{name}-' for name in newer)})'"
-    times = [], []
-    for _ in range(rounds):
-        for own, folder, line in zip(times, (released, ROOT), (command, ours), strict=True):
+    *targets, rounds = COMMANDS[command]
+    turns = [(BIN, ROOT), (released / ".venv/bin", released), (BIN, ROOT)]
+    runs = []
+    for number in range(rounds):
+        monkeypatch.setenv("PARITY_CACHE", str(tmp_path / str(number)))
+        for programs, folder in turns:
             began = time.perf_counter()
-            status, _ = run(BIN if folder == ROOT else folder / ".venv/bin", line, folder)
-            own.append(time.perf_counter() - began)
+            status, peak = run(programs, command, folder)
+            runs.append((time.perf_counter() - began, peak))
             assert status in (0, 1)
-    before, now = map(statistics.median, times)
+    first, before, later = np.median(np.reshape(runs, (rounds, 3, 2)), axis=0)
     with capsys.disabled():
-        print(f"\n{command}: {now:.2f} s, and {before:.2f} s when released")
-        print(f"  {now / before:.2f} of that (target {target})")
+        print(f"\n{command}: {before[0]:.2f} s and {before[1]:.0f} MB when released")
+        for words, now, target in zip(("first", "later"), (first, later), targets, strict=True):
+            took, held = now / before
+            print(f"  {words}: {now[0]:.2f} s, {took:.2f} (target {target}); memory {held:.2f}")
 
 
 def test_a_float64_sweep_on_two_cores(capsys):
@@ -110,12 +112,22 @@ def test_large_inputs(benchmark, capsys, tmp_path, name, count):
 
 
 def run(folder, command, where=ROOT):
-    """Its exit status, and the peak of its largest process in MB."""
+    """Its exit status, and the peak of its largest process in MB. Workers count too."""
     program, *arguments = shlex.split(command)
     process = subprocess.Popen([folder / program, *arguments], cwd=where, stdout=subprocess.DEVNULL)
-    _, waited, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(waited)
-    return process.returncode, usage.ru_maxrss >> 10
+    peaks, ended = [0], threading.Event()
+
+    def watch():
+        while not ended.wait(0.05 if len(peaks) < 40 else 0.5):
+            with contextlib.suppress(psutil.Error, OSError):
+                for one in (process, *psutil.Process(process.pid).children(recursive=True)):
+                    status = Path(f"/proc/{one.pid}/status").read_text()
+                    peaks.extend(map(int, re.findall(r"VmHWM:\s+(\d+)", status)))
+
+    threading.Thread(target=watch).start()
+    status = process.wait()
+    ended.set()
+    return status, max(peaks) >> 10
 
 
 def measure(benchmark, capsys, command, status, rounds):

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity.core.format import FORMATS, Floats, Format
+from parity.core.instance import Instance
 from parity.core.limits import Interval, inside
-from parity.core.op import Instance
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
 
@@ -37,8 +37,7 @@ def golden_inputs(instance: Instance, fmt: Format, within: Interval | None = Non
         values = values[inside(values, within)]
         return fmt.pack(np.sort(values, kind="stable"))
     if fmt.bits <= 16:
-        every = np.arange(1 << fmt.bits, dtype=fmt.unsigned).view(fmt.dtype)
-        return every[np.argsort(fmt.unpack(every), kind="stable")]
+        return _every_value(fmt).copy()
     parts = [_for_every_activation(fmt), _around(instance.kinks + instance.landmarks, fmt)]
     if abs(instance.scale) not in (0, 1):
         parts.append(_around([edge / instance.scale for edge in _exp_edges(fmt)], fmt))
@@ -50,6 +49,12 @@ def golden_inputs(instance: Instance, fmt: Format, within: Interval | None = Non
     zeros = [-0.0, 0.0]
     ordered = np.concatenate([[-np.inf], values[values < 0], zeros, values[values > 0], [np.inf]])
     return np.concatenate([fmt.pack(ordered), _nans(fmt)])
+
+
+@cache
+def _every_value(fmt: Format) -> NDArray[Any]:
+    every = np.arange(1 << fmt.bits, dtype=fmt.unsigned).view(fmt.dtype)
+    return every[np.argsort(fmt.unpack(every), kind="stable")]
 
 
 @cache

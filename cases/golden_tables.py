@@ -13,7 +13,8 @@ import numpy as np
 
 from parity import oracle
 from parity.core.format import FORMATS, Format
-from parity.core.op import DIRECTIONS, Instance
+from parity.core.instance import Instance
+from parity.core.op import DIRECTIONS
 from parity.io.files import write_texts
 
 from . import ACTIVATIONS

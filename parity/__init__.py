@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import importlib
 import os
+import time
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,8 +16,9 @@ if TYPE_CHECKING:
     from parity.commands.capture import capture
     from parity.commands.open_kernel import open_kernel
     from parity.core.results import Results
-    from parity.core.rnn_weights import convert_weights
     from parity.errors import UsageError
+
+    convert_weights: Callable[[Iterable[Any], str, str], list[Any]]
 
 __all__ = [
     "Results",
@@ -31,11 +34,11 @@ __all__ = [
     "record",
     "sweep",
 ]
+IMPORTED_AT = time.time()
 _MODULES = {
     "Results": "core.results",
     "UsageError": "errors",
     "capture": "commands.capture",
-    "convert_weights": "core.rnn_weights",
     "open_kernel": "commands.open_kernel",
 }
 
@@ -49,4 +52,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if os.name == "nt" and name not in ("UsageError", "convert_weights"):
         raise ImportError(f"parity: {importlib.import_module('.errors', __name__).WINDOWS}")
+    if name == "convert_weights":  # It belongs with the catalogue's recurrent cells.
+        return importlib.import_module(".core.registry", __name__).load("converters", "weights")
     return getattr(importlib.import_module(f".{_MODULES.get(name, 'api')}", __name__), name)

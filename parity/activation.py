@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from parity.core.dual import derivative
-from parity.core.op import DIRECTIONS, UNBOUNDED, BatchOf, Op, Params
+from parity.core.instance import Params
+from parity.core.op import DIRECTIONS, SECOND, UNBOUNDED, Curve, Op
 from parity.core.sample import Batch
+from parity.core.signature import Signature
 
 __all__ = ["DIRECTIONS", "UNBOUNDED", "Activation", "Formula", "Math", "Params", "Real"]
 
@@ -42,24 +44,31 @@ class Math(Protocol):
 
 
 Formula = Callable[[Math, Real, Params], Real]
+_OF_NUMBERS = Signature(batch=lambda t, p: Batch({"x": 0, "y": 0}))
 
 
 @dataclass(frozen=True, eq=False)
-class Activation(Op):
+class Activation(Op, Curve):
     """An element-wise op. Its formulas take one number, and the gradient is the slope there."""
 
     value: Formula
     gradient: Formula | None = None
     """If it is left out, it is derived from the value."""
-    batch: BatchOf = field(default=lambda t, p: Batch({"x": 0, "y": 0}), kw_only=True)
-    stable: tuple[str, ...] = field(default=(), kw_only=True)
-    """The directions whose formulas tests hold to Arb in float64, so that they need no bound."""
+    signature: Signature = field(default=_OF_NUMBERS, kw_only=True)
 
     elementwise = True
 
     def __post_init__(self) -> None:
         if self.gradient is None:
             object.__setattr__(self, "gradient", derivative(self.value))
+
+    @property
+    def curve(self) -> Curve:
+        return self
+
+    def _formulas(self) -> dict[str, Formula]:
+        assert self.gradient is not None
+        return {"gradient": self.gradient, SECOND: derivative(self.gradient)}
 
 
 def stable(*activations: Activation) -> tuple[Activation, ...]:

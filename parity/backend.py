@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity.core.dtypes import find_format
-from parity.core.format import FORMATS, Floats, Format
+from parity.core.format import FLOAT32, FORMATS, Floats, Format
 from parity.core.libraries import loaded_libraries as loaded_libraries
 from parity.errors import UsageError
 from parity.layout import Layout
@@ -54,6 +55,10 @@ class Call:
     """The activation with its parameters, as results spell it."""
     inputs: Sequence[str] = field(default=(), repr=False)
     """The names of a tensor op's inputs. Empty for an element-wise op."""
+    outputs: Sequence[str] = field(default=("y",), repr=False)
+    """The names of the forward pass's outputs."""
+    types: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Of the inputs that always have a type of their own, such as int64 targets."""
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """A tensor op's parameters, as the cell has them."""
     graph: str = field(default="", repr=False)
@@ -70,11 +75,21 @@ class Call:
     """The parameters that most kernels lack, such as selu's, where they are at their defaults."""
 
     @property
+    def fields(self) -> dict[str, Any]:
+        """What it is made of."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
     def converts(self) -> bool:
         """Whether it has float8, a quantised type, or an output type of its own."""
         return bool(self.out_dtype) or self.dtype not in FORMATS
 
     @property
+    def cotangents(self) -> list[str]:
+        """What `run` gets after the inputs: for a derivative, one for each output."""
+        return [] if self.direction == "forward" else [f"d{name}" for name in self.outputs]
+
+    @cached_property
     def output(self) -> Call:
         """The same call, for the methods here to speak of the output's type."""
         return replace(self, dtype=self.out_dtype or self.dtype, out_dtype="")
@@ -95,7 +110,7 @@ class Call:
         """As numpy and torch call it: without a scale and zero point."""
         return self.dtype.partition(":")[0]
 
-    @property
+    @cached_property
     def _format(self) -> Format:
         return find_format(self.dtype)
 
@@ -104,9 +119,18 @@ class Call:
         """Every parameter, for any op."""
         return {**self.params, **self.attributes, **self.passed}
 
+    def type_of(self, array: Array) -> str:
+        """`type_name`, unless it has one of its own: see `types` and `Backend.mixes_types`."""
+        return self.type_name if array.dtype == self._format.dtype else array.dtype.name
+
+    def is_mixed(self, arrays: Iterable[Any]) -> bool:
+        """Whether some are float32, in a call of a 16-bit type."""
+        is_half = self.dtype in ("float16", "bfloat16")
+        return is_half and any(getattr(array, "dtype", None) == np.float32 for array in arrays)
+
     def widened(self, array: Array) -> Floats:
         """An Array as float64."""
-        return self._format.unpack(array)
+        return (FLOAT32 if array.dtype == np.float32 else self._format).unpack(array)
 
     def rounded(self, values: Any) -> Array:
         """Any values, rounded once to an Array."""
@@ -253,6 +277,8 @@ class Backend:
     """Whether its kernels may set `Provenance.lanes`."""
     converts: ClassVar[bool] = False
     """Whether it is asked for the calls that have `Call.converts`."""
+    mixes_types: ClassVar[bool] = False
+    """Whether its 16-bit kernels are also given float32 weights. They may then return float32."""
 
     @classmethod
     def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,24 @@ ALIGNMENT = 64
 VECTOR = 256
 """A length that leaves no kernel a scalar tail."""
 
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # For each size of element, a quiet NaN that no arithmetic makes.
 POISON = {1: 0x7F, 2: 0x7FDA, 4: 0x7FDA5A5A, 8: 0x7FFA5A5A5A5A5A5A}
+
+
+def address(array: NDArray[Any]) -> int:
+    """Of its first element. numpy's own ways take several times as long."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):  # It is empty, strided or read-only.
+        return int(array.ctypes.data)
 
 
 def aligned(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """An empty array on a 64-byte boundary. numpy promises only 16, too few for aligned loads."""
     count = shape if isinstance(shape, int) else math.prod(shape)
     memory = np.empty(count * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, memory.data, -address(memory) % ALIGNMENT)
 
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
@@ -48,7 +59,7 @@ def poisoned_like(array: NDArray[Any]) -> NDArray[Any]:
     """The same, laid out as `array` is."""
     if array.size > 1 << 12 and array.flags.c_contiguous:
         return poisoned(array.shape, array.dtype)
-    return Layout.of(array).place(poisoned(array.size, array.dtype))
+    return Layout.of(array).empty(array.dtype)
 
 
 @dataclass(frozen=True)
@@ -61,20 +72,21 @@ class Layout:
     threads: int = 1
 
     @classmethod
+    @lru_cache(maxsize=1 << 12)
     def dense(cls, *shape: int, offset: int = 0, threads: int = 1) -> Layout:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(shape, strides, offset, threads)
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> Layout:
-        offset = array.__array_interface__["data"][0] % ALIGNMENT // array.itemsize
+        offset = address(array) % ALIGNMENT // array.itemsize
         return cls(array.shape, tuple(step // array.itemsize for step in array.strides), offset)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def extent(self) -> int:
         """The elements from the boundary to the array's end."""
         last = sum((length - 1) * self.strides[axis] for axis, length in enumerate(self.shape))
@@ -82,15 +94,21 @@ class Layout:
 
     def place(self, values: NDArray[Any]) -> NDArray[Any]:
         """A copy of `values`, which are in row-major order. Poison fills the gaps around it."""
-        width = values.itemsize
-        buffer = poisoned(max(self.extent, self.size) + 2 * ALIGNMENT, values.dtype)
-        if values.dtype == np.int64:  # A wild index would raise, and pass for a refusal.
-            buffer.fill(0)
-        start = ALIGNMENT + self.offset * width
-        strides = [stride * width for stride in self.strides]
-        array: NDArray[Any] = np.ndarray(self.shape, values.dtype, buffer.data, start, strides)
+        array = self.empty(values.dtype, filled=False)
         array[...] = values.reshape(self.shape)
         return array
+
+    def empty(self, dtype: np.dtype[Any], *, filled: bool = True) -> NDArray[Any]:
+        """An array amid poison, which unless it is `filled` may hold anything itself."""
+        width = dtype.itemsize
+        bits = aligned(max(self.extent, self.size) + 2 * ALIGNMENT, _UNSIGNED[width])
+        poison = 0 if dtype == np.int64 else POISON[width]  # A wild index would pass for a refusal.
+        if filled or self.size < 1 << 12 or self != Layout.dense(*self.shape):
+            bits.fill(poison)
+        else:
+            bits[:ALIGNMENT] = bits[self.size :] = poison
+        strides = [stride * width for stride in self.strides]
+        return np.ndarray(self.shape, dtype, bits.data, ALIGNMENT + self.offset * width, strides)
 
 
 def memory_of(array: NDArray[Any]) -> tuple[NDArray[np.uint8], int]:
@@ -99,8 +117,8 @@ def memory_of(array: NDArray[Any]) -> tuple[NDArray[np.uint8], int]:
     while isinstance(base := getattr(owner.base, "obj", owner.base), np.ndarray):
         owner = base
     memory = owner.ravel("K").view(np.uint8)
-    start = array.__array_interface__["data"][0] - memory.ctypes.data if array.size else 0
-    skipped = -memory.ctypes.data % ALIGNMENT
+    first = address(memory)
+    start, skipped = address(array) - first if array.size else 0, -first % ALIGNMENT
     if skipped > start:
         return memory, start
     return memory[skipped:][

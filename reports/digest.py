@@ -81,7 +81,10 @@ def uncovered(results: Results) -> list[str]:
         skipped = {r.cell.direction for r in own if r.status == UNSUPPORTED} - graded
         words = [f"{min(graded)} only"] if skipped and len(graded) == 1 else []
         if skipped and len(graded) > 1:
-            words = [f"no {' or '.join(sorted(skipped))}"]
+            inputs = sorted(one.removeprefix("gradient_") for one in skipped if "_" in one)
+            lacking = sorted(one for one in skipped if "_" not in one)
+            lacking += [f"gradient for {', '.join(inputs)}"] if inputs else []
+            words = [f"no {' or '.join(lacking)}"]
         left_out = dict.fromkeys(one for result in own for one in result.uncovered)
         kinds = Counter(one.partition(":")[0] for one in left_out)
         for kind, count in kinds.items():

@@ -65,7 +65,9 @@ def render(one: Reproducer) -> str:
         head += ["import os", ""]
         head += [f"os.environ[{k!r}] = {v!r}" for k, v in one.script.environment.items()]
     body = "\n".join(_body(one, one.script.arrays, find_format(result.cell.dtype)))
-    text = "\n".join([*(helper for word, helper in _HELPERS.items() if word in body), body])
+    text = "\n".join(
+        [*(helper for word, helper in _HELPERS.items() if word in one.script.setup + body), body]
+    )
     head += [line for word, line in _IMPORTS.items() if word in text]
     return "\n".join([*head, one.script.setup, "", "", text, ""])
 
@@ -89,7 +91,8 @@ def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
 
     output, index = sample.locate(one.trial.at)
     for cut in sample.cuts:  # State is carried from one call to the next.
-        first, call = call.replace("(x", f"(x[:{cut}]", 1), call.replace("(x", f"(x[{cut}:]", 1)
+        start = f"({sample.lead}"
+        first, call = (call.replace(start, start + part, 1) for part in (f"[:{cut}]", f"[{cut}:]"))
         if output not in sample.carried and index[0] < cut:
             call = first
             continue
@@ -100,7 +103,7 @@ def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
         call = f"outputs({call})[{list(sample.outputs).index(output)}]"
     low, high = (_literal(end, None) for end in one.accepted)
     test = "got != got" if math.isnan(one.accepted[0]) else f"{low} <= got <= {high}"
-    got = _element(kind, call, sample.layout("x"), index, out)
+    got = _element(kind, call, sample.layout(sample.lead), index, out)
     if isinstance(out, Quantised):
         got = f"{out.scale!r} * ({got} - {out.zero})"
     elif out is E4M3 and math.inf in map(abs, one.accepted):  # Its overflow is NaN.
@@ -118,8 +121,8 @@ def _array(kind: str, sample: Sample, name: str, fmt: Format) -> str:
     array, layout = sample.tensors[name], sample.layouts.get(name)
     if kind == "bytes":
         own = sample.layout(name)  # All have x's strides, which the script's `run` assumes.
-        return _memory(array, replace(own, strides=sample.layout("x").strides), fmt)
-    dtype = "int64" if array.dtype == np.int64 else _type_name(fmt)
+        return _memory(array, replace(own, strides=sample.layout(sample.lead).strides), fmt)
+    dtype = _type_name(fmt) if array.dtype == fmt.dtype else array.dtype.name
     values = f'saved["{name}"]' if sample.name else _listed(array, fmt)
     if kind == "torch":
         text = f"torch.tensor({values}, dtype=torch.{dtype})"

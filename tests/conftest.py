@@ -23,6 +23,17 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory, worker_id):
+    """One for all workers, and not the user's."""
+    base = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "PARITY_CACHE", str((base if worker_id == "master" else base.parent) / "cache")
+        )
+        yield
+
+
 @dataclass
 class Run:
     """One run of the command."""

@@ -158,7 +158,7 @@ class Function:
         for name in memory.keys() - {*COUNTS, "null", *self._parameters}:
             is_output = name in self._outputs and name != "xy"
             kind = self._type if is_output else call.zeros().dtype
-            if name in source.integers(call):
+            if name in call.types:
                 memory[name].fill(0)
                 arrays[name] = memory[name].view(np.int64)[:_ROWS]
                 continue

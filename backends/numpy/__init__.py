@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from parity.backend import Array, Backend, Call, Kernel, Provenance, Unsupported
+from parity.backend import Array, Backend, Call, Kernel, Launch, Provenance, Unsupported
 
-from . import tensors, wide
+from . import blocks, tensors, wide
 from .formulas import KERNELS, SECOND
 
 # These take one type more than the working precision inside. Their chains of roundings add up
@@ -18,13 +18,16 @@ from .formulas import KERNELS, SECOND
 _WIDE = {"sigmoid", "tanh", "softsign", "tanhshrink", "silu", "mish", "gelu", "gelu_tanh"}
 _WIDE |= {"erf", "rsqrt"}
 _SELU = {"alpha": "1.6732632423543772848170", "gamma": "1.0507009873554804934193"}
-_BLOCK = 1 << 14  # A formula's temporaries then stay in the cache.
 _ON_TENSORS = tensors.kernels(KERNELS)
 
 
 class Numpy(Backend):
     summary = "the reference: stable formulas, accurate everywhere"
-    reference = second_derivatives = converts = True
+    reference = second_derivatives = converts = mixes_types = True
+
+    @classmethod
+    def launch(cls, options: Mapping[str, str]) -> Launch:
+        return Launch(environment={"OPENBLAS_NUM_THREADS": "1"})  # Others would only spin.
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self.provenance = Provenance("numpy", np.__version__)
@@ -46,42 +49,48 @@ class Numpy(Backend):
             inner = np.dtype(object)
 
         def evaluated(x: Array, dy: Array | None = None) -> Array:
-            if x.size <= _BLOCK or inner.hasobject:
-                return block(x, dy)
-            x, dy = x.ravel(), None if dy is None else dy.ravel()
-            parts = (slice(at, at + _BLOCK) for at in range(0, x.size, _BLOCK))
-            return np.concatenate([block(x[at], None if dy is None else dy[at]) for at in parts])
-
-        def block(x: Array, dy: Array | None) -> Array:
             kind = np.float64 if inner.hasobject else inner
-            x, dy = x.astype(kind).ravel(), None if dy is None else dy.astype(kind).ravel()
+            x, dy = x.astype(kind), None if dy is None else dy.astype(kind)
             if inner.hasobject:
                 return wide.in_wide(formula, x, values.values(), dy)
             y = np.asarray(formula(x, *map(inner.type, values.values())), inner)
             return y if dy is None else y * dy
 
-        def converting(x: Array) -> Array:
-            return call.output.rounded(evaluated(call.widened(x))).reshape(x.shape)
+        def of_vectors(x: Array, dy: Array | None) -> Array:
+            if call.converts:
+                return call.output.rounded(evaluated(call.widened(x)))
+            y = evaluated(x.view(dtype), None if dy is None else dy.view(dtype))
+            return y.astype(working, copy=False).astype(dtype, copy=False).view(x.dtype)
 
         def run(x: Array, dy: Array | None = None) -> Array:
-            y = evaluated(x.view(dtype), None if dy is None else dy.view(dtype))
-            return y.astype(working).astype(dtype).view(x.dtype).reshape(x.shape)
+            vectors = x.ravel(), None if dy is None else dy.ravel()
+            return blocks.by_value(of_vectors, *vectors).reshape(x.shape)
 
-        return Kernel(converting if call.converts else run, self._in(inner))
+        return Kernel(run, self._in(inner))
 
     def _on_tensors(self, call: Call) -> Kernel:
         formula = _ON_TENSORS[call.activation][call.direction == "gradient"]
         inner = np.dtype(np.float64)
 
-        def run(**given: Any) -> tuple[Array, ...]:
+        wanted = {"wrt": call.wrt} if call.direction == "gradient" and call.inputs[1:] else {}
+
+        def whole(**given: Any) -> Any:
             for name, array in given.items():
-                if isinstance(array, np.ndarray) and array.dtype != np.int64:
-                    given[name] = call.widened(array).astype(inner)
-            got = formula(**{**call.values, **given})
-            got = got if isinstance(got, tuple) else (got,)
-            if call.direction == "gradient":
-                got = (got[call.inputs.index(call.wrt)],)
-            return tuple(map(call.output.rounded, got))
+                if isinstance(array, np.ndarray) and name not in call.types:
+                    given[name] = call.widened(array)
+            got = formula(**{**call.values, **given, **wanted})
+            return (
+                tuple(map(call.output.rounded, got))
+                if isinstance(got, tuple)
+                else call.output.rounded(got)
+            )
+
+        def run(**given: Any) -> Any:
+            rows = [name for name in (*call.inputs, *call.cotangents) if name not in call.shapes]
+            along_rows = rows and call.values.get("axis", -1) == -1 and not call.outputs[1:]
+            if along_rows and given[rows[0]].ndim > ("axis" in call.values):
+                return blocks.by_rows(whole, given, rows)
+            return whole(**given)
 
         return Kernel(run, self._in(inner))
 

@@ -1,4 +1,7 @@
-"""The reference for tensor ops. The caller widens and rounds. A gradient may be a tuple."""
+"""The reference for tensor ops. The caller widens and rounds.
+
+The gradient of an op with several inputs is told which one is wanted, as `wrt`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import numpy as np
 from parity.backend import Array
 
 from ..source import GATES
+from . import cells
 
 Pair = tuple[Callable[..., Any], Callable[..., Any]]
 
@@ -24,7 +28,8 @@ def _log_softmax_gradient(x: Array, dy: Array, axis: int = -1, temperature: floa
 
 
 def _softmax(x: Array, axis: int = -1, temperature: float = 1) -> Any:
-    return np.exp(_log_softmax(x, axis, temperature))
+    shares = np.exp((x - x.max(axis, keepdims=True)) / temperature)
+    return shares / shares.sum(axis, keepdims=True)
 
 
 def _softmax_gradient(x: Array, dy: Array, axis: int = -1, temperature: float = 1) -> Any:
@@ -38,7 +43,7 @@ def _within(lengths: Array, shape: tuple[int, ...], axis: int) -> Any:
 
 
 def _masked(function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(x: Array, lengths: Array, axis: int = -1, **rest: Any) -> Any:
+    def run(x: Array, lengths: Array, axis: int = -1, wrt: str = "", **rest: Any) -> Any:
         valid = _within(lengths, x.shape, axis)
         return np.where(valid, function(np.where(valid, x, -np.inf), axis=axis, **rest), 0)
 
@@ -56,35 +61,37 @@ def _places(x: Array, axis: int, gate: str) -> tuple[Any, ...]:
     return tuple((*[slice(None)] * (axis % x.ndim), part) for part in pairs[gate])
 
 
-def _unit(product: Callable[..., tuple[Any, Any, Any]]) -> Pair:
-    """`product(up, g)` gives the value, and its slopes for up and for g."""
+def _unit(product: Callable[..., Any]) -> Pair:
+    """`product(up, g, wrt)` gives the value, or its slope for `up` or for `x`, which is g."""
 
     def value(x: Array, axis: int = -1, gate: str = "second", up: Any = None, **p: Any) -> Any:
         factors = (up, x) if gate == "separate" else (x[at] for at in _places(x, axis, gate))
-        return product(*factors, **p)[0]
+        return product(*factors, "", **p)
 
     def gradient(
         x: Array, dy: Array, axis: int = -1, gate: str = "second", up: Any = None, **p: Any
     ) -> Any:
         if gate == "separate":
-            return tuple(dy * slope for slope in product(up, x, **p)[:0:-1])
+            return dy * product(up, x, **p)
         places, dx = _places(x, axis, gate), np.empty_like(x)
-        for at, slope in zip(places, product(*(x[at] for at in places), **p)[1:], strict=True):
-            dx[at] = dy * slope
+        factors = [np.ascontiguousarray(x[at]) for at in places]
+        for at, wrt in zip(places, ("up", "x"), strict=True):
+            dx[at] = dy * product(*factors, wrt, **p)
         return dx
 
     return value, gradient
 
 
 def _gated(gate: Callable[..., Any], slope: Callable[..., Any]) -> Pair:
-    return _unit(lambda up, g: (up * (opened := gate(g)), opened, up * slope(g)))
+    return _unit(lambda up, g, wrt: gate(g) if wrt == "up" else up * (slope if wrt else gate)(g))
 
 
-def _oai(up: Array, g: Array, alpha: float, limit: float) -> tuple[Any, Any, Any]:
+def _oai(up: Array, g: Array, wrt: str, alpha: float, limit: float) -> Any:
     capped, factor = np.minimum(g, limit), np.clip(up, -limit, limit) + 1
     s = _sigmoid(alpha * capped)
-    slope = s * (1 + alpha * capped * _sigmoid(-alpha * capped)) * (g < limit)
-    return factor * capped * s, capped * s * (abs(up) < limit), factor * slope
+    if wrt == "x":
+        return factor * (s * (1 + alpha * capped * _sigmoid(-alpha * capped)) * (g < limit))
+    return capped * s * (abs(up) < limit) if wrt else factor * capped * s
 
 
 def _sigmoid(x: Array) -> Any:
@@ -96,27 +103,37 @@ def _bce(x: Array, target: Array) -> Any:
     return np.maximum(x, 0) * (1 - target) + np.maximum(-x, 0) * target + np.log1p(np.exp(-abs(x)))
 
 
-def _bce_gradient(x: Array, target: Array, dy: Array) -> Any:
-    return dy * (_sigmoid(x) * (1 - target) - _sigmoid(-x) * target)
+def _bce_gradient(x: Array, target: Array, dy: Array, wrt: str) -> Any:
+    small = np.exp(-abs(x))
+    up, down = np.where(x > 0, 1, small), np.where(x > 0, small, 1)
+    return dy * (up * (1 - target) - down * target) / (1 + small)
 
 
 def _rms_norm(x: Array, weight: Array, eps: float, offset: float) -> Any:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * (offset + weight)
 
 
-def _rms_norm_gradient(x: Array, weight: Array, dy: Array, eps: float, offset: float) -> Any:
-    square, scaled = (x * x).mean(-1, keepdims=True) + eps, dy * (offset + weight)
-    dx = (scaled - x * (scaled * x).mean(-1, keepdims=True) / square) / np.sqrt(square)
-    return dx, _over_rows(dy * x / np.sqrt(square))
+def _rms_norm_gradient(
+    x: Array, weight: Array, dy: Array, wrt: str, eps: float, offset: float
+) -> Any:
+    square = (x * x).mean(-1, keepdims=True) + eps
+    if wrt == "weight":
+        return _over_rows(dy * x / np.sqrt(square))
+    scaled = dy * (offset + weight)
+    return (scaled - x * (scaled * x).mean(-1, keepdims=True) / square) / np.sqrt(square)
 
 
 def _layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Any:
     return _rms_norm(_centred(x), weight, eps, 0) + bias
 
 
-def _layer_norm_gradient(x: Array, weight: Array, bias: Array, dy: Array, eps: float) -> Any:
-    dx, dweight = _rms_norm_gradient(_centred(x), weight, dy, eps, 0)
-    return _centred(dx), dweight, _over_rows(dy)
+def _layer_norm_gradient(
+    x: Array, weight: Array, bias: Array, dy: Array, wrt: str, eps: float
+) -> Any:
+    if wrt == "bias":
+        return _over_rows(dy)
+    found = _rms_norm_gradient(_centred(x), weight, dy, wrt, eps, 0)
+    return _centred(found) if wrt == "x" else found
 
 
 def _centred(x: Array) -> Any:
@@ -131,7 +148,7 @@ def _cross_entropy(x: Array, target: Array) -> Any:
     return -_log_softmax(x)[np.arange(len(x)), target]
 
 
-def _cross_entropy_gradient(x: Array, target: Array, dy: Array) -> Any:
+def _cross_entropy_gradient(x: Array, target: Array, dy: Array, wrt: str) -> Any:
     return dy[:, None] * (_softmax(x) - (np.arange(x.shape[1]) == target[:, None]))
 
 
@@ -139,33 +156,10 @@ def _slopes(x: Array, weight: Array) -> Any:
     return np.where(x > 0, 1, np.expand_dims(weight, tuple(range(1, x.ndim - 1))))
 
 
-def _prelu_gradient(x: Array, weight: Array, dy: Array) -> Any:
-    return dy * _slopes(x, weight), _over_rows(np.moveaxis(dy * np.minimum(x, 0), 1, -1))
-
-
-def _lstm_step(fed: Array, recurrent: Array, h: Array, c: Array) -> tuple[Array, ...]:
-    i, f, g, o = np.split(fed + recurrent, 4, -1)
-    c = _sigmoid(f) * c + _sigmoid(i) * np.tanh(g)
-    return _sigmoid(o) * np.tanh(c), c
-
-
-def _gru_step(fed: Array, recurrent: Array, h: Array) -> tuple[Array, ...]:
-    r, z, _ = np.split(_sigmoid(fed + recurrent), 3, -1)
-    candidate = np.tanh(np.split(fed, 3, -1)[2] + r * np.split(recurrent, 3, -1)[2])
-    return (candidate + z * (h - candidate),)
-
-
-def _cell(step: Callable[..., tuple[Array, ...]], *names: str) -> Pair:
-    def run(x: Array, w_hh: Array, batch_first: bool = False, **t: Array) -> Any:
-        fed = np.moveaxis(x @ t["w_ih"].T + t["b_ih"], int(batch_first), 0)
-        zeros = np.zeros_like(x, shape=(fed.shape[1], w_hh.shape[1]))
-        state, outputs = tuple(t.get(name, zeros) for name in names), []
-        for now in fed:
-            state = step(now, state[0] @ w_hh.T + t["b_hh"], *state)
-            outputs.append(state[0])
-        return np.stack(outputs, int(batch_first)), *state
-
-    return run, run
+def _prelu_gradient(x: Array, weight: Array, dy: Array, wrt: str) -> Any:
+    if wrt == "x":
+        return dy * _slopes(x, weight)
+    return _over_rows(np.moveaxis(dy * np.minimum(x, 0), 1, -1))
 
 
 def kernels(elementwise: dict[str, Pair]) -> dict[str, Pair]:
@@ -180,6 +174,6 @@ def kernels(elementwise: dict[str, Pair]) -> dict[str, Pair]:
         "prelu_per_channel": (lambda x, weight: x * _slopes(x, weight), _prelu_gradient),
         "bce_with_logits": (_bce, _bce_gradient),
         "rms_norm": (_rms_norm, _rms_norm_gradient),
-        "lstm": _cell(_lstm_step, "h0", "c0"),
-        "gru": _cell(_gru_step, "h0"),
+        "lstm": cells.pair(cells.lstm_step, "hc"),
+        "gru": cells.pair(cells.gru_step, "h"),
     }

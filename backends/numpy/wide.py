@@ -23,18 +23,16 @@ BITS = 64
 def in_wide(formula: Formula, x: Array, params: Iterable[Any], dy: Array | None) -> Array:
     """dy * formula(x, *params) of float64 vectors, rounded once."""
     gmpy2 = imported("gmpy2")
-    wide, is_number = np.frompyfunc(gmpy2.mpfr, 1, 1), ~np.isnan(x)
-    # The conditions repeat a few inputs many times. A pair is told by its bits.
-    pairs = np.stack([x, np.ones_like(x) if dy is None else dy], 1)[is_number]
-    first, places = np.unique(pairs[:, 0].view(np.uint64), return_inverse=True)
-    y = np.full_like(x, np.nan)
+    wide, y = np.frompyfunc(gmpy2.mpfr, 1, 1), np.full_like(x, np.nan)
+    is_number = ~np.isnan(x)
+    # The conditions repeat a few inputs many times.
+    first, places = np.unique(x[is_number].view(np.uint64), return_inverse=True)
     with gmpy2.context(precision=BITS):
         values = formula(wide(first.view(np.float64)), *map(gmpy2.mpfr, params))
-        if dy is not None:
-            second, others = np.unique(pairs[:, 1].view(np.uint64), return_inverse=True)
-            kept, places = np.unique(places * second.size + others, return_inverse=True)
-            values = values[kept // second.size] * wide(second.view(np.float64))[kept % second.size]
-        y[is_number] = values.astype(np.float64)[places]
+        if dy is None or (dy == 1).all():
+            y[is_number] = values.astype(np.float64)[places]
+        else:
+            y[is_number] = (values[places] * wide(dy[is_number])).astype(np.float64)
     return y
 
 
@@ -63,14 +61,4 @@ exp, expm1, log, log1p, tanh, sqrt, hypot = (
 )
 
 
-def _by_distinct_value(function: Formula) -> Formula:
-    """For Python's own scalar functions. A long array mostly repeats a few inputs."""
-
-    def each(x: Array) -> Array:
-        values, places = np.unique(x.view(np.uint64), return_inverse=True)
-        return np.array(list(map(function, values.view(np.float64).tolist())))[places]
-
-    return each
-
-
-erf, erfc = (_either(name, _by_distinct_value(getattr(math, name))) for name in ("erf", "erfc"))
+erf, erfc = (_either(name, np.frompyfunc(getattr(math, name), 1, 1)) for name in ("erf", "erfc"))

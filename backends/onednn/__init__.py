@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from parity.backend import Array, Call, Kernel, Launch, Provenance, Script
-from parity.layout import Layout, poisoned_like
+from parity.backend import Array, Call, Kernel, Launch, Provenance, Script, Unsupported
+from parity.layout import Layout, address, poisoned_like
 
 from .. import source
 from ..composed import Composing
@@ -25,6 +25,7 @@ _MATH_MODES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 class OneDnn(Composing):
     summary = "oneDNN through its C API"
+    mixes_types = True
     variables = (*dnnl.ISA_VARIABLES, *_MATH_MODES, "OMP_NUM_THREADS")
     options = {  # noqa: RUF012
         **dnnl.OPTIONS,
@@ -61,7 +62,7 @@ class OneDnn(Composing):
     def own_kernel(self, call: Call) -> Kernel:
         library, owner, text = self._library, ExitStack(), _source(call, self._options)
         own = {"dnnl": library.dll, "new": partial(library.new, owner), "np": np}
-        names = source.executed(text, call, form=_form, address=_address, like=poisoned_like, **own)
+        names = source.executed(text, call, form=_form, address=address, like=poisoned_like, **own)
         names["call"], execute, last = library.call, names["execute"], [None]
 
         def noting(descriptor: Any, tensors: Any) -> None:
@@ -79,6 +80,8 @@ class OneDnn(Composing):
             return replace(ran, kernel=library.implementation(last[0]))
 
         def run(x: Array, *others: Array) -> Any:
+            if call.outputs[1:] and call.is_mixed(others):
+                raise Unsupported("oneDNN's recurrent cells take weights of the input's type")
             # Its backward primitives want dy laid out as x is, so frameworks reorder it first.
             if call.direction == "gradient" and others[-1].strides != x.strides:
                 others = (*others[:-1], Layout.of(x).place(others[-1]))
@@ -103,7 +106,3 @@ def _form(array: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if array.size <= 1 and array.ndim <= 1:
         return (array.size,), (1,)
     return array.shape, tuple(stride // array.itemsize for stride in array.strides)
-
-
-def _address(array: Array) -> int:
-    return array.ctypes.data

@@ -9,9 +9,10 @@ import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_float, c_int, c_void_p
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -97,19 +98,25 @@ def require_float32_params(call: Call) -> None:
             raise Unsupported(f"its parameters are float32, which cannot hold {name}={value:g}")
 
 
+@cache
+def _log() -> tuple[IO[bytes], ctypes.CDLL]:
+    return tempfile.TemporaryFile(buffering=0), ctypes.CDLL(None)
+
+
 def traced(run: Callable[[], object]) -> list[str]:
     """The implementations that oneDNN's verbose mode, once switched on, reports during `run`."""
-    saved = os.dup(1)
-    with tempfile.TemporaryFile() as log:
-        os.dup2(log.fileno(), 1)
-        try:
-            run()
-        finally:
-            ctypes.CDLL(None).fflush(None)
-            os.dup2(saved, 1)
-            os.close(saved)
-        log.seek(0)
-        lines = re.findall(r",exec,cpu,(\w+),([^,]+),", log.read().decode(errors="replace"))
+    saved, (log, libc) = os.dup(1), _log()
+    os.dup2(log.fileno(), 1)
+    try:
+        run()
+    finally:
+        libc.fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+        printed = os.pread(log.fileno(), size := log.tell(), 0)
+        if size:
+            log.seek(0)
+    lines = re.findall(r",exec,cpu,(\w+),([^,]+),", printed.decode(errors="replace"))
     return list(dict.fromkeys(name for primitive, name in lines if primitive != "reorder"))
 
 

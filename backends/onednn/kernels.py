@@ -284,6 +284,8 @@ def source_of(call: Call, *, from_dst: bool, inplace: bool) -> str:
         raise Unsupported("oneDNN's prelu has no float64")
     if from_dst and name not in ALGORITHMS_FROM_DST:
         raise Unsupported("oneDNN has no such primitive that takes its gradient from dst")
+    if call.outputs[1:] and call.direction != "forward":
+        raise Unsupported("this adapter runs oneDNN's recurrent cells forward only")
     if inplace and name == "prelu":
         raise Unsupported("oneDNN's prelu is not documented to work in place")
     others = {"lstm": (_CELL,), "lbr_gru": (_CELL,), "layer_normalization": _NORM}

@@ -14,7 +14,6 @@ from onnx import helper, numpy_helper
 
 from parity.backend import Call, Unsupported
 
-from .. import source
 from ..onednn.dnnl import require_float32_params
 
 # Tried in turn. Later opsets add operators and types, but some kernels exist only for the first.
@@ -49,7 +48,7 @@ class Graph:
         if call.converts:
             inner = "float64" if "float64" in (call.dtype, call.out_dtype) else "float32"
             self._inner = replace(call, dtype=inner, out_dtype="")
-            floats = [name for name in ranks if name not in source.integers(call)]
+            floats = [name for name in ranks if name not in call.types]
             self._widened = {name: self._widen(name) for name in floats}
 
     def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> str:
@@ -73,7 +72,7 @@ class Graph:
         inputs = [
             helper.make_tensor_value_info(
                 name,
-                onnx.TensorProto.INT64 if name in source.integers(self.call) else given,
+                onnx.TensorProto.INT64 if name in self.call.types else given,
                 [f"{name}{n}" for n in range(rank)],
             )
             for name, rank in self.ranks.items()

@@ -32,14 +32,16 @@ class Arrays:
         """One of the harness's arrays, as the function takes it."""
         if array.size > 1 and 0 in array.strides:  # read-only, as numpy makes it
             array = np.broadcast_to(array, array.shape)
-        return array if array.dtype.kind == "i" else array.view(call.numpy_type())
+        return array.view(call.numpy_type()) if call.type_of(array) == call.type_name else array
 
-    def taken(self, result: Any, call: Call) -> Array:
-        """One of the function's results, as an array of the harness."""
+    def taken(self, result: Any, call: Call, mixed: bool = False) -> Array:
+        """One of the function's results, as an array of the harness. See `Call.is_mixed`."""
         if isinstance(result, np.generic):
             result = np.asarray(result)
         if not isinstance(result, np.ndarray):
             raise Failed(f"wrong type: it returned {type(result).__name__}, not a numpy array")
+        if mixed and result.dtype == np.float32:
+            return result
         if result.size and result.dtype != call.output.numpy_type():
             raise Failed(f"wrong type: it returned dtype {result.dtype} {_due(call, 'dtype ')}")
         stored = call.output.zeros().dtype
@@ -79,12 +81,11 @@ class Placed(AbstractContextManager["Placed"]):
         torch, (memory, start) = self._torch, memory_of(array)
         # Through integers: the bits arrive as they are, and numpy has no bfloat16.
         host = own = torch.from_numpy(memory.view(f"i{array.itemsize}"))
-        # What is swept or timed has no margins, and is not checked afterwards.
-        is_checked = start >= ALIGNMENT
-        if self._device.type != "cpu" or is_checked:
+        # The CPU takes a device's path with its rarer layouts, so that it is tested without one.
+        if self._device.type != "cpu" or start > ALIGNMENT:
             own = host.to(self._device, copy=True)
-        if is_checked:
-            self._copies.append((host, own))
+            if start >= ALIGNMENT:  # What is swept or timed has no margins, and is not checked.
+                self._copies.append((host, own))
         strides = [step // array.itemsize for step in array.strides]
         bits = own.as_strided(array.shape, strides, start // array.itemsize)
         return bits if array.dtype.kind == "i" else bits.view(getattr(torch, dtype))
@@ -123,19 +124,22 @@ class TorchArrays(Arrays):
         self.provenance = Provenance("a Python function on torch", version, "", target, stack)
 
     def given(self, array: Array, call: Call) -> Any:
-        return self._placed.tensor(array, call.type_name)
+        tensor = self._placed.tensor(array, call.type_of(array))
+        self._types.add(tensor.dtype)
+        return tensor
 
     @contextmanager
     def setting(self, call: Call) -> Iterator[None]:
         """Triton launches on the current device, and not on its tensors'."""
-        is_cuda = self._device.type == "cuda"
+        is_cuda, self._types = self._device.type == "cuda", set[Any]()
         with self._torch.cuda.device(self._device if is_cuda else -1), self._placed:
             yield
 
-    def taken(self, result: Any, call: Call) -> Array:
+    def taken(self, result: Any, call: Call, mixed: bool = False) -> Array:
         if not isinstance(result, self._torch.Tensor):
             raise Failed(f"wrong type: it returned {type(result).__name__}, not a tensor")
-        if result.dtype != getattr(self._torch, call.output.type_name):
+        due = getattr(self._torch, call.output.type_name)
+        if result.dtype not in (due, self._torch.float32 if mixed else due):
             raise Failed(f"wrong type: it returned {result.dtype} {_due(call, 'torch.')}")
         return from_tensor(self._torch, result)
 
@@ -154,12 +158,17 @@ class TorchArrays(Arrays):
         return self._torch.autograd.grad(slope, x, dy, materialize_grads=True)[0]
 
     def _backward(self, function: Function, x: Any, dy: Any, **options: bool) -> Any:
+        types = self._types  # An output may have that of any input.
         with self._torch.enable_grad():
             y = function(x.requires_grad_().clone())  # It may work in place.
-            if not isinstance(y, self._torch.Tensor) or y.dtype != x.dtype:
-                return y  # which `taken` refuses
-            if y.requires_grad:
-                (dx,) = self._torch.autograd.grad(y, x, dy, allow_unused=True, **options)
+            outputs, upstream = (y, dy) if isinstance(dy, tuple) else ((y,), (dy,))
+            if len(outputs) != len(upstream) or not all(map(self._torch.is_tensor, outputs)):
+                return y  # which is then refused
+            if odd := [one for one in outputs if one.dtype not in (*types, upstream[0].dtype)]:
+                return odd[0]
+            if pairs := [(a, b.to(a.dtype)) for a, b in zip(outputs, upstream) if a.requires_grad]:  # noqa: B905
+                ys, dys = zip(*pairs)  # noqa: B905
+                (dx,) = self._torch.autograd.grad(ys, x, dys, allow_unused=True, **options)
                 if dx is not None:
                     return dx
         raise Unsupported("autograd cannot follow it: add grad=g, for g(x, y, dy)")
@@ -199,16 +208,17 @@ class JaxArrays(Arrays):
     def given(self, array: Array, call: Call) -> Any:
         return self._jax.device_put(np.array(super().given(array, call)), self._device)
 
-    def taken(self, result: Any, call: Call) -> Array:
+    def taken(self, result: Any, call: Call, mixed: bool = False) -> Array:
         if not isinstance(result, self._jax.Array):
             raise Failed(f"wrong type: it returned {type(result).__name__}, not a JAX array")
-        return super().taken(np.asarray(result), call)
+        return super().taken(np.asarray(result), call, mixed)
 
     def copy(self, x: Any) -> Any:
         return x
 
     def differentiated(self, function: Function, x: Any, dy: Any) -> Any:
-        return self._jax.vjp(function, x)[1](dy)[0]
+        y, back = self._jax.vjp(function, x)
+        return back(self._jax.tree.map(lambda a, b: b.astype(a.dtype), y, dy))[0]
 
     def differentiated_twice(self, function: Function, x: Any, dy: Any) -> Any:
         ones = self._jax.numpy.ones_like(x)

@@ -169,36 +169,47 @@ def _body(call: Call, kind: str, has_derivative: bool, is_named: bool) -> list[s
     """Of a script's `run`, which calls f and its derivative g as `FunctionBackend` does."""
     names, wrt = list(call.inputs or ["x"]), call.wrt
 
+    several = len(call.outputs) > 1
+    dy, flat = (
+        (f"({', '.join(call.cotangents)})", "tuple(outputs({}))") if several else ("dy", "{}")
+    )
+
+    def named(function: str, count: int) -> str:
+        return f", **named({function}, {count})" if is_named else ""
+
     def called(function: str, *given: str) -> str:
         tensors = ", ".join(given)
-        if "h0" in names:
+        if several:  # A state may be left out.
             tensors = f"*(a for a in [{tensors}] if a is not None)"
-        named = f", **named({function}, {len(given)})" if is_named else ""
-        return f"{function}({tensors}{named})"
+        return f"{function}({tensors}{named(function, len(given))})"
 
     if call.direction == "forward":
         return [f"return {called('f', *names)}"]
     if has_derivative:
         copy = {"numpy": ".copy('K')", "torch": ".clone()", "jax": ""}[kind]
+        copies = (
+            f"({name} if {name} is None else {name}{copy})" if several else name + copy
+            for name in names
+        )
         return [
-            f"y = {called('f', *(name + copy for name in names))}",
-            f"got = {called('g', *names, 'y', 'dy')}",
+            f"y = {flat.format(called('f', *copies))}",
+            f"got = g({', '.join(names)}, y, {dy}{named('g', len(names) + 2)})",
             f"return got[{names.index(wrt)}] if isinstance(got, (tuple, list)) else got",
         ]
     if kind == "jax":
-        y = called("f", *names)
+        y = flat.format(called("f", *names))
         if call.direction == "second":
             y = f"jax.vjp(lambda x: {y}, x)[1](jax.numpy.ones_like(x))[0]"
-        return [f"return jax.vjp(lambda {wrt}: {y}, {wrt})[1](dy)[0]"]
+        return [f"return jax.vjp(lambda {wrt}: {y}, {wrt})[1]({dy})[0]"]
     lines = [
         f"leaf = {wrt}.requires_grad_()",
         f"{wrt} = leaf.clone()",
-        f"y = {called('f', *names)}",
+        f"y = {flat.format(called('f', *names))}",
     ]
     if call.direction == "second":
         lines.append("ones = torch.ones_like(y, requires_grad=True)")
         lines.append("(y,) = torch.autograd.grad(y, leaf, ones, create_graph=True)")
-    return [*lines, "return torch.autograd.grad(y, leaf, dy, materialize_grads=True)[0]"]
+    return [*lines, f"return torch.autograd.grad(y, leaf, {dy}, materialize_grads=True)[0]"]
 
 
 def _import(path: Path) -> ModuleType:

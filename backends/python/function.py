@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,7 +23,7 @@ class FunctionBackend(Backend):
     """`function(x)` forward and `gradient(x, y, dy)`, on arrays of the type graded."""
 
     catalogued = False
-    second_derivatives = converts = True
+    second_derivatives = converts = mixes_types = True
 
     def __init__(
         self,
@@ -55,7 +54,9 @@ class FunctionBackend(Backend):
         ran = [own.provenance if own else self.provenance]
 
         def run(**given: Any) -> Any:
-            kernel = own or self._kernel(call, {k: v for k, v in given.items() if k != "dy"})
+            kernel = own or self._kernel(
+                call, {k: v for k, v in given.items() if k not in call.cotangents}
+            )
             ran[0] = kernel.provenance
             if interpreter := _interpreter():
                 interpreter.grid_dim = None
@@ -89,7 +90,7 @@ class FunctionBackend(Backend):
         self, call: Call, given: Mapping[str, Any], errors: dict[str, str]
     ) -> Arrays:
         """Where a framework is loaded, each kind is tried. `errors` gets why one fails."""
-        forward, first = replace(call, direction="forward", wrt="x"), None
+        forward, first = replace(call, direction="forward", wrt=(call.inputs or "x")[0]), None
         for kind in self._kinds:
             try:
                 arrays = kind(self._device)
@@ -132,36 +133,50 @@ def _kernel(
     """On the harness's own arrays."""
     at = call.inputs.index(call.wrt) if call.inputs else 0
 
-    def run(x: Array, dy: Array | None = None, **rest: Any) -> Any:
+    def run(**named: Any) -> Any:
+        given = [named[name] for name in call.inputs or ["x"] if name in named]
+        if "up" in named and call.cotangents and derivative is None:
+            # A fused backward pass may leave each factor's gradient in its place.
+            given = [Layout.of(array).place(array) for array in given]
+        mixed = call.is_mixed(given)
         with arrays.setting(call):
-            given = [x, *(rest[name] for name in call.inputs[1:] if name in rest)]
-            if "up" in rest and dy is not None and derivative is None:
-                # A fused backward pass may leave each factor's gradient in its place.
-                given = [Layout.of(array).place(array) for array in given]
             tensors = [arrays.given(array, call) for array in given]
-            named = named_arguments(function, call, len(tensors))
+            upstream = [arrays.given(named[name], call) for name in call.cotangents]
+            params = named_arguments(function, call, len(tensors))
 
             def forward(varied: Any) -> Any:
-                return function(*tensors[:at], varied, *tensors[at + 1 :], **named)
+                got = function(*tensors[:at], varied, *tensors[at + 1 :], **params)
+                return tuple(_flattened(got)) if call.outputs[1:] else got
 
+            dy = tuple(upstream) if upstream[1:] else next(iter(upstream), None)
             if dy is None:
                 got = forward(tensors[at])
             elif derivative is None:
                 twice = call.direction == "second"
                 autograd = arrays.differentiated_twice if twice else arrays.differentiated
-                got = autograd(forward, tensors[at], arrays.given(dy, call))
+                got = autograd(forward, tensors[at], dy)
             else:
-                y = function(*map(arrays.copy, tensors), **named)
-                shape = arrays.taken(y, call).shape
-                if shape != dy.shape and (dy.ndim or math.prod(shape) != 1):
-                    raise Failed(f"wrong shape: it returned {shape} for y of shape {dy.shape}")
+                y = function(*map(arrays.copy, tensors), **params)
+                outputs = _flattened(y) if upstream[1:] else [y]
+                _require_shapes(call, [arrays.taken(one, call, mixed) for one in outputs], named)
+                tensors += [None] * (len(call.inputs) - len(tensors))  # a state that is left out
                 own = named_arguments(derivative, call, len(tensors) + 2)
-                got = _wanted(derivative(*tensors, y, arrays.given(dy, call), **own), call, at)
+                got = _wanted(
+                    derivative(*tensors, tuple(outputs) if upstream[1:] else y, dy, **own), call, at
+                )
             if call.inputs and isinstance(got, (tuple, list)):
-                return [arrays.taken(part, call) for part in _flattened(got)]
-            return arrays.taken(got, call)
+                return [arrays.taken(part, call, mixed) for part in _flattened(got)]
+            return arrays.taken(got, call, mixed)
 
     return run
+
+
+def _require_shapes(call: Call, outputs: list[Array], given: Mapping[str, Array]) -> None:
+    if len(outputs) != len(call.outputs):
+        raise Failed(f"it must return {', '.join(call.outputs)}, but gave {len(outputs)} arrays")
+    for name, got in zip(call.outputs, outputs):  # noqa: B905 (Python 3.9)
+        if got.shape != (due := given[f"d{name}"].shape) and (due or got.size != 1):
+            raise Failed(f"wrong shape: it returned {got.shape} for {name} of shape {due}")
 
 
 def _wanted(got: Any, call: Call, at: int) -> Any:

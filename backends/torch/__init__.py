@@ -48,7 +48,7 @@ _REFUSAL = re.compile(r"not implemented|does not support|without overflow|lambda
 class Torch(Backend):
     summary = "PyTorch on the CPU"
     requirement: ClassVar[str] = host.TORCH
-    scripts_tensor_ops = second_derivatives = converts = True
+    scripts_tensor_ops = second_derivatives = converts = mixes_types = True
     variables: ClassVar[tuple[str, ...]] = (
         "ATEN_CPU_CAPABILITY",
         "MKL_CBWR",
@@ -115,7 +115,7 @@ class Torch(Backend):
 
         def run(*arrays: Array | None) -> Any:
             with Placed(torch, device) as placed:
-                given = [a if a is None else placed.tensor(a, call.type_name) for a in arrays]
+                given = [a if a is None else placed.tensor(a, call.type_of(a)) for a in arrays]
                 got = names["run"](*given)
                 self._finish()
             if isinstance(got, tuple):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from importlib import metadata
 from typing import Any
 
 from parity.backend import Absent, Call, Failed, Launch, Provenance
@@ -15,6 +17,11 @@ from parity.errors import UsageError
 
 from ..host import is_set, most_on_device
 from . import OPTIONS, Torch
+
+_WITHOUT_CUDA = (
+    "torch {} was built without CUDA: with an NVIDIA GPU, install the build for your driver from "
+    "pytorch.org/get-started"
+)
 
 
 class TorchCuda(Torch):
@@ -35,6 +42,9 @@ class TorchCuda(Torch):
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         _device_index(options), is_set(options, "tf32")
+        with contextlib.suppress(metadata.PackageNotFoundError):  # This spares importing it.
+            if "python" not in options and (version := metadata.version("torch")).endswith("+cpu"):
+                raise Absent(_WITHOUT_CUDA.format(version))
         return super().launch(options)
 
     @classmethod
@@ -50,10 +60,7 @@ class TorchCuda(Torch):
     def _take_device(self, options: Mapping[str, str]) -> None:
         torch, index = self._torch, _device_index(options)
         if torch.version.cuda is None:
-            raise Absent(
-                f"torch {torch.__version__} was built without CUDA: with an NVIDIA GPU, "
-                "install the build for your driver from pytorch.org/get-started"
-            )
+            raise Absent(_WITHOUT_CUDA.format(torch.__version__))
         with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning
             warnings.simplefilter("always")
             available = torch.cuda.is_available()

@@ -105,15 +105,16 @@ def xielu(x, alpha_p, alpha_n, beta, eps):
     return torch.where(x > 0, alpha_p * x * x + beta * x, below)
 """,
     "cell": """\
-@torch.no_grad()
 def cell(kind, batch_first, x, w_ih, w_hh, b_ih, b_hh, *state):
-    sizes = w_ih.shape[1], w_hh.shape[1]
-    layer = kind(*sizes, batch_first=batch_first, device=x.device, dtype=x.dtype).eval()
-    for parameter, given in zip(layer.parameters(), (w_ih, w_hh, b_ih, b_hh)):
-        parameter.copy_(given)
+    sizes, weights = (w_ih.shape[1], w_hh.shape[1]), (w_ih, w_hh, b_ih, b_hh)
+    layer = kind(*sizes, batch_first=batch_first, device=x.device, dtype=x.dtype)
+    layer.train(any(t is not None and t.requires_grad for t in (x, *weights, *state)))
+    weights = {name: w.to(x.dtype) for (name, _), w in zip(layer.named_parameters(), weights)}
     # Without an initial state, torch makes zeros on x's device and in its type.
     state = [part[None] for part in state if part is not None]
-    y, final = layer(x, *([tuple(state)] if len(state) > 1 else state))
+    given = x, *([tuple(state)] if len(state) > 1 else state)
+    with torch.set_grad_enabled(layer.training):
+        y, final = torch.func.functional_call(layer, weights, given)
     return y, *(part[0] for part in (final if isinstance(final, tuple) else [final]))
 """,
 }
@@ -133,7 +134,7 @@ _BODIES = {
     "forward": "return forward({inputs})",
     "gradient": """\
 leaf = {wrt}.requires_grad_()
-    {copy}return torch.autograd.grad(forward({inputs}), leaf, dy)[0]""",
+    {copy}return torch.autograd.grad(forward({inputs}), leaf, {cotangents})[0]""",
     "second": """\
 leaf, ones = x.requires_grad_(), torch.ones_like(x, requires_grad=True)
     {copy}(slope,) = torch.autograd.grad(forward(x), leaf, ones, create_graph=True)
@@ -148,6 +149,7 @@ def source_of(call: Call, inplace: bool) -> str:
     if "axis" in fields:
         fields["factors"] = _FACTORS[source.gate_layout(call)].format(**fields)
     expression = forms[inplace].format(**fields)
+    fields["cotangents"] = f"({', '.join(call.cotangents)})" if call.outputs[1:] else "dy"
     body = _BODIES[call.direction].format(copy=_COPY if inplace else "", wrt=call.wrt, **fields)
     if call.converts:
         body = _converting(call, fields)
@@ -207,7 +209,7 @@ def _converting(call: Call, fields: dict[str, str]) -> str:
     widened = quantised + ".dequantize()" if given in _QUANTISED_TYPES else "{}"
     widened += f".to(torch.{_working(call)})"
     names = call.inputs or ["x"]
-    tensors = (n if n in source.integers(call) else widened.format(n) for n in names)
+    tensors = (n if n in call.types else widened.format(n) for n in names)
     y = f"forward({', '.join(tensors)})"
     if out in _QUANTISED_TYPES:
         to += f", {_QUANTISED_TYPES[out]}"

@@ -143,8 +143,8 @@ class Compiler:
         for kink in map(_constant, instance.kinks):
             self.tests.append(lambda m, x, kink=kink: inner(m, x) - kink(m, x))  # type: ignore[misc]
         self.called[op.name] = None
-        self.gated |= op.gated
-        self.selects &= op.selects
+        self.gated |= op.curve.gated
+        self.selects &= op.curve.selects
 
         def call(m: Math, x: Real) -> Real:
             params = Params(**{key: value(m, x) for key, value in values.items()})

@@ -10,8 +10,9 @@ import numpy as np
 
 from parity.activation import Params
 from parity.core.format import Floats, Format, Mask
-from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Batch, Sample, Tensors
+from parity.core.signature import Role, Signature, Tensor
+from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from . import softmax_mistakes
 from .parts import EXP, bell, even
@@ -97,18 +98,19 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
 
 
 ACTIVATIONS = (
-    Op(
+    TensorOp(
         "cross_entropy",
         value=_loss,
         gradient=_gradient,
         range=(0, inf),
         may_vanish=True,
         aliases=("sparse_softmax_cross_entropy_with_logits",),
-        inputs=("x", "target"),
-        integers=("target",),
-        outputs=lambda t, p: {"y": t["x"].shape[:1]},
-        # At a higher rank, libraries disagree on which axis holds the classes.
-        batch=lambda t, p: Batch({"x": 0, "target": 0, "y": 0}, any_rank=False),
+        signature=Signature(
+            (Tensor("x"), Tensor("target", Role.INDEX, "int64")),
+            shapes=lambda t, p: (t["x"].shape[:1],),
+            # At a higher rank, libraries disagree on which axis holds the classes.
+            batch=lambda t, p: Batch({"x": 0, "target": 0, "y": 0}, any_rank=False),
+        ),
         position=_position,
         samples=_golden,
         objection=_objection,

@@ -13,8 +13,10 @@ import numpy as np
 from parity.activation import Params
 from parity.core.format import FORMATS, Floats, Format, Mask
 from parity.core.mistake import Mistake, Observation, Part
-from parity.core.op import Op, TensorMath, Term
+from parity.core.op import Op
 from parity.core.sample import Sample, Tensors
+from parity.core.signature import Signature, Tensor
+from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from . import gated_mistakes, parts
 from .gate_layouts import LAYOUTS, factors, gradients, inputs
@@ -73,7 +75,7 @@ def _numbers(t: Any, p: Params) -> tuple[Floats, Floats, Mask]:
 
 def _unit(name: str, gate: Op, formulas: dict[str, Any], **facts: Any) -> Op:
     """It and its form for two tensors, which takes the gate as x."""
-    usual = Op(
+    usual = TensorOp(
         name,
         value=formulas["value"],
         gradient=formulas["gradient"],
@@ -84,9 +86,10 @@ def _unit(name: str, gate: Op, formulas: dict[str, Any], **facts: Any) -> Op:
         form=lambda arguments: separate if arguments["gate"] == "separate" else None,
         refuses=_refused,
         integers=("axis",),
-        batch=parts.rows_across_axis,
+        signature=Signature(
+            shapes=lambda t, p: (factors(t, p)[1].shape,), batch=parts.rows_across_axis
+        ),
         probes=("width-17", "low-end", "axis-middle"),
-        outputs=lambda t, p: {"y": factors(t, p)[1].shape},
         position=_gate_inputs,
         samples=partial(_golden, gate),
         objection=_objection,
@@ -96,7 +99,8 @@ def _unit(name: str, gate: Op, formulas: dict[str, Any], **facts: Any) -> Op:
         mistakes=lambda seen: _mistakes(name, gate, seen),
     )
     usual = replace(usual, **facts)
-    separate = replace(usual, inputs=("x", "up"), gradients={"up": formulas["up"]})
+    of_two = replace(usual.signature, inputs=(Tensor("x"), Tensor("up")))
+    separate = replace(usual, signature=of_two, gradients={"up": formulas["up"]})
     return usual
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from parity.activation import Params
 from parity.core.format import Floats, Format, Mask
 from parity.core.mistake import Mistake, Observation, Part
-from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Batch, Sample, Tensors
+from parity.core.signature import Signature, Tensor
+from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from .parts import SIGMOID, SOFTPLUS, even, landmarks, stretches
 
@@ -134,14 +135,15 @@ def _from_softplus(seen: Observation, part: Callable[[str, Floats], Floats]) -> 
     return {"dx": seen.tensors["dy"] * np.where(x > 0, 1 - t - own, own - t)}
 
 
-BCE = Op(
+BCE = TensorOp(
     "bce_with_logits",
     value=_loss,
     gradient=_gradient,
     range=(0, inf),
     aliases=("binary_cross_entropy_with_logits", "sigmoid_cross_entropy_with_logits"),
-    inputs=("x", "target"),
-    batch=lambda t, p: Batch({"x": 0, "target": 0, "y": 0}),
+    signature=Signature(
+        (Tensor("x"), Tensor("target")), batch=lambda t, p: Batch({"x": 0, "target": 0, "y": 0})
+    ),
     probes=("low-body-soft", "high-end-missed"),
     samples=_golden,
     objection=_objection,

@@ -10,8 +10,10 @@ import numpy as np
 
 from parity.activation import Params
 from parity.core.format import Floats, Format
-from parity.core.op import Op, TensorMath, Term
+from parity.core.op import Op
 from parity.core.sample import Sample, Tensors
+from parity.core.signature import Role, Signature, Tensor
+from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from . import norm_mistakes
 from .parts import RSQRT, bell, even, not_finite, summed, wide_rows
@@ -91,16 +93,15 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
 
 
 def _norm(name: str, params: dict[str, str], weights: dict[str, Any]) -> Op:
-    return Op(
+    return TensorOp(
         name,
         value=_value,
         gradient=_gradient,
         gradients=weights,
-        weights=tuple(weights),
         params=params,
         param_aliases={"epsilon": "eps"},
         refuses=lambda p: None if 1e-30 <= p.eps <= 1 else "eps must lie from 1e-30 to 1",
-        inputs=("x", *weights),
+        signature=Signature((Tensor("x"), *(Tensor(name, Role.WEIGHT) for name in weights))),
         samples=_golden,
         objection=_objection,
         mistakes=partial(norm_mistakes.mistakes, name),

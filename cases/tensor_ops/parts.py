@@ -9,8 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.core.format import BFLOAT16, Floats, Format
-from parity.core.op import Op, Params, TensorMath, Term
+from parity.core.instance import Params
+from parity.core.op import Op
 from parity.core.sample import WIDTHS_IN_MODELS, Batch, Tensors
+from parity.core.tensor_op import TensorMath, Term
 
 from .. import elementary, exponential, gated, linear, saturating
 from ..golden import noise

@@ -11,8 +11,9 @@ import numpy as np
 from parity.activation import Params
 from parity.core.format import Floats, Format, Mask
 from parity.core.mistake import Mistake, Observation
-from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Batch, Sample, Tensors
+from parity.core.signature import Role, Signature, Tensor
+from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from .parts import bell, even, half_sums, not_finite, summed
 
@@ -86,14 +87,15 @@ def _mistakes(seen: Observation) -> Iterator[Mistake]:
 
 
 ACTIVATIONS = (
-    Op(
+    TensorOp(
         "prelu_per_channel",
         value=_value,
         gradient=_gradient,
         gradients={"weight": _for_weight},
-        weights=("weight",),
-        inputs=("x", "weight"),
-        batch=lambda t, p: Batch({"x": 0, "y": 0}, any_rank=False),
+        signature=Signature(
+            (Tensor("x"), Tensor("weight", Role.WEIGHT)),
+            batch=lambda t, p: Batch({"x": 0, "y": 0}, any_rank=False),
+        ),
         at_kink=lambda t, p, output: output == "dx" and t["x"] == 0,
         samples=_golden,
         objection=_objection,

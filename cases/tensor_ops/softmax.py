@@ -11,8 +11,9 @@ import numpy as np
 
 from parity.activation import Params
 from parity.core.format import Mask
-from parity.core.op import Op, TensorMath, Term
 from parity.core.sample import Tensors
+from parity.core.signature import Role, Signature, Tensor
+from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from . import softmax_mistakes, softmax_rows
 from .parts import EXP, lacks_axis, refused_axis, rows_across_axis
@@ -96,7 +97,7 @@ def _refused(p: Params) -> str | None:
     return refused_axis(p)
 
 
-SOFTMAX = Op(
+SOFTMAX = TensorOp(
     "softmax",
     value=_softmax,
     gradient=_softmax_gradient,
@@ -104,8 +105,8 @@ SOFTMAX = Op(
     param_aliases={"dim": "axis"},
     refuses=_refused,
     range=(0, 1),
-    integers=("axis", "lengths"),
-    batch=rows_across_axis,
+    integers=("axis",),
+    signature=Signature(batch=rows_across_axis),
     samples=softmax_rows.golden,
     probes=("length-33", "rows-apart", "axis-middle"),
     undefined=lambda t, p: _Rows(Params(**t), p).undefined,
@@ -125,7 +126,9 @@ LOG_SOFTMAX = replace(
 MASKED_SOFTMAX = replace(
     SOFTMAX,
     name="masked_softmax",
-    inputs=("x", "lengths"),
+    signature=Signature(
+        (Tensor("x"), Tensor("lengths", Role.MASK, "int64")), batch=rows_across_axis
+    ),
     samples=softmax_rows.golden_masked,
     built_on=("softmax",),
 )

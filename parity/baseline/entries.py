@@ -74,7 +74,11 @@ class Coverage:
     revision: int = 1
     """Of the checks that graded it."""
     refuses: frozenset[str] | None = None
-    """The calls under conditions that it is known to refuse; None if that is not known."""
+    """The calls under conditions that it is known to refuse; None if that is not known.
+    A family's name stands for all of its calls."""
+
+    def expects_refusal(self, call: str) -> bool:
+        return self.refuses is None or not self.refuses.isdisjoint((call, call.split("/")[-2]))
 
 
 @dataclass(frozen=True)

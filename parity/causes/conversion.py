@@ -5,40 +5,27 @@ So coarse an output says little of the formula, which is better graded in float3
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from parity.core.dtypes import Quantised
 from parity.core.format import Floats
 from parity.core.grades import Graded, Symptom
-from parity.core.results import Finding
-from parity.grading import truncation
-from parity.grading.rule import Rule
+from parity.core.rule import Rule
 from parity.oracle import vectorised
 
 from .evidence import Claim, share
+from .naming import Cause, Named, Waiting
 
-_BY_SYMPTOM = (Symptom.OUT_OF_RANGE.word, Symptom.NAN_LOST.word)
 
-
-@np.errstate(all="ignore")
-def named(rule: Rule, findings: Sequence[Finding], seen: Sequence[Graded]) -> list[Finding]:
-    graded = Graded.join(seen)
-    claims, done = list(_claims(rule, graded)), []
-    for finding in findings:
-        low, high = finding.region
-        own = np.isin(graded.symptom, Symptom.forms(finding.symptom))
-        own &= (graded.x >= low) & (graded.x <= high)
-        fields: Any = {"cause": finding.symptom} if finding.symptom in _BY_SYMPTOM else {}
-        if claim := next((claim for claim in claims if share(claim.covers[own]) >= 0.75), None):
-            fields = {"cause": claim.cause, "explanation": claim.explanation, "cure": claim.cure}
-        elif truncation.accounts_for(rule, finding):
-            fields = truncation.CAUSE
-        done.append(replace(finding, **fields))
-    return done
+def causes(rule: Rule, graded: Graded, waiting: Waiting) -> Named:
+    for claim in _claims(rule, graded):
+        for number, finding in list(waiting.items()):
+            own = np.isin(graded.symptom, Symptom.forms(finding.symptom))
+            own &= (graded.x >= finding.region[0]) & (graded.x <= finding.region[1])
+            if share(claim.covers[own]) >= 0.75:
+                yield number, Cause(claim.cause, claim.explanation, claim.cure)
 
 
 def _claims(rule: Rule, graded: Graded) -> Iterator[Claim]:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from parity.core.format import FLOAT32, FLOAT64, Floats, Format, Mask
 from parity.core.grades import Graded
+from parity.core.rule import Rule
 from parity.core.summary import bin_of
-from parity.grading.rule import Rule
 from parity.oracle import vectorised
 
 Probe = Callable[[str, Floats], Floats | None]

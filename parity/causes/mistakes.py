@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,50 +14,43 @@ from parity.core.format import Floats, Mask
 from parity.core.grades import Graded, Symptom
 from parity.core.mistake import Mistake, Observation
 from parity.core.op import Op
-from parity.core.results import Finding
-from parity.grading import truncation
 from parity.grading.outputs import Outputs
-from parity.oracle.references import evaluate
+from parity.grading.screen import Screened
+from parity.oracle.running_bound import evaluate
+
+from .naming import Cause, Named, Waiting
 
 # A mistake must give this share of a finding's outputs, and of those that pass.
 _FAILING, _PASSING = 0.75, 0.9
 _OF_ALL_FAILURES, _FEWEST_FAILURES = 0.2, 50
 _PLAINLY_OFF, _FEWEST_PLACES, _SMALL = 8, 4, 1200
-_BY_SYMPTOM = {Symptom.OUT_OF_RANGE.word, Symptom.NAN_LOST.word}
 
 
 class Mistakes:
     """For one kernel on one cell. `held` has its outputs on each sample, by name."""
 
-    def __init__(self, held: Mapping[str, Outputs]) -> None:
-        self._held, self._fmt = held, next(iter(held.values())).rule.fmt
+    def __init__(self, held: Mapping[str, Screened]) -> None:
+        self._held, self._fmt = held, next(iter(held.values())).expected.rule.fmt
 
-    def named(self, findings: Sequence[Finding]) -> list[Finding]:
-        done = [replace(f, cause=f.symptom) if f.symptom in _BY_SYMPTOM else f for f in findings]
+    def causes(self, waiting: Waiting) -> Named:
         by_sample: dict[str, dict[int, int]] = defaultdict(dict)  # each finding's worst place
-        for number, finding in enumerate(findings):
-            if truncation.accounts_for(self._held[finding.scope.case].rule, finding):
-                done[number] = replace(finding, **truncation.CAUSE)
-            elif finding.trial and finding.symptom != Symptom.CALL_FAILED.word:
+        for number, finding in waiting.items():
+            if finding.trial:
                 by_sample[finding.scope.case][number] = finding.trial.at
-        with np.errstate(all="ignore"):
-            for name, waiting in by_sample.items():
-                for number, mistake in self._matches(self._held[name], waiting):
-                    words: Any = {"explanation": mistake.explanation, "cure": mistake.cure}
-                    done[number] = replace(done[number], cause=mistake.cause, **words)
-        return done
+        for name, places in by_sample.items():
+            yield from self._matches(self._held[name].whole, places)
 
-    def _matches(self, held: Outputs, waiting: dict[int, int]) -> Iterator[tuple[int, Mistake]]:
+    def _matches(self, held: Outputs, places: dict[int, int]) -> Named:
         graded = held.graded
         for mistake, outputs in self._predictions(held):
             fits = _fits(graded, outputs, self._left_over(mistake))
             if not graded.failing.all() and fits[~graded.failing].mean() < _PASSING:
                 continue
-            for number, worst in list(waiting.items()):
+            for number, worst in list(places.items()):
                 if _accounts_for(graded, fits, worst) and not self._is_refuted(mistake):
-                    del waiting[number]
-                    yield number, mistake
-            if not waiting:
+                    del places[number]
+                    yield number, Cause(mistake.cause, mistake.explanation, mistake.cure)
+            if not places:
                 return
 
     def _is_refuted(self, mistake: Mistake) -> bool:
@@ -71,10 +64,10 @@ class Mistakes:
         """The mistakes that, in each of their forms, would make some case fail otherwise than it
         does; and for each cause, the share of all failures that it is in keeping with."""
         contradicted, kept, failures = set(), Counter[str](), 0
-        for held in self._held.values():
+        for held in (one.whole for one in self._held.values() if one.got.size <= _SMALL):
             graded = held.graded
             unanswered = Symptom(graded.symptom[0]).usual == Symptom.CALL_FAILED
-            if graded.x.size > _SMALL or unanswered or held.reference.sample.cuts:
+            if unanswered or held.expected.sample.cuts:
                 continue
             verdicts: dict[str, bool] = {}
             causes: dict[str, Mask] = {}
@@ -87,7 +80,7 @@ class Mistakes:
                     like |= as_large & (error > graded.allowance / 4)
                     like |= ~np.isfinite(outputs) & ~np.isfinite(graded.got)
                 off = ~(error <= _PLAINLY_OFF * graded.allowance) & np.isfinite(graded.truth)
-                off &= ~held.reference.undefined
+                off &= ~held.expected.undefined
                 absent = off.sum() >= _FEWEST_PLACES and like[off].mean() < 0.5
                 verdicts[mistake.explanation] = verdicts.get(mistake.explanation, True) and absent
                 causes[mistake.cause] = causes.get(mistake.cause, False) | (like & graded.failing)
@@ -102,22 +95,22 @@ class Mistakes:
         return 0.05 if mistake.rounding else max(1e-3, 2.0 ** (2 - self._fmt.precision))
 
     def _predictions(self, held: Outputs) -> Iterator[tuple[Mistake, Floats]]:
-        for mistake in held.rule.cell.op.mistakes(observed(held)):
-            yield mistake, self._fmt.round(held.reference.flat(mistake.outputs))
+        for mistake in held.rule.cell.tensor_op.mistakes(observed(held)):
+            yield mistake, self._fmt.round(held.expected.flat(mistake.outputs))
 
 
 def observed(held: Outputs) -> Observation:
-    reference = held.reference
-    cell, sample = reference.cell, reference.sample
+    cell, sample = held.rule.cell, held.expected.sample
+    tensors = cell.widened(sample.tensors)
     params = vars(cell.params(sample))
 
     def formula(op: Op, **changes: Any) -> Mapping[str, Floats]:
         own = {name: changes.pop(name) for name in op.params if name in changes}
         other = replace(cell, instance=replace(cell.instance, op=op))
-        return evaluate(other, {**reference.tensors, **changes}, {**params, **own})
+        return evaluate(other, {**tensors, **changes}, {**params, **own})
 
     got = sample.shaped(held.graded.got)
-    return Observation(reference.tensors, params, cell.fmt, cell.direction, got, formula)
+    return Observation(tensors, params, cell.fmt, cell.direction, got, formula)
 
 
 def _accounts_for(graded: Graded, fits: Mask, worst: int) -> bool:

@@ -76,7 +76,7 @@ def _is_stepped(e: Evidence, close: Mask) -> bool:
 def _narrowed(e: Evidence, narrow: Format) -> Iterator[tuple[str, Floats]]:
     x, short = e.finite_x, narrow.round(e.finite_x)
     yield "it rounds its input to", e.exact(short)
-    if e.rule.instance.op.gated and e.rule.direction == "forward":
+    if e.rule.instance.op.curve.gated and e.rule.direction == "forward":
         for at in (x, short):
             yield "it multiplies x by a gate that is in", x * narrow.round(e.exact(at) / at)
     y = e.exact(x, "forward")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,17 +11,18 @@ from parity.layout import VECTOR
 
 from . import rounding
 from .evidence import Claim, Evidence, distance, same, share
+from .naming import Cause
 
-_POSITION = {
-    "cause": "position",
-    "explanation": "the same input gives another output at another place, or beside other inputs",
-    "cure": "check each vector lane, and the ends of each block",
-}
-_NAN_LOST = {
-    "cause": "nan_lost",
-    "explanation": "a NaN goes in and a number comes out, as from a comparison, fmax or fmin",
-    "cure": "order each comparison so that NaN takes the branch that passes x on",
-}
+_POSITION = Cause(
+    "position",
+    "the same input gives another output at another place, or beside other inputs",
+    "check each vector lane, and the ends of each block",
+)
+_NAN_LOST = Cause(
+    "nan_lost",
+    "a NaN goes in and a number comes out, as from a comparison, fmax or fmin",
+    "order each comparison so that NaN takes the branch that passes x on",
+)
 
 _RERUN = 192
 _SHIFTS = (1, 6, 37)  # Between them, each input meets odd and even lanes and other neighbours.
@@ -51,17 +51,17 @@ def position(e: Evidence) -> Iterator[Claim]:
         words = "the same call gives other outputs each time"
         yield Claim("unknown", words, "look for a race, or memory that is never set", covers)
     else:
-        yield Claim(**_POSITION, covers=covers)
+        yield Claim(*_POSITION, covers)
 
 
-def nan_lost(e: Evidence, x: float) -> dict[str, Any]:
-    """The fields of its finding. A NaN may only have landed on a faulty place."""
+def nan_lost(e: Evidence, x: float) -> Cause:
+    """A NaN may only have landed on a faulty place."""
     again = e.run(np.full(VECTOR, x))
     return _POSITION if again is not None and np.isnan(again).any() else _NAN_LOST
 
 
 def out_of_range(e: Evidence) -> Iterator[Claim]:
-    low, high = e.rule.instance.range(e.rule.direction, e.fmt)
+    low, high = e.rule.ends
     grids = list(rounding.on_a_grid(e)) if (e.symptom == Symptom.OUT_OF_RANGE).any() else []
     for end, past in ((low, e.got < low), (high, e.got > high)):
         if not (own := past & (e.symptom == Symptom.OUT_OF_RANGE)).any():

@@ -12,7 +12,7 @@ import numpy as np
 
 from parity.core import registry
 from parity.core.format import FLOAT64, Floats, Format, Mask
-from parity.grading.rule import Rule
+from parity.core.rule import Rule
 from parity.oracle.vectorised import erf, sigmoid
 
 

@@ -28,7 +28,7 @@ class Namer:
     def named(self, name: str, params: Mapping[str, Any]) -> str | None:
         try:
             op = registry.elementwise().get(name)
-            if op is None or op.is_step:
+            if op is None or op.curve.is_step:
                 return None
             return op.instance({k: str(v) for k, v in params.items()}).name
         except UsageError:  # such as a bound of inf

@@ -12,14 +12,15 @@ from parity import oracle
 from parity.core.format import read_number
 from parity.core.outcome import Outcome
 from parity.core.results import Results, Value
+from parity.core.rule import Rule
 from parity.core.sample import Sample
 from parity.engine.plan import Plan
 from parity.engine.promised import promised, unasked
 from parity.engine.samples import own_sample
 from parity.engine.session import Session, outcome_of
 from parity.errors import UsageError
-from parity.grading.outputs import Outputs, grade
-from parity.grading.rule import Rule
+from parity.grading.classify import grade
+from parity.grading.outputs import Outputs
 
 
 def evaluate(plan: Plan, numbers: Sequence[str], length: int) -> Results:
@@ -33,47 +34,50 @@ def evaluate(plan: Plan, numbers: Sequence[str], length: int) -> Results:
             for text, number, x in zip(numbers, exact, row, strict=True):
                 if isinstance(number, Fraction) and number not in (x, read_number(fmt.text(x))):
                     remarks[f"{text.strip()} is {x!r} in {fmt.name}"] = None
-            for sample, reference in _samples(rule, row, length):
-                is_promised = any(promised(rule, [reference.sample]))
+            for sample, expected in _samples(rule, row, length):
+                is_promised = any(promised(rule, [expected.sample]))
                 for runner in session.runners:
                     ran = (
                         outcome_of(runner, rule.cell, sample)
                         if is_promised
-                        else unasked(rule, reference.x[0])
+                        else unasked(rule, expected.x[0])
                     )
-                    values += _values(rule, runner.text, ran, reference)
+                    values += _values(rule, runner.text, ran, expected)
     return plan.results("eval", remarks, values=tuple(values), conditions=False)
 
 
 def _samples(
     rule: Rule, row: Sequence[float], length: int
-) -> Iterator[tuple[Sample, oracle.Reference]]:
-    """What is run, and the reference of what it repeats."""
+) -> Iterator[tuple[Sample, oracle.Expected]]:
+    """What is run, and what is expected of the sample that it repeats."""
     cell = rule.cell
     if cell.op.elementwise:
         for x in row:
-            one = replace(cell.vector(cell.fmt.pack([x])), padded=False)
-            yield one.rebatched((length,), [0]), oracle.reference(cell, one)
-    elif cell.instance.op.inputs != ("x",):
+            one = cell.vector(cell.fmt.pack([x]))
+            yield (
+                replace(cell.vector(np.resize(one.first, length)), padded=False, cuts=()),
+                oracle.expect(rule, one),
+            )
+    elif cell.instance.op.inputs[1:]:
         raise UsageError(f"{cell.instance.name} takes more tensors than eval's one row: use check")
     else:
-        sample = own_sample(cell, {"x": np.array([row])})
-        yield sample, oracle.reference(cell, sample)
+        sample = own_sample(cell, {cell.op.inputs[0]: np.array([row])})
+        yield sample, oracle.expect(rule, sample)
 
 
 def _values(
-    rule: Rule, backend: str, outcome: Outcome, reference: oracle.Reference
+    rule: Rule, backend: str, outcome: Outcome, expected: oracle.Expected
 ) -> Iterator[Value]:
-    """For each output of the reference, the worst of its copies."""
+    """For each expected output, the worst of its copies."""
     fmt = rule.out
-    for at, x in enumerate(reference.x.tolist()):
+    for at, x in enumerate(expected.x.tolist()):
         status, point = outcome.status, None
         if not status:
-            got = fmt.unpack(np.unique(outcome.flat[at :: reference.x.size].view(fmt.unsigned)))
+            got = fmt.unpack(np.unique(outcome.flat[at :: expected.x.size].view(fmt.unsigned)))
             places = np.full(got.size, at)
-            graded = grade(rule, reference, got, places)
+            graded = grade(expected, got, places)
             worst = int(np.lexsort((graded.ulps, graded.severity))[-1])
-            point = Outputs(rule, reference, graded, places).point(worst)
+            point = Outputs(expected, graded, places).point(worst)
             status = point.grade
-        truth, ran = reference.digits(at), outcome.provenance
+        truth, ran = expected.digits(at), outcome.provenance
         yield Value(backend, rule.key, x, truth, status, point, outcome.reason, ran)

@@ -28,9 +28,9 @@ def record(plan: Plan, path: Path) -> dict[CellKey, Outcome]:
     ):
         recorder, (runner,) = Recorder(archive), session.runners
         for rule in rules:
-            references = partial(plan.references, rule, plan.specs)
+            samples = partial(plan.expected, rule, plan.specs)
             run = partial(outcome_of, runner, rule.cell)
-            outcomes[rule.key] = outcome = recorder.add(rule.cell, references, run, runner)
+            outcomes[rule.key] = outcome = recorder.add(rule.cell, samples, run, runner)
             if outcome.status == NOT_RUN:
                 break
         if outcome.status == NOT_RUN or all(outcome.status for outcome in outcomes.values()):

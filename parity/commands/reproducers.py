@@ -19,12 +19,12 @@ from parity.core.cell import CALL_LENGTH
 from parity.core.format import FLOAT32
 from parity.core.grades import Symptom
 from parity.core.results import Finding, Reproducer, Result, Results, Trial
+from parity.core.rule import Rule
 from parity.core.sample import Sample
 from parity.engine.plan import Plan
 from parity.engine.session import outcome_of
 from parity.engine.spec import Spec
-from parity.grading.outputs import grade
-from parity.grading.rule import Rule
+from parity.grading.classify import grade
 from parity.io import files
 from parity.layout import padded
 from parity.runners.runner import Runner
@@ -41,13 +41,14 @@ kernel = {name}({options!r}).kernel(call)
 
 def run(*arrays):
     given = {{name: a for name, a in zip({inputs!r}, arrays) if a is not None}}
-    bits = {{name: a if a.dtype == "int64" else a.view("{stored}") for name, a in given.items()}}
+    own = ("int64", "float32")  # Whatever the type being graded, these are handed over as they are.
+    bits = {{name: a if a.dtype in own else a.view("{stored}") for name, a in given.items()}}
     got = kernel.run(**bits, **call.passed)
-    dtype = call.output.numpy_type()
-    outputs = [y.view(dtype) for y in (got if isinstance(got, (tuple, list)) else [got])]
+    got, dtype = got if isinstance(got, (tuple, list)) else [got], call.output.numpy_type()
+    outputs = [y if y.dtype in own else y.view(dtype) for y in got]
     return outputs if len(outputs) > 1 else outputs[0]"""
 
-_reference = lru_cache(maxsize=4)(oracle.reference)
+_expect = lru_cache(maxsize=4)(oracle.expect)
 
 
 def with_reproducers(plan: Plan, results: Results) -> Results:
@@ -94,8 +95,8 @@ def _save(rule: Rule, sample: Sample, path: Path) -> None:
     """A named sample is too large for a script. A type that numpy lacks is saved as float32."""
     arrays: Any = sample.tensors
     if rule.fmt.dtype.kind == "u" and not rule.fmt.is_integer:
-        wide = rule.cell.widened(arrays)
-        arrays = {k: FLOAT32.pack(v) if v.dtype.kind == "f" else v for k, v in wide.items()}
+        own = {name: array for name, array in arrays.items() if array.dtype == rule.fmt.dtype}
+        arrays = {**arrays, **{k: FLOAT32.pack(rule.fmt.unpack(v)) for k, v in own.items()}}
     with files.replacing(path) as file:
         np.savez_compressed(file, **arrays)
 
@@ -109,11 +110,11 @@ def _smallest(plan: Plan, rule: Rule, runner: Runner, finding: Finding) -> Trial
             continue
         got = rule.out.unpack(outcome.flat)
         same = (got == finding.worst.got) | (np.isnan(got) & np.isnan(finding.worst.got))
-        if not same[at] and sample.tensors["x"].tobytes() == x.tobytes() * got.size:
+        if not same[at] and sample.first.tobytes() == x.tobytes() * got.size:
             at = int(np.argmax(same))  # Among copies of x, any place may be the faulty one.
         if same[at]:
             elsewhere = finding.trial.elsewhere if finding.trial else None
-            return Trial(sample, at, rule.cell.vector(x), 0, elsewhere)
+            return Trial(rule.cell.vector(x), at, 0, sample, elsewhere)
     return None
 
 
@@ -127,15 +128,15 @@ def _candidates(plan: Plan, rule: Rule, finding: Finding) -> Iterator[tuple[Samp
         own = {name: array.ravel()[[found.at]] for name, array in found.sample.tensors.items()}
         if finding.when == "upstream":
             yield unpadded(**own), 0
-        shape = found.sample.tensors["x"].shape
+        shape = found.sample.first.shape
         copies = {name: np.resize(array, shape) for name, array in own.items()}
         yield replace(found.sample, tensors=copies), found.at
         yield found.sample, found.at
         return
     x = rule.fmt.pack([finding.worst.x])
     yield from ((unpadded(np.resize(x, length)), 0) for length in _LENGTHS)
-    for reference in plan.references(rule, []):
-        batch = reference.sample.tensors["x"]
+    for expected in plan.expected(rule, []):
+        batch = expected.sample.first
         for at in np.flatnonzero(batch.view(rule.fmt.unsigned) == x.view(rule.fmt.unsigned))[:4]:
             for length in (16, 256, CALL_LENGTH):
                 yield unpadded(padded(batch)[at - at % length :][:length]), int(at % length)
@@ -145,7 +146,7 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
     backend, call = spec.backend, rule.cell.call(trial.base)
     call = replace(call, prepared=backend.prepare(call))
     asked = backend.scripts_tensor_ops or not call.inputs
-    layout = trial.sample.layout("x")
+    layout = trial.sample.layout(trial.sample.lead)
     if asked and (script := backend.script(call, spec.options, layout, result.provenance)):
         return script
     return Script(
@@ -153,7 +154,7 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
             module=backend.__module__,
             name=backend.__name__,
             options=dict(spec.options),
-            call=vars(call),
+            call=call.fields,
             inputs=rule.cell.op.inputs,
             stored=rule.fmt.dtype.name,
         )
@@ -162,24 +163,24 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
 
 def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]:
     """The rule itself is asked about the floats at the ends of the allowance and of the range."""
-    fmt, reference = rule.out, _reference(rule.cell, trial.base)
+    fmt, expected = rule.out, _expect(rule, trial.base)
     if trial.elsewhere is not None:
         return trial.elsewhere, trial.elsewhere
     with np.errstate(all="ignore"):
-        truth = rule.truth_of(reference)[[trial.source]]
+        truth = expected.truth[[trial.source]]
         rounded = float(fmt.round(truth.value)[0])
         if fmt.bits == 8 and np.isinf(rounded):  # A cast to float8 may saturate.
             return (fmt.largest, rounded) if rounded > 0 else (rounded, -fmt.largest)
         if not np.isfinite(rounded):
             return rounded, rounded
-        sides = grade(rule, reference, np.array([-np.inf, np.inf]), np.full(2, trial.source))
+        sides = grade(expected, np.array([-np.inf, np.inf]), np.full(2, trial.source))
         ends = fmt.held(truth.value) + np.array([-1, 1]) * sides.allowance
-        marks = fmt.round([*ends, *rule.instance.range(rule.direction, fmt), 0, rounded])
+        marks = fmt.round([*ends, *rule.ends, 0, rounded])
         near = fmt.step(marks[np.isfinite(marks), None], np.arange(-2, 3)).ravel()
-        graded = grade(rule, reference, near, np.full(near.size, trial.source))
+        graded = grade(expected, near, np.full(near.size, trial.source))
         good = np.append(near[~graded.failing & graded.measured], rounded)
         low, high = good.min(), good.max()
-        if rule.cell.op.elementwise and rule.direction != "forward" and trial.sample.size:
+        if trial.base.is_vector and rule.direction != "forward" and trial.sample.size:
             dy = float(fmt.unpack(trial.sample.tensors["dy"]).flat[trial.at])
             ends = np.sort(fmt.round([low * dy, high * dy]))
             rounds = dy != 1 and np.isfinite(ends).all() and not rule.is_exact

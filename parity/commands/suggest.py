@@ -11,15 +11,15 @@ from parity.core.contract import Contract
 from parity.core.grades import Graded
 from parity.core.impact import SERIOUS
 from parity.core.results import Result, Results, Suggestion
+from parity.core.rule import Rule
 from parity.engine.options import listed
 from parity.engine.plan import Plan
 from parity.engine.run import check_group
 from parity.engine.session import outcome_of
 from parity.engine.spec import Spec
 from parity.errors import UsageError
+from parity.grading.classify import grade
 from parity.grading.fitting import Errors, fitted
-from parity.grading.outputs import grade
-from parity.grading.rule import Rule
 from parity.runners.runner import Runner
 
 _MOST_ROUNDS = 12
@@ -101,10 +101,10 @@ class _Kernel:
 
     def _graded(self, rule: Rule) -> Iterator[Graded]:
         """The plain calls."""
-        for reference in self._plan.references(rule, [self._spec]):
-            outcome = outcome_of(self._runner, rule.cell, reference.sample)
-            for part, piece in () if outcome.status else reference.pieces():
-                yield grade(rule, piece, rule.out.unpack(outcome.flat[part]))
+        for expected in self._plan.expected(rule, [self._spec]):
+            outcome = outcome_of(self._runner, rule.cell, expected.sample)
+            for part, piece in () if outcome.status else expected.pieces():
+                yield grade(piece, rule.out.unpack(outcome.flat[part]))
 
     def _checked(self, contract: Contract) -> list[tuple[Rule, Result]]:
         group = [(self._spec, self._runner)]

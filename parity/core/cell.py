@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import numpy as np
 from parity.backend import Array, Call
 
 from .format import FLOAT32, FORMATS, Floats, Format
-from .op import Instance, Op, Params, input_of, kind_of
+from .instance import Instance, Params
+from .op import Op, kind_of
 from .sample import Sample, Tensors
+from .tensor_op import TensorOp
 
 CALL_LENGTH = 1 << 14
 """Of a plain vector's calls: short enough that a slow kernel gives signs of life."""
@@ -47,7 +50,7 @@ class Cell:
     """How a model spells the op, for `Call.graph`."""
     other_output: Format | None = None
 
-    @property
+    @cached_property
     def key(self) -> CellKey:
         out = "" if self.out is self.fmt else self.out.name
         return CellKey(self.instance.name, self.fmt.name, self.direction, out)
@@ -73,14 +76,15 @@ class Cell:
         return self.instance.op.towards(self.direction)
 
     @property
-    def sums_rows(self) -> bool:
-        """It is the gradient for a weight, which serves every row."""
-        return input_of(self.direction) in self.instance.op.weights
+    def tensor_op(self) -> TensorOp:
+        """The same, where it is known to be one."""
+        op = self.op
+        assert isinstance(op, TensorOp)
+        return op
 
     @property
-    def variable(self) -> str:
-        """What its outputs are plotted against."""
-        return input_of(self.direction) if self.sums_rows else self.op.variable
+    def cotangents(self) -> tuple[str, ...]:
+        return () if self.direction == "forward" else self.instance.op.signature.cotangents
 
     def params(self, sample: Sample) -> Params:
         return Params(**{**self.instance.arguments, **sample.params})
@@ -88,12 +92,16 @@ class Cell:
     def prepared(self, sample: Sample) -> Sample:
         """A sample of float64 tensors, as this cell's kernels take it."""
         tensors = {name: sample.tensors[name] for name in self.op.inputs if name in sample.tensors}
-        if self.direction != "forward" and "dy" not in tensors:
-            (shape,) = self.instance.op.outputs(tensors, self.params(sample)).values()
-            tensors["dy"] = _upstream(shape)
-        for name, values in tensors.items():
-            whole = name in self.op.integers
-            tensors[name] = values.astype(np.int64) if whole else self.fmt.cast(values)
+        shapes = self.instance.op.signature.shapes(tensors, self.params(sample))
+        for number, name in enumerate(self.cotangents):
+            tensors[name] = (
+                tensors.pop(name) if name in tensors else _upstream(shapes[number], number)
+            )
+        types = self.op.signature.types
+        tensors = {
+            name: values.astype(types[name]) if name in types else self.fmt.cast(values)
+            for name, values in tensors.items()
+        }
         return self.completed(replace(sample, tensors=tensors))
 
     def vector(self, x: Array, dy: Array | None = None) -> Sample:
@@ -106,37 +114,46 @@ class Cell:
 
     def completed(self, sample: Sample) -> Sample:
         """A sample whose tensors are already of this cell's type, with what the op says of it."""
-        given = sample.tensors, self.params(sample)
-        outputs, batch = self.op.outputs(*given), self.op.batch(*given)
-        return replace(sample, outputs=outputs, batch=batch, carried=self.op.carried)
+        given, signature = (sample.tensors, self.params(sample)), self.op.signature
+        outputs, batch = signature.shaped(*given), signature.rows(*given)
+        return replace(sample, outputs=outputs, batch=batch, carried=signature.carried)
 
     def widened(self, tensors: Tensors) -> dict[str, Array]:
-        return {k: v if k in self.op.integers else self.fmt.unpack(v) for k, v in tensors.items()}
+        types = self.op.signature.types
+        return {k: v if k in types else self.fmt.unpack(v) for k, v in tensors.items()}
 
     def call(self, sample: Sample) -> Call:
         """Which kernel a backend is asked for."""
         op, built_in = self.instance.op, self.instance.built_in
         arguments = {k: v for k, v in self.instance.arguments.items() if k not in built_in}
         call = Call(
-            op.name, arguments, self.fmt.name, kind_of(self.direction), name=self.instance.name
+            op.name,
+            arguments,
+            self.fmt.name,
+            kind_of(self.direction),
+            name=self.instance.name,
+            wrt=op.varied(self.direction),
+            out_dtype=self.key.out_dtype,
+            built_in={name: self.instance.arguments[name] for name in built_in},
+            graph=self.graph,
         )
-        call = replace(call, wrt=input_of(self.direction), out_dtype=self.key.out_dtype)
-        call = replace(call, built_in={k: self.instance.arguments[k] for k in built_in})
-        if op.elementwise:
-            return replace(call, graph=self.graph)
+        if sample.is_vector:
+            return call
         changed: Mapping[str, Any] = {name: arguments[name] for name in self.instance.changed}
         batched = sample.batch.axes if sample.batch else ()
         return replace(
             call,
             params={},
             inputs=op.inputs,
+            outputs=op.signature.outputs,
+            types=op.signature.types,
             attributes=arguments,
             passed={**changed, **sample.params},
             shapes={k: array.shape for k, array in sample.tensors.items() if k not in batched},
         )
 
 
-def _upstream(shape: tuple[int, ...]) -> Floats:
+def _upstream(shape: tuple[int, ...], output: int) -> Floats:
     """Of both signs and never zero. With dy = 1, softmax's gradient would be 0 everywhere."""
     steps = np.arange(int(np.prod(shape))).reshape(shape)
-    return ((steps * 7919 + 1234) % 2003 - 1001.5) / 499
+    return ((steps * 7919 + 1234 * (1 + output)) % 2003 - 1001.5) / 499

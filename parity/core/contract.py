@@ -60,9 +60,14 @@ class Contract:
         return not self._allowances
 
     @property
+    def is_usual(self) -> bool:
+        """It has the default allowance, perhaps with another B."""
+        return self.is_default or self.ulps is not None
+
+    @property
     def is_plain(self) -> bool:
         """Its allowance is a bound on the error alone, which does not follow the slope."""
-        return not self.is_default and self.ulps is None and self.as_good_as is None
+        return not self.is_usual and self.as_good_as is None
 
     @property
     def flags(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,11 @@ class Format:
         """As float16 has, beside float32 and bfloat16. Its samples need milder extremes."""
         return self.largest < 1e30
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 8 * self.dtype.itemsize
 
-    @property
+    @cached_property
     def unsigned(self) -> np.dtype[Any]:
         """The integer type of its bits."""
         return np.dtype(f"u{self.dtype.itemsize}")
@@ -68,20 +68,20 @@ class Format:
         """The usual NaN: positive, quiet, and without a payload."""
         return self.infinity_bits | 1 << (self.precision - 2)
 
-    @property
+    @cached_property
     def epsilon(self) -> float:
         """The spacing just above 1."""
         return math.ldexp(1.0, 1 - self.precision)
 
-    @property
+    @cached_property
     def smallest_normal(self) -> float:
         return math.ldexp(1.0, self.min_exponent)
 
-    @property
+    @cached_property
     def smallest(self) -> float:
         return math.ldexp(1.0, self.min_exponent - self.precision + 1)
 
-    @property
+    @cached_property
     def largest(self) -> float:
         return math.ldexp(2.0 - 2.0 ** (1 - self.precision), 1 - self.min_exponent)
 
@@ -89,7 +89,9 @@ class Format:
         """The spacing in each value's binade, and at least the smallest subnormal."""
         bits = np.asarray(values, np.float64).view(np.int64)
         power = np.asarray(bits & _EXPONENT_BITS).view(np.float64)
-        spacing: Floats = np.clip(power, self.smallest_normal, 2.0**1023) * self.epsilon
+        spacing: Floats = (
+            np.minimum(np.maximum(power, self.smallest_normal), 2.0**1023) * self.epsilon
+        )
         return spacing
 
     def round(self, values: ArrayLike) -> Floats:

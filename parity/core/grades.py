@@ -155,6 +155,10 @@ class Graded:
         return Graded(*(column[where] for column in vars(self).values()))
 
     @classmethod
+    def none(cls) -> Graded:
+        return cls(*(np.zeros(0, kind) for kind in "dddBHddddB?f"))
+
+    @classmethod
     def join(cls, parts: Sequence[Graded]) -> Graded:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
@@ -165,6 +169,14 @@ class Graded:
     def excuse(self, where: Any, note: Note) -> None:
         self.symptom[where] = Symptom.NONE
         self.notes[where] |= int(note)
+
+    def spoil(self, symptom: Symptom) -> None:
+        """Make these the outputs of a call that is at fault as a whole."""
+        self.symptom[:], self.notes[:] = symptom, 0
+        self.ulps[:] = self.absolute[:] = np.inf
+        self.ordinary[:] = self.ordinary.all()
+        if symptom.usual == Symptom.CALL_FAILED:
+            self.got[:] = np.nan
 
     def improve(self, at: Any, other: Graded, reading: int) -> None:
         """Take the grades of another reading of the parameters, where those are better."""

@@ -18,7 +18,10 @@ the wrong shape or type; it raised anything else; its worker died or hung in it;
 
 @dataclass(frozen=True)
 class Outcome:
-    """One sample's outputs by name, or the status that says why there are none."""
+    """One sample's outputs by name, or the status that says why there are none.
+
+    Under a condition, its outputs are `Variations.changes`.
+    """
 
     outputs: Mapping[str, Array] = field(default_factory=dict)
     status: str = ""
@@ -29,6 +32,10 @@ class Outcome:
     """The inputs that afterwards held neither their own values nor a result."""
     in_place: tuple[str, ...] = ()
     """The inputs that held a result."""
+
+    def with_outputs(self, outputs: Mapping[str, Array]) -> Outcome:
+        rest = self.status, self.reason, self.provenance, self.ending, self.altered, self.in_place
+        return Outcome(outputs, *rest)
 
     @property
     def flat(self) -> Array:

@@ -10,7 +10,8 @@ from typing import Any
 from parity.backend import split_options
 from parity.errors import UsageError, unknown
 
-from .op import Instance, Op
+from .instance import Instance
+from .op import Op
 
 BUILT_IN = "built-in"
 
@@ -33,6 +34,20 @@ def activations() -> dict[str, Op]:
 
 def elementwise() -> dict[str, Op]:
     return {name: entry for name, entry in activations().items() if entry.elementwise}
+
+
+def is_built_in(instance: Instance) -> bool:
+    """Whether the product's own source defines it: in the catalogue, or from a one-line formula."""
+    op = instance.op
+    if "(" in op.name:
+        return op is load("formulas", BUILT_IN)(op.name)
+    own = _built_in().get(op.name)
+    return own is not None and op is (own.form(instance.arguments) or own)
+
+
+@cache
+def _built_in() -> dict[str, Op]:
+    return {op.name: op for op in load("activations", BUILT_IN)}
 
 
 def find_instance(text: str) -> Instance:

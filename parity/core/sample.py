@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,11 @@ MOST_VALUES = 1 << 21
 """In a user's sample of a tensor op. It is held whole, and Arb reads all of it for one truth."""
 
 
+def first_of(tensors: Tensors) -> NDArray[Any]:
+    """A call is described by its first input's shape. Tensors stand in the order of the op's."""
+    return next(iter(tensors.values()))
+
+
 @dataclass(frozen=True)
 class Batch:
     """The axis along which rows are computed apart from each other."""
@@ -33,7 +40,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """An op declares the first six fields, in float64. `Cell.prepared` fills in the rest."""
+    """An op declares the first five fields, in float64. `Cell.prepared` fills in the rest."""
 
     name: str
     """Letters, digits and hyphens; results call it a `case`. A plain vector has none."""
@@ -42,7 +49,8 @@ class Sample:
     params: Mapping[str, Any] = field(default_factory=dict)
     """Those that it sets for itself. A kernel that lacks one is not graded on it."""
     cuts: tuple[int, ...] = ()
-    """Where x and dy are cut along their first axis, into calls that follow each other."""
+    """Where the first axis is cut, into calls that follow each other: that of every tensor, or
+    with state only of the first."""
 
     outputs: Mapping[str, Shape] = field(default_factory=dict)
     carried: Mapping[str, str] = field(default_factory=dict)
@@ -57,13 +65,33 @@ class Sample:
     """So many times its rows are repeated in the worker, for a call too large to send."""
 
     @property
+    def is_vector(self) -> bool:
+        """It is any number of an element-wise op's inputs, and no case of its own."""
+        return not self.name
+
+    @property
+    def lead(self) -> str:
+        """The name of the first input."""
+        return next(iter(self.tensors))
+
+    @property
+    def first(self) -> NDArray[Any]:
+        return first_of(self.tensors)
+
+    @cached_property
     def size(self) -> int:
         """Of all its outputs."""
         return sum(map(math.prod, self.outputs.values()))
 
+    @cached_property
+    def parts(self) -> dict[str, slice]:
+        """Where each output lies, when they are end to end."""
+        ends = [0, *accumulate(map(math.prod, self.outputs.values()))]
+        return {name: slice(*ends[n : n + 2]) for n, name in enumerate(self.outputs)}
+
     @property
     def rows(self) -> int:
-        return self.tensors["x"].shape[self.batch.axes["x"]] if self.batch else 1
+        return self.first.shape[self.batch.axes[self.lead]] if self.batch else 1
 
     def layout(self, name: str) -> Layout:
         own = self.layouts.get(name) or Layout.dense(*self.tensors[name].shape)
@@ -71,10 +99,7 @@ class Sample:
 
     def shaped(self, flat: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Outputs that lie end to end, by name."""
-        parts = np.split(flat, np.cumsum(list(map(math.prod, self.outputs.values())))[:-1])
-        return {
-            name: parts[n].reshape(shape) for n, (name, shape) in enumerate(self.outputs.items())
-        }
+        return {name: flat[self.parts[name]].reshape(shape) for name, shape in self.outputs.items()}
 
     def locate(self, at: int) -> tuple[str, Shape]:
         """The output and the index of a place among the outputs, end to end."""
@@ -83,27 +108,3 @@ class Sample:
                 return name, tuple(map(int, np.unravel_index(at, shape)))
             at -= math.prod(shape)
         raise IndexError(at)
-
-    def rebatched(self, shape: Shape, order: Sequence[int]) -> Sample:
-        """With a batch of this shape, which repeats these of its rows."""
-        assert self.batch is not None
-        tensors, outputs = dict(self.tensors), dict(self.outputs)
-        for name, axis in self.batch.axes.items():
-            if name in tensors:
-                tensors[name] = repeated(tensors[name], axis, order, shape)
-            elif name in outputs:
-                before, axis = outputs[name], axis % len(outputs[name])
-                outputs[name] = (*before[:axis], *shape, *before[axis + 1 :])
-        return replace(self, tensors=tensors, outputs=outputs, batch=None, cuts=())
-
-    def laid_out(self, layout: Callable[[Shape], Layout], names: Iterable[str]) -> Sample:
-        """With the same values, and these tensors elsewhere in memory."""
-        return replace(self, layouts={name: layout(self.tensors[name].shape) for name in names})
-
-
-def repeated(array: NDArray[Any], axis: int, order: Sequence[int], shape: Shape) -> NDArray[Any]:
-    """With axes of this shape in place of one, filled with those of its rows over and over."""
-    axis, count = axis % array.ndim, math.prod(shape)
-    times = [-(-count // len(order)) if own == axis else 1 for own in range(array.ndim)]
-    tiled = np.tile(array.take(order, axis), times)[(*[slice(None)] * axis, slice(count))]
-    return tiled.reshape((*array.shape[:axis], *shape, *array.shape[axis + 1 :]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-REVISION = 2
+REVISION = 3
 """Of the checks. Raise it with any that can fail a kernel which passed: a baseline and a checkpoint
 record it."""
 
@@ -18,6 +18,7 @@ FAMILIES = {
     "size": "position",
     "large": "position",
     "lanes": "position",
+    "types": "unknown",
     "upstream": "unknown",
     "input": "unknown",
 }

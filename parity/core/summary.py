@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _EDGES = np.array(
     ]
 )
 _INFINITY_BIN, _NAN_BIN = len(_EDGES) + 2, len(_EDGES) + 4  # nobody's neighbours
+BINS = 2 * _NAN_BIN + 1
+"""An array of this length can be indexed by bin."""
 # A normal number's sign, exponent and first three bits settle its bin. The others have a 0 here.
 _NORMAL = np.searchsorted(_EDGES, (np.arange(8, 2047 * 8) << 49).view(np.float64), side="right")
 _BY_LEADING_BITS = np.concatenate([np.pad(_NORMAL, 8), np.pad(-_NORMAL, 8)])
@@ -125,7 +128,7 @@ class Summary:
         notes = sum((Counter(part.notes) for part in parts), Counter[str]())
         return Summary(_combine(np.concatenate([part.tallies for part in parts])), dict(notes))
 
-    @property
+    @cached_property
     def failing(self) -> Tallies:
         failing: Tallies = self.tallies[self.tallies["symptom"] != 0]
         return failing

@@ -18,9 +18,9 @@ from parity.core.contract import Contract
 from parity.core.impact import MINOR
 from parity.core.limits import Limits, contains, read_limits
 from parity.core.results import KNOWN, Result, Results
+from parity.core.rule import Rule
 from parity.core.scope import REVISION
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 from parity.io import files
 
 from .options import Options, path_of

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from parity.core.format import Mask
 from parity.core.grades import Graded
-from parity.core.results import Mismatch, Result
+from parity.core.results import Mismatch, Result, Scope
 from parity.core.summary import Summary
-from parity.grading.findings import point_at
 from parity.grading.matching import matches
 from parity.grading.outputs import Outputs
-from parity.grading.rule import Rule
+from parity.grading.screen import Screened
 
 from .conditions import explain
 from .conditions.effects import Effects, Failures
@@ -21,56 +20,56 @@ from .judge import Judge
 from .side import Side
 
 
-class Disputes:
-    def __init__(self, rule: Rule, judge: Judge) -> None:
-        self.both_off, self.any_shared = 0, False
-        self._rule, self._judge = rule, judge
-        self._held: tuple[list[tuple[Outputs, Outputs]], ...] = ([], [])
-        self._summaries: dict[int, Summary] = {}
-        self._rows = [np.empty((0, 3))] * 2  # x, its own output and the other's, at worst inputs
+@dataclass(frozen=True)
+class _Dispute:
+    """One side's failures in one scope, where the other side does not match."""
 
-    def add(self, *sides: Outputs) -> None:
-        match, self.any_shared = matches(sides[0].graded, sides[1].graded), True
+    summary: Summary
+    own: Outputs
+    other: Outputs
+
+    def joined(self, later: _Dispute) -> _Dispute:
+        """Vectors are too long to hold, so only each bin's worst is kept."""
+        summary = self.summary.merge(later.summary)
+        own = Graded.join([self.own.graded, later.own.graded])
+        other = Graded.join([self.other.graded, later.other.graded])
+        worst = np.ascontiguousarray(summary.tallies["by_impact"]["x"]).view(np.uint64)
+        at = np.flatnonzero(np.isin(own.x.view(np.uint64), worst))
+        pairs = np.stack([own.x[at], own.got[at]], 1).view(np.uint64)
+        at = at[np.unique(pairs, axis=0, return_index=True)[1]]
+        return _Dispute(summary, *(Outputs.of_numbers(self.own.rule, g[at]) for g in (own, other)))
+
+
+class Disputes:
+    def __init__(self, judge: Judge) -> None:
+        self.both_off, self.any_shared, self._judge = 0, False, judge
+        self._found: tuple[dict[Scope, _Dispute], ...] = ({}, {})
+
+    def add(self, *screened: Screened) -> None:
+        self.any_shared = True
+        if not (at := np.union1d(*(one.failures.places for one in screened))).size:
+            return
+        sides = [one.at(at) for one in screened]
+        match = matches(sides[0].graded, sides[1].graded)
         self.both_off += int(np.count_nonzero(match & sides[0].graded.failing))
-        for index, (own, other) in enumerate((sides, sides[::-1])):
-            if not (at := own.graded.failing & ~match).any():
-                continue
-            if own.reference.sample.name:
-                self._held[index].append((own[at], other[at]))
-            else:
-                self._tally(index, own.graded[at], other.graded[at])
+        for found, (own, other) in zip(self._found, (sides, sides[::-1]), strict=True):
+            for scope, failing in own.by_scope():
+                if (at := failing[~match[failing]]).size:
+                    dispute = _Dispute((mine := own[at]).summary, mine, other[at])
+                    found[scope] = found[scope].joined(dispute) if scope in found else dispute
 
     def mismatches(self, index: int, result: Result, own: Side, other: Side) -> list[Mismatch]:
-        found = self._in_vectors(index, result) if index in self._summaries else []
-        for mine, theirs in self._held[index]:
-            for scope, at in mine.by_scope():
-                for finding, worst in self._judge.among(result, scope, mine[at]):
-                    found.append(Mismatch(index, finding, theirs.point(int(at[worst]))))
+        found = [
+            Mismatch(index, finding, one.other.point(at))
+            for scope, one in self._found[index].items()
+            for finding, at in self._judge.findings(
+                one.own.rule, result, scope, one.summary, one.own
+            )
+        ]
         for name in (name for name in own.effects if name in other.probed):
             counterpart = other.effects.get(name) or other.probed[name]
             found += self._under_conditions(index, result, own.effects[name], counterpart)
         return found
-
-    def _tally(self, index: int, own: Graded, other: Graded) -> None:
-        """Vectors are too long to hold, so only each bin's worst is kept."""
-        summary = Summary.of(own)
-        if index in self._summaries:
-            summary = summary.merge(self._summaries[index])
-        rows = np.vstack([self._rows[index], np.stack([own.x, own.got, other.got], 1)])
-        worst = np.ascontiguousarray(summary.tallies["by_impact"]["x"]).view(np.uint64)
-        rows = rows[np.isin(rows.view(np.uint64)[:, 0], worst)]
-        self._summaries[index] = summary
-        self._rows[index] = np.unique(rows.view(np.uint64), axis=0).view(np.float64)
-
-    def _in_vectors(self, index: int, result: Result) -> list[Mismatch]:
-        findings = self._judge.findings(self._rule, result, self._summaries[index])
-        where = {row[:2].tobytes(): row[2] for row in self._rows[index]}
-        worst = np.array([(finding.worst.x, finding.worst.got) for finding in findings])
-        theirs = self._rule.grade(worst[:, 0].copy(), np.array([where[w.tobytes()] for w in worst]))
-        return [
-            Mismatch(index, finding, point_at(self._rule, theirs, number))
-            for number, finding in enumerate(findings)
-        ]
 
     def _under_conditions(
         self, index: int, result: Result, own: Effects, other: Effects | Outputs
@@ -102,7 +101,11 @@ def _unshared(own: Effects, family: str, calls: Mask, other: Effects | Outputs) 
     alone = own.failures(family, calls, np.setdiff1d(own.faulty_positions, other.faulty_positions))
     if alone.positions.size:
         return alone
-    return own.failures(family, calls, np.flatnonzero(own.run.bits != other.run.bits))
+    at = own.faulty_positions
+    differs = (own.run.bits(at) != other.run.bits(at)) | ~other.run.answered[
+        own.schedule.call_at(at)
+    ]
+    return own.failures(family, calls, at[differs])
 
 
 def _counterparts(failures: Failures, other: Effects | Outputs) -> tuple[Outputs, Mask]:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from parity import causes
-from parity.causes import conversion
+from parity.causes import conversion, numbers
 from parity.causes.evidence import Evidence, Probe, thinned
 from parity.causes.mistakes import Mistakes, observed
+from parity.causes.naming import Cause, Named, Waiting, by_symptom, explained
 from parity.core import registry
 from parity.core.format import Floats
 from parity.core.grades import Graded, Symptom
+from parity.core.instance import Params
 from parity.core.mistake import Part
-from parity.core.op import Params
 from parity.core.results import Finding
+from parity.core.rule import Rule
 from parity.core.sample import Sample
-from parity.grading.findings import point_at
-from parity.grading.rule import Rule
+from parity.grading.classify import grade_at
+from parity.grading.outputs import Outputs
 from parity.layout import padded
 from parity.oracle import vectorised
 from parity.runners.runner import Runner
@@ -32,36 +34,27 @@ def diagnosed(
     rule: Rule, findings: Sequence[Finding], side: Side, *, survey: bool
 ) -> list[Finding]:
     """`findings`, with causes for those of the plain calls."""
-    if not (plain := [finding for finding in findings if not finding.when]):
-        return list(findings)
-    if rule.cell.converts:
-        seen = [*side.thinned, *(held.graded for held in side.held.values())]
-        plain = conversion.named(rule, plain, seen)
-    elif rule.cell.op.elementwise:
+
+    def failed(waiting: Waiting) -> Named:
+        for number, finding in list(waiting.items()):
+            if finding.symptom == Symptom.CALL_FAILED.word:
+                yield number, Cause(finding.cause, side.outcomes[finding.scope.case].reason)
+
+    def own(waiting: Waiting) -> Named:
+        if rule.cell.converts:
+            seen = [*side.thinned, *(held.whole.graded for held in side.held.values())]
+            return conversion.causes(rule, Graded.join(seen), waiting)
+        if side.held:
+            return Mistakes(side.held).causes(waiting)
         runner = side.runner if side.runner.is_live else None
-        plain = by_probing(rule, plain, side.thinned, runner, survey=survey)
-    else:
-        plain = Mistakes(side.held).named(plain)
-        if side.runner.is_live:
-            plain = _inherited(rule, plain, side)
-    named = iter(plain)
-    done = [finding if finding.when else next(named) for finding in findings]
-    return [
-        replace(finding, explanation=side.outcomes[finding.scope.case].reason)
-        if finding.symptom == Symptom.CALL_FAILED.word and not finding.when
-        else finding
-        for finding in done
-    ]
+        return by_probing(rule, side.thinned, runner, waiting, survey=survey)
+
+    return explained(rule, findings, failed, own, by_symptom, partial(_inherited, rule, side))
 
 
 def by_probing(
-    rule: Rule,
-    findings: Sequence[Finding],
-    some: Sequence[Graded],
-    runner: Runner | None,
-    *,
-    survey: bool,
-) -> list[Finding]:
+    rule: Rule, some: Sequence[Graded], runner: Runner | None, waiting: Waiting, *, survey: bool
+) -> Named:
     """An element-wise kernel can be run on any number, to find where and how it breaks down.
 
     A `survey` adds golden inputs to `some` outputs: a user's own may be too few to show what the
@@ -71,13 +64,14 @@ def by_probing(
     def probe(direction: str, x: Floats) -> Floats | None:
         return outputs_of(runner, replace(rule.cell, direction=direction), x) if runner else None
 
-    return _explained(rule, findings, some, probe, survey=survey)
+    return _from_numbers(rule, some, probe, waiting, survey=survey)
 
 
-def _inherited(rule: Rule, findings: list[Finding], side: Side) -> list[Finding]:
+def _inherited(rule: Rule, side: Side, waiting: Waiting) -> Named:
     """A finding without a cause gets that of the op's part, if the part's outputs predict it."""
-    if (part := rule.cell.op.part) is None:
-        return findings
+    is_probed = side.held and side.runner.is_live and not rule.cell.converts
+    if not is_probed or (part := rule.cell.tensor_op.part) is None:
+        return
     params, instance = Params(**rule.instance.arguments), registry.find_instance(part.activation)
 
     def probe(direction: str, x: Floats) -> Floats | None:
@@ -90,29 +84,25 @@ def _inherited(rule: Rule, findings: list[Finding], side: Side) -> list[Finding]
         got = got if direction == "forward" else part.shown(got, params)
         return got.ravel()[-padded(x).size :][: x.size].reshape(x.shape)
 
-    done = list(findings)
     for direction in dict.fromkeys(("forward", rule.direction)):
         own = rule.with_cell(instance=instance, direction=direction)
-        waiting = [i for i, f in enumerate(done) if f.cause == "unknown"]
-        waiting = [i for i in waiting if _is_predicted(own, part, done[i], side, probe)]
-        x = np.array([part.argument(done[index].worst.x) for index in waiting])
-        if not waiting or (got := probe(direction, x)) is None:
+        predicted = [n for n, f in waiting.items() if _is_predicted(own, part, f, side, probe)]
+        x = np.array([part.argument(waiting[number].worst.x) for number in predicted])
+        if not predicted or (got := probe(direction, x)) is None:
             continue
-        graded = own.grade(x, got)
+        outputs = Outputs.of_numbers(own, grade_at(own, x, got))
         alone = [
-            Finding(Symptom(graded.symptom[n]).word, (at, at), 1, point_at(own, graded, n))
+            Finding(Symptom(outputs.graded.symptom[n]).word, (at, at), 1, outputs.point(n))
             for n, at in enumerate(x.tolist())
         ]
-        named = _explained(own, alone, [], probe, survey=True)
-        for index, found in zip(waiting, named, strict=True):
+        named = explained(own, alone, partial(_from_numbers, own, [], probe, survey=True))
+        for number, found in zip(predicted, named, strict=True):
             if found.cause != "unknown":
                 words = f"its {part.role} has the fault alone: {found.explanation}"
                 cure = f"for {part.activation}'s {direction} pass, {found.cure}"
-                done[index] = replace(done[index], cause=found.cause, explanation=words, cure=cure)
-    return done
+                yield number, Cause(found.cause, words, cure)
 
 
-@np.errstate(all="ignore")
 def _is_predicted(own: Rule, part: Part, finding: Finding, side: Side, probe: Probe) -> bool:
     """By the kernel's part in one direction, and the true one in the other."""
 
@@ -121,20 +111,20 @@ def _is_predicted(own: Rule, part: Part, finding: Finding, side: Side, probe: Pr
         true = vectorised.formula(own.instance.op, direction, x, own.instance.arguments)
         return true if got is None else got
 
-    held = side.held[finding.scope.case]
+    held = side.held[finding.scope.case].whole
     assert finding.trial is not None
     at, graded = finding.trial.at, held.graded
-    predicted = own.fmt.round(held.reference.flat(part.predicted(observed(held), function)))
+    predicted = own.fmt.round(held.expected.flat(part.predicted(observed(held), function)))
     near = np.abs(predicted - graded.got) <= np.maximum(graded.allowance, graded.absolute / 4)
     alike = near[graded.symptom == graded.symptom[at]].mean() >= 0.4
     return bool(alike and abs(predicted[at] - graded.got[at]) <= graded.absolute[at] / 2 < np.inf)
 
 
-def _explained(
-    rule: Rule, findings: Sequence[Finding], some: Sequence[Graded], probe: Probe, *, survey: bool
-) -> list[Finding]:
-    worst = np.array([(finding.worst.x, finding.worst.got) for finding in findings])
-    parts = [*some, rule.grade(worst[:, 0].copy(), worst[:, 1].copy())]
+def _from_numbers(
+    rule: Rule, some: Sequence[Graded], probe: Probe, waiting: Waiting, *, survey: bool
+) -> Named:
+    worst = np.array([(finding.worst.x, finding.worst.got) for finding in waiting.values()])
+    parts = [*some, grade_at(rule, worst[:, 0].copy(), worst[:, 1].copy())]
     if survey:
         x = rule.fmt.unpack(
             registry.load("inputs", "golden")(rule.instance, rule.fmt, rule.interval)
@@ -143,6 +133,5 @@ def _explained(
         outer = (np.abs(x) < 2.0**-64) | (np.abs(x) > 2.0**64)
         x = x[~outer | (np.arange(x.size) % 8 == 0)]  # float64 has thousands of bins out there
         if (got := probe(rule.direction, x)) is not None:
-            parts.append(rule.grade(x, got))
-    with np.errstate(all="ignore"):
-        return causes.explained(Evidence(rule, Graded.join(parts), probe), findings)
+            parts.append(grade_at(rule, x, got))
+    return numbers.causes(Evidence(rule, Graded.join(parts), probe), waiting)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
@@ -66,6 +67,7 @@ def _begin(work: Callable[[int], Any], lifeline: tuple[int, int]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.close(lifeline[1])
     threading.Thread(target=watch, daemon=True).start()
+    gc.freeze()  # A collection would copy the parent's pages.
     _work[:] = [work]
 
 

@@ -10,20 +10,24 @@ import numpy as np
 
 from parity.baseline import Baseline, Known, entries_for
 from parity.core.format import Mask
+from parity.core.grades import Graded
 from parity.core.outcome import ERROR, UNSUPPORTED
-from parity.core.results import GRADES, Finding, Result, Scope, StaleEntry, Tallied
+from parity.core.results import GRADES, CellKey, Finding, Result, Scope, StaleEntry, Tallied
+from parity.core.rule import Rule
 from parity.core.summary import Summary
 from parity.grading.curve import curve
 from parity.grading.findings import findings, largest_errors, worst_point
-from parity.grading.outputs import Outputs, worst_output
+from parity.grading.outputs import Outputs
 from parity.grading.profiles import profiles
-from parity.grading.rule import Rule
+from parity.grading.screen import Screened
 
 from .conditions import explain
 from .conditions.effects import Effects, Failures
 from .samples import OWN_SAMPLE
 
+ANY_WOULD_PASS = "any output would pass, since a gradient is free at each of these inputs"
 _VECTORS = Scope()
+_CLEAN = Tallied(Summary.of(Graded.none()))
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Judge:
         result: Result,
         summary: Summary | None,
         was_run: Callable[[float], bool],
-        held: Sequence[Outputs] = (),
+        held: Sequence[Screened] = (),
         effects: Sequence[Effects] = (),
     ) -> Result:
         """`result`, which says what ran, with what was found.
@@ -51,33 +55,37 @@ class Judge:
             fail_on=rule.contract.fail_on,
             built_on=rule.cell.op.built_on,
         )
-        if summary is not None and _shows_nothing(rule, summary, held):
-            reason = "any output would pass, since a gradient is free at each of these inputs"
-            result, summary = replace(result, status=ERROR, reason=reason), None
         if summary is None:
             return self._against_baseline(result, was_run, effects)
-        scopes = {} if held else {_VECTORS: Tallied(summary)}
-        found = [] if held else self.findings(rule, result, summary)
-        for outputs in held:
-            for scope, at in outputs.by_scope():
-                scopes[scope] = Tallied((failures := outputs[at]).summary)
-                found += [finding for finding, _ in self.among(result, scope, failures)]
+        scopes, found = dict[Scope, Tallied](), list[Finding]()
+        plain = {_VECTORS: (summary, None)} if not held else dict(_by_scope(held))
+        for scope, (own, failures) in plain.items():
+            scopes[scope] = Tallied(Summary(own.failing, {})) if own.failing.size else _CLEAN
+            found += [finding for finding, _ in self.findings(rule, result, scope, own, failures)]
+
         notes, summaries = dict(summary.notes), [summary]
         by_family: dict[tuple[str, str], Outputs] = {}
         for one in effects:
             notes |= {note: notes.get(note, 0) + count for note, count in one.notes.items()}
-            for family in one.families:
-                failures_ = one.failures(family)
-                by_family[one.plain.reference.sample.name, family] = failures_.outputs
-                for scope, at in failures_.outputs.by_scope(family):
-                    scopes[scope] = Tallied(failures_.outputs[at].summary, one.keys(failures_))
+            ran = [scope for scope, _ in one.plain.by_scope()]
+            scopes |= {replace(s, when=family): _CLEAN for family in one.families for s in ran}
+            for family in one.faulty_families:
+                under = one.failures(family)
+                by_family[one.plain.expected.sample_name, family] = under.outputs
+                for scope, at in under.outputs.by_scope(family):
+                    scopes[scope] = Tallied(under.outputs[at].summary, one.keys(under))
                     summaries.append(scopes[scope].summary)
             found += [finding for finding, _, _ in self.under_conditions(result, one, one.failures)]
         found.sort(key=lambda finding: finding.urgency, reverse=True)
-        worst = worst_output(held) if held else worst_point(rule, summary)
+
+        worst = worst_point(rule, summary, [one.telling[0] for one in held])
         if found and GRADES.index(found[0].grade) > GRADES.index(worst.grade):
             worst = found[0].worst
-        entries = (entries_for(own.summary.failing, scope) for scope, own in scopes.items())
+        entries = (
+            entries_for(own.summary.failing, scope)
+            for scope, own in scopes.items()
+            if own is not _CLEAN
+        )
         result = replace(
             result,
             status=worst.grade,
@@ -87,7 +95,7 @@ class Judge:
             findings=tuple(found),
             notes=notes,
             regions=tuple(entry.region for own in entries for entry in own),
-            curve=curve(summary),
+            curve=() if held else curve(summary),
             profiles=profiles(held, by_family, found, worst),
             cases=len(held),
             calls=len(held) + sum(int(one.run.answered.sum()) for one in effects),
@@ -98,20 +106,28 @@ class Judge:
         )
         return self._against_baseline(result, was_run, effects)
 
-    def findings(self, rule: Rule, result: Result, summary: Summary) -> list[Finding]:
-        """Those of the plain vectors."""
-        known, failing = self._known(result, _VECTORS), summary.failing
-        return findings(rule, failing, known.standings(failing) if known else None)
-
-    def among(
-        self, result: Result, scope: Scope, failures: Outputs, *, listed: bool = True
+    def findings(
+        self,
+        rule: Rule,
+        result: Result,
+        scope: Scope,
+        summary: Summary,
+        held: Outputs | None,
+        *,
+        listed: bool = True,
     ) -> list[tuple[Finding, int]]:
-        """Those of one scope's failures. In calls that are not `listed`, `at=` excuses nothing."""
-        if not failures.places.size:
+        """Those of one scope. In calls that are not `listed`, `at=` excuses nothing."""
+        if not (failing := summary.failing).size:
             return []
         if (known := self._known(result, scope)) and not listed:
             known = replace(known, entries=tuple(entry for entry in known.entries if not entry.at))
-        return failures.findings(known.standings(failures.summary.failing) if known else None)
+        standings = known.standings(failing) if known else [(None, "")] * failing.size
+        return findings(rule, scope, failing, standings, held)
+
+    def knowledge(self, label: str, cell: CellKey) -> object:
+        """All that a result takes from the baseline."""
+        known = self.baseline
+        return known and (known.entries.get((label, cell)), known.graded.get((label, cell)))
 
     def under_conditions(
         self, result: Result, effects: Effects, failures_of: Callable[[str, Mask], Failures]
@@ -125,11 +141,12 @@ class Judge:
                 known = self._known(result, scope)
                 keys = [key for entry in known.entries for key in entry.at] if known else []
                 listed = np.isin(effects.schedule.keys, keys)
-                for calls in (listed, ~listed):
+                for calls in (listed, ~listed) if listed.any() else [~listed]:
                     failures = failures_of(family, calls)
                     _, at = list(failures.outputs.by_scope(family))[number]
-                    own = self.among(result, scope, failures.outputs[at], listed=calls is listed)
-                    for finding, worst in own:
+                    own = failures.outputs[at]
+                    terms = effects.rule, result, scope, own.summary, own
+                    for finding, worst in self.findings(*terms, listed=calls is listed):
                         index = int(at[worst])
                         described = explain.described(effects, family, failures, finding, index)
                         yield described, failures, index
@@ -158,7 +175,7 @@ class Judge:
         if coverage:
             lost |= not coverage.without.issuperset(result.refused)
         if coverage and coverage.refuses is not None and known.was_graded:
-            lost |= bool((_refusals(effects, aloud=True) or frozenset()) - coverage.refuses)
+            lost |= not all(map(coverage.expects_refusal, _refusals(effects, aloud=True) or ()))
         return replace(result, stale=tuple(stale), lost=lost)
 
     def _known(self, result: Result, scope: Scope) -> Known | None:
@@ -167,22 +184,15 @@ class Judge:
         return Known.of(self.baseline, result.label, result.cell, result.provenance.target, scope)
 
 
-def _shows_nothing(rule: Rule, summary: Summary, held: Sequence[Outputs]) -> bool:
-    if rule.direction == "forward" or summary.failing.size:
-        return False
-    if held:
-        return all(
-            (o.reference.undefined | o.reference.at_kink | np.isnan(o.graded.truth)).all()
-            for o in held
-        )
-    (low, high), tallies = rule.instance.domain, summary.tallies
-    return not (
-        np.isfinite(tallies["low"]) & (tallies["high"] > low) & (tallies["low"] < high)
-    ).any()
+def _by_scope(held: Sequence[Screened]) -> Iterator[tuple[Scope, tuple[Summary, Outputs | None]]]:
+    for one in held:
+        for scope, at in one.failures.by_scope():
+            failures = one.failures[at] if at.size else None
+            yield scope, (failures.summary if failures else _CLEAN.summary, failures)
 
 
 def _refusals(effects: Sequence[Effects], *, aloud: bool) -> frozenset[str] | None:
     """None unless the conditions were tried as on the golden inputs."""
-    if not effects or effects[0].plain.reference.sample.name.startswith(OWN_SAMPLE):
+    if not effects or effects[0].plain.expected.sample_name.startswith(OWN_SAMPLE):
         return None
     return frozenset[str]().union(*(one.run.refusals(aloud=aloud) for one in effects))

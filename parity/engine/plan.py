@@ -15,11 +15,11 @@ from parity.core.dtypes import find_format
 from parity.core.format import Format
 from parity.core.op import DIRECTIONS
 from parity.core.results import CellKey, Results
+from parity.core.rule import Rule
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 from parity.io import files
 from parity.io.tensors.inputs import Inputs
-from parity.oracle import Reference
+from parity.oracle import Expected
 from parity.recordings.captured import Captured
 from parity.recordings.outputs import OutputsFile
 
@@ -163,9 +163,9 @@ class Plan:
     def session(self, specs: Sequence[Spec] = ()) -> Session:
         return Session(specs or self.specs, self.timeout)
 
-    def references(self, rule: Rule, specs: Sequence[Spec]) -> Iterable[Reference]:
+    def expected(self, rule: Rule, specs: Sequence[Spec]) -> Iterable[Expected]:
         """The samples on which these backends are graded together."""
-        return self.sources.references(rule, specs, self.baselines.witnesses(rule).tobytes())
+        return self.sources.expected(rule, specs, self.baselines.witnesses(rule).tobytes())
 
     @property
     def is_complete(self) -> bool:

@@ -7,23 +7,23 @@ from dataclasses import replace
 
 from parity.core.limits import inside
 from parity.core.outcome import ERROR, UNSUPPORTED, Outcome
+from parity.core.rule import Rule
 from parity.core.sample import Sample
-from parity.grading.rule import Rule
 
 
 def promised(rule: Rule, samples: Iterable[Sample]) -> Iterator[Sample]:
     """Of a vector, the numbers within the range. A tensor op's sample is kept or left whole."""
     for sample in (sample for sample in samples if is_covered(rule, sample)):
-        x = sample.tensors["x"]
+        x = sample.first
         if rule.interval is None or (kept := inside(rule.fmt.unpack(x), rule.interval)).all():
             yield sample
-        elif rule.cell.op.elementwise and kept.any():
+        elif sample.is_vector and kept.any():
             yield rule.cell.vector(x[kept])
 
 
 def is_covered(rule: Rule, sample: Sample) -> bool:
     """A published rule may speak of only some of an op's parameters."""
-    return not (replace(rule, sample=sample) if sample.name else rule).gap
+    return not (rule if sample.is_vector else replace(rule, sample=sample)).gap
 
 
 def unasked(rule: Rule, x: float | None = None) -> Outcome:

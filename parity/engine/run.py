@@ -9,12 +9,13 @@ from functools import cache
 from typing import TypeVar
 
 from parity.core.results import Comparison, Result
-from parity.grading.rule import Rule
+from parity.core.rule import Rule
 from parity.io.progress import Progress
 from parity.runners.runner import Runner
 
 from . import jobs
 from .examination import Examination
+from .observer import Terms
 from .plan import Plan
 from .session import Session
 from .spec import Spec
@@ -37,7 +38,7 @@ def check(plan: Plan) -> list[Result]:
 
 def compare(plan: Plan) -> list[Comparison]:
     def compared(started: Group, rule: Rule) -> Comparison:
-        return _examination(plan, started, rule).compare(plan.references(rule, plan.specs))
+        return _examination(plan, started, rule).compare(plan.expected(rule, plan.specs))
 
     return _each(plan, plan.shared_rules, compared)
 
@@ -70,11 +71,11 @@ def check_cell(plan: Plan, started: Group, rule: Rule) -> list[Result]:
 
 
 def check_group(plan: Plan, group: Group, rule: Rule) -> list[Result]:
-    references = plan.references(rule, [spec for spec, _ in group])
-    return _examination(plan, group, rule).check(references)
+    samples = plan.expected(rule, [spec for spec, _ in group])
+    return _examination(plan, group, rule).check(samples)
 
 
 def _examination(plan: Plan, group: Group, rule: Rule) -> Examination:
-    runners, conditions = [runner for _, runner in group], plan.tries_conditions(group[0][0])
-    terms = {"golden": plan.sources.is_golden, "large": plan.tries_large(group[0][0])}
-    return Examination(plan.baselines, rule, runners, conditions=conditions, **terms)
+    (spec, _), runners = group[0], [runner for _, runner in group]
+    terms = Terms(plan.sources.is_golden, plan.tries_conditions(spec), plan.tries_large(spec))
+    return Examination(plan.baselines, rule, runners, terms)

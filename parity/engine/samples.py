@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -12,11 +12,16 @@ import numpy as np
 from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
+from parity.core.format import Floats
+from parity.core.instance import Params
 from parity.core.limits import Interval, inside
-from parity.core.op import Params
+from parity.core.rule import Rule
 from parity.core.sample import MOST_VALUES, Sample, Tensors
+from parity.core.tensor_op import TensorOp
 from parity.errors import UsageError
 from parity.io.tensors.inputs import Inputs
+
+from .promised import is_covered
 
 CONSTANT_DY = "dy-constant"
 OWN_SAMPLE = "inputs-"
@@ -28,71 +33,81 @@ def golden_samples(
 ) -> Iterator[Sample]:
     """`witnesses` are the bits of inputs that the golden vector must include."""
     instance, fmt, arguments = cell.instance, cell.fmt, cell.instance.arguments
-    if instance.op.samples is None:
+    if not isinstance(op := cell.op, TensorOp):
         golden = registry.load("inputs", "golden")(instance, fmt, within)
         extra = np.frombuffer(witnesses, fmt.unsigned)
         extra = extra[inside(fmt.unpack(extra), within)]
-        extra = extra[~np.isin(extra, golden.view(fmt.unsigned))] if extra.size else extra
+        extra = (
+            extra[~np.isin(extra, golden.view(fmt.unsigned), kind="sort")]
+            if fmt.bits > 16 and extra.size
+            else extra[:0]
+        )
         yield cell.vector(np.concatenate([golden, extra.view(fmt.dtype)]))
         return
     probe = None
-    for sample in instance.op.samples(fmt, Params(**arguments)):
+    for sample in op.samples(fmt, Params(**arguments)):
         # A parameter that the user has set holds in every sample.
         if all(sample.params.get(k, arguments[k]) == arguments[k] for k in instance.changed):
-            if (own := _clipped(sample, within)) is None:
+            if (own := _clipped(op, sample, within)) is None or not _has_gradient(cell, own):
                 continue
             yield (prepared := cell.prepared(own))
-            if probe is None and (within or sample.name in (cell.op.probes or [sample.name])):
+            if probe is None and (within or sample.name in (op.probes or [sample.name])):
                 probe = prepared
     if probe and cell.direction != "forward":
         yield from _with_other_upstreams(cell, probe)
 
 
-def _clipped(sample: Sample, within: Interval | None) -> Sample | None:
+def _has_gradient(cell: Cell, sample: Sample) -> bool:
+    """None flows across a cut, or to a state that is left out."""
+    varied = cell.instance.op.varied(cell.direction)
+    return cell.direction == "forward" or (varied in sample.tensors and not sample.cuts)
+
+
+def _clipped(op: TensorOp, sample: Sample, within: Interval | None) -> Sample | None:
     """One that lies mostly in the range still shows what it is there for."""
-    x = sample.tensors["x"]
+    x = sample.tensors[op.inputs[0]]
     if within is None or (kept := inside(x, within)).all():
         return sample
     if kept.mean() < 0.5 or not np.isfinite(x[~kept]).all():
         return None
-    tensors = {**sample.tensors, "x": np.clip(x, *within)}
+    tensors = {**sample.tensors, op.inputs[0]: np.clip(x, *within)}
     return replace(sample, about=f"{sample.about}, clipped to the range", tensors=tensors)
 
 
 def _with_other_upstreams(cell: Cell, sample: Sample) -> Iterator[Sample]:
-    dy, is_short = cell.fmt.unpack(sample.tensors["dy"]), cell.fmt.has_short_range
-    for name, about, values in (
-        (CONSTANT_DY, "the same dy everywhere, as from a sum", np.full(dy.shape, 0.37)),
-        ("dy-scaled", "dy under a loss scale", np.abs(dy) * 2 ** (13 if is_short else 20)),
-        ("dy-tiny", "a tiny dy", dy * 2.0 ** (-8 if is_short else -40)),
-    ):
-        tensors = {**sample.tensors, "dy": cell.fmt.cast(values)}
-        yield replace(sample, name=name, about=about, tensors=tensors)
+    fmt, is_short = cell.fmt, cell.fmt.has_short_range
+    changes: dict[tuple[str, str], Callable[[Floats], Floats]] = {
+        (CONSTANT_DY, "the same dy everywhere, as from a sum"): lambda dy: np.full(dy.shape, 0.37),
+        ("dy-scaled", "dy under a loss scale"): lambda dy: abs(dy) * 2 ** (13 if is_short else 20),
+        ("dy-tiny", "a tiny dy"): lambda dy: dy * 2.0 ** (-8 if is_short else -40),
+    }
+    for (name, about), change in changes.items():
+        own = {k: fmt.cast(change(fmt.unpack(sample.tensors[k]))) for k in cell.cotangents}
+        yield replace(sample, name=name, about=about, tensors={**sample.tensors, **own})
 
 
 @lru_cache(maxsize=1)
-def golden_references(
-    cell: Cell, witnesses: bytes, within: Interval | None
-) -> list[oracle.Reference]:
+def golden_expected(rule: Rule, witnesses: bytes) -> list[oracle.Expected]:
     """Tests ask for one cell many times over, a backend at a time."""
-    return [oracle.reference(cell, sample) for sample in golden_samples(cell, witnesses, within)]
+    samples = golden_samples(rule.cell, witnesses, rule.interval)
+    return [oracle.expect(rule, one, lasting=True) for one in samples if is_covered(rule, one)]
 
 
 def own_samples(cell: Cell, inputs: Inputs) -> Iterator[Sample]:
-    """Numbers are streamed. A file of one tensor gives x, and one of several names them."""
+    """Numbers are streamed. A file of one tensor gives the first, and one of several names them."""
     op, named = cell.instance.op, {tensor.name: tensor for tensor in inputs.every}
-    if op.elementwise:
+    if not isinstance(op, TensorOp):
         inputs.note_use(None)
         return map(cell.vector, inputs.in_type(cell.fmt, cell.instance))
-    inputs.note_use((*op.inputs, "dy"))
+    inputs.note_use((*op.inputs, *op.signature.cotangents))
     if len(named) == 1:
-        named = {"x": inputs.every[0]}
+        named = {op.inputs[0]: inputs.every[0]}
     if op.objection and not named.keys() >= set(op.inputs):
         raise UsageError(
             f"{op.name} takes the tensors {' and '.join(op.inputs)}, by those "
             f"names in an .npz or .safetensors file; the inputs have {', '.join(list(named)[:8])}"
         )
-    wanted = {name: named[name] for name in (*op.inputs, "dy") if name in named}
+    wanted = {name: named[name] for name in (*op.inputs, *op.signature.cotangents) if name in named}
     if (size := sum(tensor.size for tensor in wanted.values())) > MOST_VALUES:
         raise UsageError(f"{op.name} was given {size:,} values; the limit is {MOST_VALUES:,}")
     return iter([own_sample(cell, {k: t.whole().astype(np.float64) for k, t in wanted.items()})])
@@ -100,6 +115,7 @@ def own_samples(cell: Cell, inputs: Inputs) -> Iterator[Sample]:
 
 def own_sample(cell: Cell, tensors: Tensors) -> Sample:
     op, params = cell.instance.op, Params(**cell.instance.arguments)
+    assert isinstance(op, TensorOp)
     if op.objection is None:
         raise UsageError(
             f"{op.name} is graded on its golden cases only: on others, sound kernels may "
@@ -107,8 +123,11 @@ def own_sample(cell: Cell, tensors: Tensors) -> Sample:
         )
     if objection := op.objection(tensors, params):
         raise UsageError(f"{op.name} cannot be graded on these inputs: {objection}")
-    if "dy" in tensors and tensors["dy"].shape != (shape := op.outputs(tensors, params)["y"]):
-        raise UsageError(f"dy must have the output's shape {shape}, not {tensors['dy'].shape}")
+    for name, shape in zip(
+        op.signature.cotangents, op.signature.shapes(tensors, params), strict=True
+    ):
+        if name in tensors and (given := tensors[name].shape) != shape:
+            raise UsageError(f"{name} must have the output's shape {shape}, not {given}")
     # By its digest, so that a baseline of one file excuses nothing in another.
     digest = hashlib.sha256(repr([(k, v.shape) for k, v in tensors.items()]).encode())
     digest.update(b"".join(array.tobytes() for array in tensors.values()))

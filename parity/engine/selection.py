@@ -11,8 +11,8 @@ from parity.core.contract import Contract
 from parity.core.format import FLOAT32, FORMATS, Format
 from parity.core.op import DIRECTIONS, SECOND, kind_of
 from parity.core.results import CellKey
+from parity.core.rule import Rule
 from parity.errors import UsageError, require_known
-from parity.grading.rule import Rule
 from parity.recordings.outputs import OutputsFile
 
 from .options import listed
@@ -22,7 +22,7 @@ from .spec import Spec
 def read_directions(given: object) -> list[str]:
     """`both` stands for the default, in place of a table's."""
     asked = list(dict.fromkeys(map(str, listed(given))))
-    known = [one for op in registry.activations().values() for one in op.every_direction]
+    known = [one for op in registry.activations().values() for one in op.directions]
     require_known("direction", [one for one in asked if one != "both"], dict.fromkeys(known))
     return [] if asked == ["both"] or set(asked) == set(DIRECTIONS) else asked
 
@@ -62,12 +62,12 @@ class Selection:
             Cell(instance, fmt, one, other_output=None if self.out is fmt else self.out)
             for instance in instances
             for fmt in types or dict.fromkeys(FORMATS[cell.dtype] for cell in held) or [FLOAT32]
-            for one in instance.op.every_direction
+            for one in instance.op.directions
             if one in directions or kind_of(one) in directions
         ]
         if not cells:
             first = next(iter(instances))
-            has = " and ".join(first.op.every_direction)
+            has = " and ".join(first.op.directions)
             raise UsageError(f"{first.name} is graded {has} only, not {directions[0]}")
         rules = [
             Rule(c, self.contract) for c in cells if c.direction == "forward" or not c.converts

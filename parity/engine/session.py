@@ -13,7 +13,7 @@ from parity.core.format import Floats
 from parity.core.outcome import Outcome
 from parity.core.sample import Sample
 from parity.errors import UsageError
-from parity.runners.execute import keep_heap
+from parity.runners.execute import Work, keep_heap
 from parity.runners.runner import Runner
 
 from .spec import Spec
@@ -43,17 +43,17 @@ class Session(ExitStack):
 
 
 def submitted(
-    runners: Sequence[Runner], call: Call, samples: Sequence[Sample]
+    runners: Sequence[Runner], call: Call, works: Sequence[Work]
 ) -> Callable[[], list[list[Outcome]]]:
-    """Sets the runners to work, and returns what waits for each one's outcomes."""
-    for runner in runners:
-        runner.submit(call, samples)
+    """Sets each runner to its work, and returns what waits for each one's outcomes."""
+    for runner, work in zip(runners, works, strict=True):
+        runner.submit(call, work)
     require_subnormals()
     return lambda: [runner.collect() for runner in runners]
 
 
 def outcome_of(runner: Runner, cell: Cell, sample: Sample) -> Outcome:
-    return submitted([runner], cell.call(sample), [sample])()[0][0]
+    return submitted([runner], cell.call(sample), [[sample]])()[0][0]
 
 
 def outputs_of(runner: Runner, cell: Cell, x: Floats) -> Floats | None:

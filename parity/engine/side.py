@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from parity.causes.evidence import thinned
 from parity.core.grades import Graded
 from parity.core.outcome import Outcome, overall
 from parity.core.summary import Summary
 from parity.grading.outputs import Outputs
+from parity.grading.screen import Screened
 from parity.runners.runner import Runner
 
 from .conditions.effects import Effects
@@ -21,11 +24,12 @@ class Side:
 
     runner: Runner
     outcomes: dict[str, Outcome] = field(default_factory=dict)
-    summaries: dict[str, Summary] = field(default_factory=dict)
-    held: dict[str, Outputs] = field(default_factory=dict)
+    held: dict[str, Screened] = field(default_factory=dict)
     """Every output of the named samples."""
+    vectors: Summary | None = None
+    """They are too long to hold."""
     thinned: list[Graded] = field(default_factory=list)
-    """Of the vectors, which are too long to hold: a few for each bin and symptom, if some fail."""
+    """Of the vectors, a few outputs for each bin and symptom, if some fail."""
     probed: dict[str, Outputs] = field(default_factory=dict)
     """The plain outputs of the samples that the conditions are built on."""
     runs: dict[str, Run] = field(default_factory=dict)
@@ -35,25 +39,22 @@ class Side:
     def outcome(self) -> Outcome:
         return overall(self.outcomes.values(), given_up=self.runner.has_given_up)
 
-    @property
-    def has_altered(self) -> bool:
-        """Whether it has spoilt an input under the conditions."""
-        return any(outcome.altered for run in self.runs.values() for outcome in run.outcomes)
+    def summary(self) -> Summary:
+        """Of all its plain calls."""
+        if self.vectors:
+            return self.vectors
+        outputs, counts = zip(*(one.telling for one in self.held.values()), strict=True)
+        return Summary.of(Graded.join([own.graded for own in outputs]), np.concatenate(counts))
 
-    def takes(self, name: str) -> bool:
-        """One vector without outputs leaves them all ungraded."""
-        return name not in self.outcomes or not self.outcomes[name].status
+    def failures(self, name: str) -> Summary:
+        return self.vectors or self.held[name].failures.summary
 
-    def note(self, name: str, outcome: Outcome) -> None:
-        self.outcomes[name] = replace(outcome, outputs={})
-
-    def add(self, outputs: Outputs) -> Summary:
-        name, graded = outputs.reference.sample.name, outputs.graded
-        summary, before = Summary.of(graded), self.summaries.get(name)
-        self.summaries[name] = before.merge(summary) if before else summary
-        if name:
-            self.held[name] = outputs
-        elif self.summaries[name].failing.size:
-            kept = Graded.join([*self.thinned, graded[thinned(graded.x, graded.symptom)]])
+    def add(self, screened: Screened) -> None:
+        if name := screened.expected.sample_name:
+            self.held[name] = screened
+            return
+        self.vectors = self.vectors.merge(screened.summary) if self.vectors else screened.summary
+        if self.vectors.failing.size:
+            few = screened.at(thinned(screened.expected.x, screened.symptoms())).graded
+            kept = Graded.join([*self.thinned, few])
             self.thinned = [kept[thinned(kept.x, kept.symptom)] if self.thinned else kept]
-        return summary

@@ -14,16 +14,16 @@ from parity.core.cell import Cell
 from parity.core.dtypes import find_format
 from parity.core.format import FLOAT32, Format
 from parity.core.results import CellKey
+from parity.core.rule import Rule
 from parity.core.sample import Sample
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 from parity.io.tensors.inputs import Inputs, read_inputs, rebatched
-from parity.oracle import Reference
+from parity.oracle import Expected
 from parity.recordings.outputs import OutputsFile
 from parity.recordings.store import Store
 
-from .promised import is_covered, promised
-from .samples import golden_references, own_samples
+from .promised import promised
+from .samples import golden_expected, own_samples
 from .spec import Spec
 
 _MOST_MATCHED = 1 << 25
@@ -55,25 +55,24 @@ class Sources:
     def is_golden(self) -> bool:
         return self.inputs is None and all(store.golden for store in self._recordings)
 
-    def references(
-        self, rule: Rule, specs: Sequence[Spec], witnesses: bytes
-    ) -> Iterable[Reference]:
+    def expected(self, rule: Rule, specs: Sequence[Spec], witnesses: bytes) -> Iterable[Expected]:
         """The samples on which these backends are graded together."""
         if rule.gap:
             return ()
         cell = rule.cell
         stores = [spec.store for spec in specs if spec.store and spec.store.has(cell.key)]
         samples: Iterable[Sample]
-        if len(stores) == 2 and cell.op.elementwise and not _have_one_order(stores, cell):
+        if not cell.op.elementwise:  # A file of outputs then goes by the user's own sample.
+            stores = [store for store in stores if store not in self._files][:1]
+        if len(stores) == 2 and not _have_one_order(stores, cell):
             samples = map(cell.vector, self._shared(stores, cell))
-        elif stores := [s for s in stores if cell.op.elementwise or s not in self._files]:
+        elif stores:
             samples = stores[0].samples(cell)
         elif self.inputs:
             samples = own_samples(cell, self.inputs)
         else:
-            golden = golden_references(cell, witnesses, rule.interval)
-            return [reference for reference in golden if is_covered(rule, reference.sample)]
-        return (oracle.reference(cell, sample) for sample in promised(rule, samples))
+            return golden_expected(rule, witnesses)
+        return (oracle.expect(rule, sample) for sample in promised(rule, samples))
 
     def roundings(self, cells: Iterable[CellKey]) -> list[str]:
         types = dict.fromkeys(find_format(cell.dtype) for cell in cells)

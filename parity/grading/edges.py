@@ -10,25 +10,28 @@ import numpy as np
 
 from parity.core.format import Floats
 from parity.core.grades import MARGINAL_ALLOWANCES
-from parity.oracle import Truth
+from parity.core.rule import Rule
+from parity.oracle import BySlope, Expected
+from parity.oracle.slope import around_kinks
 
-from .rule import IMPRECISE_ALLOWANCES, SATURATED, Rule
+from .classify import IMPRECISE_ALLOWANCES, SATURATED
 
 
-def error_edges(rule: Rule, x: Floats, truth: Truth) -> Floats:
+def error_edges(expected: Expected) -> Floats:
     """Three rows of ascending errors in ULP. An error equal to an edge counts as below it."""
-    _, allowed = rule.allowance(x, truth)
-    imprecise = np.maximum(IMPRECISE_ALLOWANCES * allowed, rule.floor(truth.value) / truth.ulp)
+    (_, allowed), truth = expected.allowance, expected.truth
+    imprecise = np.maximum(IMPRECISE_ALLOWANCES * allowed, expected.floor(truth.value) / truth.ulp)
     edges: Floats = np.maximum([allowed, MARGINAL_ALLOWANCES * allowed, imprecise], 0.5)
     return edges
 
 
-def blur(rule: Rule, truth: Truth) -> Floats:
+def blur(expected: Expected) -> Floats:
     """How far each of those edges may lie from there, where it depends on the output too.
 
     A bound in bit patterns starts from the rounded truth, and beyond a power of two its steps
     are halved or doubled.
     """
+    rule, truth = expected.rule, expected.truth
     floats = rule.bound.floats if rule.bound else 0
     sizes = np.abs(truth.value) + np.array([[-1], [1]]) * (floats + 2) * truth.ulp
     even = (rule.fmt.ulp(sizes) == truth.ulp).all(axis=0) & (sizes[1] < rule.fmt.largest)
@@ -36,16 +39,14 @@ def blur(rule: Rule, truth: Truth) -> Floats:
     return np.outer([1, MARGINAL_ALLOWANCES, IMPRECISE_ALLOWANCES], reach)
 
 
-def regime(rule: Rule, x: Floats, truth: Truth) -> Floats:
+def regime(expected: Expected) -> Floats:
     """Rows of what the verdict takes from x alone."""
-    t, fmt = truth.value, rule.fmt
-    allowance, _ = rule.allowance(x, truth)
-    rounded = fmt.round(t)
+    t, rounded, (allowance, _) = expected.truth.value, expected.rounded, expected.allowance
     needs_sign = np.abs(t) <= allowance  # elsewhere the error alone refuses a lost sign
-    needs_sign[needs_sign] = rule.needs_sign(x[needs_sign], t[needs_sign])
+    needs_sign[needs_sign] = expected.needs_sign(np.flatnonzero(needs_sign))
     facts = (np.signbit(t), np.isfinite(t), np.isinf(rounded), rounded == 0, needs_sign)
-    excuses = (rule.may_flush(t, allowance), rule.may_overflow(t, allowance))
-    return np.array([truth.ulp, *facts, *excuses])
+    excuses = (expected.may_flush(t, allowance), expected.may_overflow(t, allowance))
+    return np.array([expected.truth.ulp, *facts, *excuses])
 
 
 def output_edges(rule: Rule, *, subnormal: bool) -> Floats:
@@ -57,11 +58,11 @@ def output_edges(rule: Rule, *, subnormal: bool) -> Floats:
     sizes = np.array([0, SATURATED * fmt.largest, np.inf])
     edges = [sizes, -sizes]
     for reading in rule.readings:
-        edges.append(np.array(reading.instance.range(rule.direction, fmt)))
+        edges.append(np.array(reading.ends))
         if subnormal:
-            sides = (s for low, high, s in reading.around_kinks() if low <= 0 <= high)
-            truth = reading.truth(x := np.concatenate([np.zeros(1), *sides]))
-            reach = error_edges(reading, x, truth)[0] * truth.ulp
-            ends = fmt.round(truth.value + np.array([[-1], [0], [1]]) * reach).ravel()
+            sides = (s for low, high, s in around_kinks(reading) if low <= 0 <= high)
+            expected = BySlope(reading, np.concatenate([np.zeros(1), *sides]))
+            reach = error_edges(expected)[0] * expected.truth.ulp
+            ends = fmt.round(expected.truth.value + np.array([[-1], [0], [1]]) * reach).ravel()
             edges.append(fmt.step(ends[:, None], [-1, 0, 1]).ravel())
     return np.concatenate(edges)

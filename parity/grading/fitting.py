@@ -14,9 +14,8 @@ from parity.core.format import FLOAT64, Floats, Mask, shortened
 from parity.core.grades import Graded, Symptom
 from parity.core.impact import LARGEST_ORDINARY, is_ordinary
 from parity.core.limits import Limits, inside
+from parity.core.rule import Rule
 from parity.core.summary import Summary
-
-from .rule import Rule
 
 _GROSS = 1 / 16
 """Of max(1, abs(t)). No approximation is off by so much on purpose."""

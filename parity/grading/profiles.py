@@ -13,13 +13,14 @@ from parity.core.grades import Graded, Symptom
 from parity.core.results import KNOWN, Finding, Place, Point, Profile, ProfilePoint
 
 from .outputs import Outputs
+from .screen import Screened
 
 _MOST_PROFILES, _MOST_STRETCHES = 6, 48
 _OF_THE_WHOLE_CALL = (Symptom.CALL_FAILED.word, Symptom.INPUT_ALTERED.word)
 
 
 def profiles(
-    held: Sequence[Outputs],
+    held: Sequence[Screened],
     under_conditions: Mapping[tuple[str, str], Outputs],
     found: Sequence[Finding],
     worst: Point,
@@ -28,7 +29,7 @@ def profiles(
 
     `under_conditions` has the failures for each sample's name and family of conditions.
     """
-    plain = {outputs.reference.sample.name: outputs for outputs in held}
+    plain = {one.expected.sample.name: one for one in held}
     ranked = sorted(found, key=lambda finding: finding.standing == KNOWN)
     ranked = [finding for finding in ranked if finding.symptom not in _OF_THE_WHOLE_CALL]
     # The first of each kind leads, so that one fault in many samples cannot crowd out another.
@@ -50,12 +51,12 @@ def _plain_place(finding: Finding) -> Place | None:
     return replace(place, index=trial.base.locate(trial.source)[1]) if place and trial else place
 
 
-def _profile(plain: Outputs, failures: Outputs | None, place: Place, when: str) -> Profile:
-    shape = plain.reference.sample.outputs[place.output]
+def _profile(plain: Screened, failures: Outputs | None, place: Place, when: str) -> Profile:
+    shape = plain.expected.sample.outputs[place.output]
     axis, along = _axis(plain, place)
     index: Any = (*place.index[:axis], np.arange(shape[axis]), *place.index[axis + 1 :])
-    line = plain.reference.parts[place.output].start + np.ravel_multi_index(index, shape)
-    graded = plain.graded[line]
+    line = plain.expected.sample.parts[place.output].start + np.ravel_multi_index(index, shape)
+    graded = plain.at(line).graded
     if failures is not None:
         own = np.flatnonzero(np.isin(failures.places, line))
         own = own[np.argsort(-failures.graded.absolute[own], kind="stable")]
@@ -68,23 +69,23 @@ def _profile(plain: Outputs, failures: Outputs | None, place: Place, when: str) 
     return Profile(place, when, tuple(shape), axis, along, points)
 
 
-def _axis(plain: Outputs, place: Place) -> tuple[int, str]:
+def _axis(plain: Screened, place: Place) -> tuple[int, str]:
     """The axis that the op works along, and what it counts."""
-    reference, sample = plain.reference, plain.reference.sample
+    cell, sample = plain.expected.rule.cell, plain.expected.sample
     shape = sample.outputs[place.output]
-    if place.variable != "x":
-        x = reference.x[reference.parts[place.output]].reshape(shape)
+    if place.variable != sample.lead:
+        x = plain.expected.x[sample.parts[place.output]].reshape(shape)
         for axis in range(x.ndim):
             steps = np.diff(x, axis=axis)
             if steps.size and (steps == 1).all():
                 return axis, place.variable
         return len(shape) - 1, "unit"  # of a final state, or of a weight
-    params = reference.cell.params(sample)
-    keeps_rank = len(shape) == sample.tensors["x"].ndim
+    params = cell.params(sample)
+    keeps_rank = len(shape) == sample.first.ndim
     axis = (getattr(params, "axis", -1) if keeps_rank else -1) % len(shape)
     batch = sample.batch.axes.get(place.output) if sample.batch else None
     is_batch = not keeps_rank and batch is not None and batch % len(shape) == axis
-    if reference.cell.op.part and keeps_rank:
+    if cell.tensor_op.part and keeps_rank:
         return axis, place.variable  # Each output is a function of its own x, wherever it lies.
     return axis, "row" if is_batch else "position"
 

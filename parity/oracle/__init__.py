@@ -1,16 +1,28 @@
-"""The truth: an op's mathematical value at the exact inputs."""
+"""The truth, and from it what is expected of each output."""
+
+from parity.core.rule import Rule
+from parity.core.sample import Sample
 
 from .certified import correctly_rounded, digits
-from .references import Reference, reference
-from .truth import Truth, rounded, truth, truth_in
+from .expected import Expected
+from .running_bound import ByRunningBound
+from .slope import BySlope
+from .truth import Truth, rounded, truth
 
 __all__ = [
-    "Reference",
+    "BySlope",
+    "Expected",
     "Truth",
     "correctly_rounded",
     "digits",
-    "reference",
+    "expect",
     "rounded",
     "truth",
-    "truth_in",
 ]
+
+
+def expect(rule: Rule, sample: Sample, *, lasting: bool = False) -> Expected:
+    """The truth of a `lasting` sample is kept on disk."""
+    if sample.is_vector:
+        return BySlope(rule, rule.fmt.unpack(sample.first), sample, lasting=lasting)
+    return ByRunningBound(rule, sample, lasting=lasting)

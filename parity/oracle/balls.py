@@ -11,8 +11,8 @@ from operator import methodcaller
 import numpy as np
 from flint import arb, ctx, fmpq
 
-from parity.activation import Params, Real
-from parity.core.op import Instance
+from parity.activation import Formula, Params, Real
+from parity.core.instance import Instance
 from parity.errors import UsageError
 
 from .vectorised import formula as in_float64
@@ -97,6 +97,7 @@ class Evaluator:
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
+        self._formulas: dict[str, Formula] = {}
         self._rungs: dict[int, tuple[Balls, Params]] = {}
 
     def __enter__(self) -> Evaluator:
@@ -110,7 +111,9 @@ class Evaluator:
 
     def balls(self, direction: str, x: arb, enough: int = PRECISIONS[-1]) -> Iterator[arb]:
         """Ever smaller balls that hold the truth at x, up to `enough` bits; none if it has none."""
-        (low, high), formula = self._instance.domain, self._instance.formula(direction)
+        if direction not in self._formulas:
+            self._formulas[direction] = self._instance.formula(direction)
+        (low, high), formula = self._instance.domain, self._formulas[direction]
         if (low > -inf and x < low) or (high < inf and x > high):
             return
         for precision in PRECISIONS:
@@ -121,7 +124,7 @@ class Evaluator:
             math, params = self._rungs[precision]
             if (ball := formula(math, x, params)) is _UNDEFINED:
                 return
-            yield arb(ball)
+            yield ball if type(ball) is arb else arb(ball)
             if precision >= enough:
                 return
 

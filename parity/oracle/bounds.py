@@ -1,13 +1,12 @@
 """`TensorMath` with a running bound on each value's error, from which its allowance comes.
 
-The bound is how far the value moves, to first order, when each input moves by one float and each
+The bound is how far the value moves when each input moves by one float and each
 step is rounded. Bounds add, except among the many terms of one sum, where they add in quadrature.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,71 +15,18 @@ from numpy.typing import NDArray
 from parity.core.format import Floats, Format, Mask
 from parity.core.op import Op
 
+from .bounded import Bounded, parts_of
 from .terms import Plain
 
 _PLAIN = Plain()
 _OVERFLOWED = 1e60  # the error of a value that its type cannot hold
 
 
-@dataclass(frozen=True)
-class Bounded:
-    value: Floats
-    error: Floats
-    """Zero only where the value is exact by definition."""
-    working: Format
-
-    __array_ufunc__ = None  # so that an array on the left defers to the reflected operator
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.value.shape
-
-    def __getitem__(self, where: Any) -> Bounded:
-        return Bounded(self.value[where], self.error[where], self.working)
-
-    def reshape(self, *shape: int) -> Bounded:
-        return Bounded(self.value.reshape(shape), self.error.reshape(shape), self.working)
-
-    def swapaxes(self, first: int, second: int) -> Bounded:
-        swapped = (part.swapaxes(first, second) for part in (self.value, self.error))
-        return Bounded(next(swapped), next(swapped), self.working)
-
-    def __neg__(self) -> Bounded:
-        return Bounded(-self.value, self.error, self.working)
-
-    def __add__(self, other: Any) -> Bounded:
-        value, error = _parts(other)
-        return self.rounded(self.value + value, self.error + error)
-
-    def __sub__(self, other: Any) -> Bounded:
-        return self.__add__(-other)
-
-    def __rsub__(self, other: Any) -> Bounded:
-        return (-self).__add__(other)
-
-    def __mul__(self, other: Any) -> Bounded:
-        value, error = _parts(other)
-        return self.rounded(self.value * value, abs(value) * self.error + abs(self.value) * error)
-
-    def __truediv__(self, other: Any) -> Bounded:
-        value, error = _parts(other)
-        ratio = self.value / value
-        return self.rounded(ratio, (self.error + abs(ratio) * error) / abs(value))
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def rounded(self, value: Floats, error: Floats) -> Bounded:
-        """The result of one step. A kernel may flush it if it is subnormal."""
-        size = np.abs(value)
-        flushed = np.where(size < self.working.smallest_normal, size + self.working.smallest, 0)
-        return Bounded(value, error + self.working.ulp(value) / 2 + flushed, self.working)
-
-
 class Bounds:
     number = float
 
     def __init__(self, fmt: Format, *, coarse: bool) -> None:
-        """With `coarse`, as under --ulps, every input moves by a float of the graded type."""
+        """With `coarse`, as under --as-good-as, every input moves by a float of the graded type."""
         self._fmt, self._working, self._coarse = fmt, fmt.working, coarse
         self._fine = fmt is not fmt.working and not coarse
         self.weight = 2 if self._fine else 1
@@ -148,7 +94,9 @@ class Bounds:
         return self.where(kept, Bounded(value, moved + steps, self._working), 0)
 
     def join(self, parts: Sequence[Bounded], axis: int) -> Bounded:
-        value, error = (np.concatenate(own, axis) for own in zip(*map(_parts, parts), strict=True))
+        value, error = (
+            np.concatenate(own, axis) for own in zip(*map(parts_of, parts), strict=True)
+        )
         return Bounded(value, error, self._working)
 
     def _summing(self, terms: Floats) -> Floats:
@@ -168,11 +116,6 @@ class Bounds:
             drift = np.abs(errors.sum(-1, keepdims=True))
             lost = np.maximum(lost, np.maximum(drift, _norm(np.abs(errors) * repeats)) / 2)
         return lost
-
-
-def _parts(term: Any) -> tuple[Any, Any]:
-    """A plain number is exact."""
-    return (term.value, term.error) if isinstance(term, Bounded) else (term, 0.0)
 
 
 def _norm(values: Floats) -> Floats:

@@ -12,7 +12,8 @@ import numpy as np
 
 from parity.core import registry
 from parity.core.format import Floats, Format
-from parity.core.op import Instance, Op
+from parity.core.instance import Instance
+from parity.core.op import Op
 from parity.errors import UsageError
 
 from . import vectorised
@@ -81,7 +82,8 @@ def _with_numbers(
     finite = list(dict.fromkeys(n for n in numbers if abs(n[0]) < 1e30))[:_MOST_NUMBERS]
     texts = [fmt.text(sign * value + 0.0) for value, fmt in finite for sign in (1, -1)]
     texts += [f"{1 / value:.7g}" for value, _ in finite if abs(value) > 1e-30]
-    for activation in (a for a in activations if a.params):
+    # With more numbers free, a function would pass for its neighbours, after millions of tries.
+    for activation in (a for a in activations if 0 < len(a.params) <= 2):
         choices = (dict.fromkeys([default, *texts]) for default in activation.params.values())
         for values in itertools.product(*choices):
             with contextlib.suppress(UsageError):

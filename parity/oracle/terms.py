@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from parity.activation import Params
 from parity.core.format import Mask
-from parity.core.op import Op, Term
+from parity.core.op import Op
+from parity.core.tensor_op import Term
 
 from . import vectorised
 from .balls import Balls

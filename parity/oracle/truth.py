@@ -13,14 +13,15 @@ from flint import arb
 from numpy.typing import NDArray
 
 from parity.core.cell import Cell
-from parity.core.format import FLOAT64, Floats, Format, Mask
-from parity.core.op import Instance
+from parity.core.format import FLOAT32, FLOAT64, Floats, Format, Mask
+from parity.core.instance import Instance
 
 from . import estimates, vectorised
 from .balls import Evaluator, Uncertified, limit
 
 # Past this sway, the fast path's own rounding of x * constant shows in its result.
 _ILL_CONDITIONED = 1024.0
+_FEW = 64
 _SUBSTEPS = 2**20
 _FAR_BELOW_FLOATS = arb((1, -4000))  # no step of x brings such a tail back into range
 _NEGLIGIBLE = arb((1, -1200))  # where a formula cancels to less, more precision buys nothing
@@ -60,7 +61,7 @@ def truth(
     beside_kink = _beside_kinks(instance, x, fmt)
     needs_arb = finite
     if fast and vectorised.serves(instance, fmt):
-        path = vectorised if direction in getattr(instance.op, "stable", ()) else estimates
+        path = vectorised if direction in instance.op.curve.stable else estimates
         estimate, change = path.evaluate(instance, direction, x[finite], fmt)
         value[finite] = estimate
         with np.errstate(all="ignore"):
@@ -72,7 +73,11 @@ def truth(
     with Evaluator(instance) as evaluator:
         if needs_arb.any():
             points = _Points(evaluator, instance, direction, fmt)
-            inputs = zip(x[needs_arb].tolist(), beside_kink[needs_arb].tolist(), strict=True)
+            own, beside = x[needs_arb], beside_kink[needs_arb]
+            known = np.full(own.size, np.nan)
+            if fast and fmt is FLOAT64 and own.size > _FEW and vectorised.serves(instance, FLOAT32):
+                known[~beside] = estimates.moves(instance, direction, own[~beside])
+            inputs = zip(own.tolist(), beside.tolist(), known.tolist(), strict=True)
             rows = np.array([points.at(*point) for point in inputs])
             value[needs_arb], offset[needs_arb], sway[needs_arb], move[needs_arb] = rows.T
         ulp = _true_ulp(evaluator, instance, direction, x, value, fmt)
@@ -119,8 +124,8 @@ class _Points:
     direction: str
     fmt: Format
 
-    def at(self, x: float, beside_kink: bool) -> tuple[float, float, float, float]:
-        point = arb(x)
+    def at(self, x: float, beside_kink: bool, known: float) -> tuple[float, float, float, float]:
+        """`known` is the move, unless it is NaN."""
         ball = self.evaluator.at(self.direction, x, _NEGLIGIBLE)
         value = float(ball)
         if not math.isfinite(value):
@@ -131,7 +136,9 @@ class _Points:
         offset = float((ball - value) / ulp)
         if value == 0 and 0 < abs(ball) < _FAR_BELOW_FLOATS:
             return value, offset, 0.0, 0.0
-        move = self._move(point, ball, beside_kink)
+        if known == known:
+            return value, offset, known / ulp, known
+        move = self._move(arb(x), ball, beside_kink)
         return value, offset, float(move / ulp), float(move)
 
     def _move(self, x: arb, ball: arb, beside_kink: bool) -> arb:

@@ -15,6 +15,7 @@ from parity.backend import Failed
 from parity.commands import timing
 from parity.core import registry
 from parity.core.results import Result
+from parity.core.rule import Rule
 from parity.engine import jobs
 from parity.engine.coverage import stand_ins, tried
 from parity.engine.matrix import project_plan
@@ -23,7 +24,6 @@ from parity.engine.run import check_cell
 from parity.engine.session import Session
 from parity.engine.spec import Spec
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 
 from . import PROJECT
 
@@ -129,7 +129,7 @@ def test_cell(
         pytest.skip(f"{spec.text} is {result.status}: {result.reason}")
     if outcome == "tolerated":
         reasons = (f"{f.grade}: {f.reason or f.worst.remark}" for f in result.findings)
-        pytest.xfail("; ".join(dict.fromkeys(reasons)))
+        raise pytest.xfail.Exception("; ".join(dict.fromkeys(reasons)), pytrace=False)
 
 
 def _has_other_cell(plan: Plan, session: Session, spec: Spec, rule: Rule) -> bool:

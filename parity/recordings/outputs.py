@@ -12,9 +12,9 @@ from parity.backend import Provenance
 from parity.core.format import FLOAT32, Format
 from parity.core.outcome import Outcome
 from parity.core.results import CellKey
+from parity.core.rule import Rule
 from parity.core.sample import Sample
 from parity.errors import UsageError, require_known
-from parity.grading.rule import Rule
 from parity.io.tensors import Address, Tensor
 from parity.io.tensors.inputs import Inputs, read_inputs
 

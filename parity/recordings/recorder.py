@@ -16,7 +16,7 @@ from parity.backend import Array
 from parity.core.cell import Cell
 from parity.core.outcome import Outcome, overall
 from parity.core.sample import Sample
-from parity.oracle import Reference
+from parity.oracle import Expected
 from parity.runners.runner import Runner
 
 from .recording import FORMAT, INDEX, RAN
@@ -32,7 +32,7 @@ class Recorder:
     def add(
         self,
         cell: Cell,
-        references: Callable[[], Iterable[Reference]],
+        samples: Callable[[], Iterable[Expected]],
         run: Callable[[Sample], Outcome],
         runner: Runner,
     ) -> Outcome:
@@ -40,8 +40,8 @@ class Recorder:
         answers: dict[Sample | None, Outcome] = {}
 
         def stream() -> Iterator[Array]:
-            for reference in references():
-                answers[None] = answer = run(reference.sample)
+            for one in samples():
+                answers[None] = answer = run(one.sample)
                 if answer.status:
                     return
                 yield answer.flat
@@ -49,12 +49,12 @@ class Recorder:
         if cell.op.elementwise:
             member, count = self._write(f"outputs/{len(self._entries)}.bin", stream())
         else:
-            answers = {reference.sample: run(reference.sample) for reference in references()}
+            answers = {one.sample: run(one.sample) for one in samples()}
         outcome = replace(overall(answers.values(), given_up=runner.has_given_up), outputs={})
         ran = asdict(outcome.provenance)
         entry = asdict(cell.key) | _status(outcome) | {"ran": {name: ran[name] for name in RAN}}
         if not outcome.status and cell.op.elementwise:
-            inputs = self._input(lambda: (one.sample.tensors["x"] for one in references()))
+            inputs = self._input(lambda: (one.sample.first for one in samples()))
             entry |= {"count": count, "inputs": inputs, "outputs": member}
         elif not outcome.status:
             entry["cases"] = [self._case(s, answer) for s, answer in answers.items() if s]

@@ -15,7 +15,7 @@ from parity.core.cell import Cell
 from parity.core.format import Format
 from parity.core.outcome import ERROR, UNSUPPORTED, Outcome
 from parity.core.sample import MOST_VALUES, Sample
-from parity.oracle.references import evaluate
+from parity.oracle.running_bound import evaluate
 
 NOT_RECORDED = Outcome({}, UNSUPPORTED, "it was not recorded on these inputs")
 

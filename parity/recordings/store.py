@@ -9,10 +9,12 @@ import numpy as np
 
 from parity.backend import Array, Call
 from parity.core.cell import Cell
+from parity.core.condition import Variations
 from parity.core.format import FORMATS
 from parity.core.outcome import Outcome
 from parity.core.results import ERROR, UNSUPPORTED, CellKey
 from parity.core.sample import Sample
+from parity.runners.execute import Work
 from parity.runners.runner import Runner
 
 Pairs = Iterator[tuple[Array, Array]]
@@ -57,18 +59,19 @@ class Replay(Runner):
         self._cell: CellKey | None = None
         self._pairs: Pairs = iter(())
 
-    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
+    def submit(self, call: Call, samples: Work) -> None:
+        assert not isinstance(samples, Variations), "it is not live"
         cell = CellKey(call.name, call.dtype, call.direction)
         self._ready = [self._answer(cell, sample) for sample in samples]
 
     def _answer(self, cell: CellKey, sample: Sample) -> Outcome:
         if (outcome := self._store.outcome(cell)).status:
             return outcome
-        if sample.name:
+        if not sample.is_vector:
             return replace(self._store.answer(cell, sample), provenance=outcome.provenance)
         if cell != self._cell:
             self._cell, self._pairs = cell, self._store.pairs(cell)
-        wanted = sample.tensors["x"].view(FORMATS[cell.dtype].unsigned)
+        wanted = sample.first.view(FORMATS[cell.dtype].unsigned)
         for x, y in self._pairs:  # A range leaves out some of a batch, or all of it.
             bits = x.view(wanted.dtype)
             kept = np.ones(x.size, bool) if np.array_equal(bits, wanted) else np.isin(bits, wanted)
@@ -81,7 +84,7 @@ class Replay(Runner):
 
     def _looked_up(self, cell: CellKey, sample: Sample, outcome: Outcome) -> Outcome:
         fmt = FORMATS[cell.dtype]
-        inputs, places = np.unique(sample.tensors["x"].view(fmt.unsigned), return_inverse=True)
+        inputs, places = np.unique(sample.first.view(fmt.unsigned), return_inverse=True)
         output, found = np.empty_like(inputs), np.zeros(inputs.size, bool)
         for x, y in self._store.pairs(cell):
             at = np.minimum(np.searchsorted(inputs, x.view(inputs.dtype)), inputs.size - 1)

@@ -6,15 +6,16 @@ import ctypes
 import math
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 
 from parity.backend import Absent, Array, Backend, Call, Failed, Kernel, Provenance, Unsupported
+from parity.core.condition import Tiled, Variations
 from parity.core.outcome import (
     CRASHED,
     ERROR,
@@ -31,13 +32,15 @@ from parity.layout import ALIGNMENT, Layout, aligned_copy, memory_of, padded
 
 from . import large
 
-Report = Callable[[int, bool], None]
-"""Told which sample is about to run, and whether a crash there would have a new suspect."""
+Work = Union[Sequence[Sample], Variations]  # noqa: UP007 (Python 3.9)
+Report = Callable[[int], None]
+"""Told which sample is about to run, and now and then that it still does."""
 
 TOO_SLOW = "the kernel is too slow for that length"
 
 _LONGEST_REASON, _MOST_KEPT, _LARGE = 600, 8, 1 << 15
 _LONGEST_CALL = 5.0  # seconds, as foreseen from the earlier calls
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
 
@@ -78,76 +81,87 @@ def require_served(backend: type[Backend], call: Call) -> None:
         raise Unsupported("it has no float8, quantised or mixed types")
 
 
-def execute(
-    loaded: Loaded, samples: Sequence[Sample], report: Report = lambda index, new: None
-) -> list[Outcome]:
-    outcomes, pace, before = [], math.inf, None
+def execute(loaded: Loaded, work: Work, report: Report = lambda index: None) -> list[Outcome]:
+    outcomes, pace = [], math.inf
     with np.errstate(all="ignore"):
         try:
             loaded.kernel  # noqa: B018
         except (Exception, SystemExit) as error:
-            return [loaded.failure(error)] * len(samples)
-        for index, sample in enumerate(samples):
-            form = sample.outputs, sample.layouts, sample.threads
-            report(index, form != before)
-            before, began, size = form, time.perf_counter(), sample.size
+            return [loaded.failure(error)] * len(work)
+        for index in range(len(work)):
+            report(index)
+            sample, began = work[index], time.perf_counter()
             try:
-                if size > _LARGE and _LONGEST_CALL < pace * size < math.inf:
+                if sample.size > _LARGE and _LONGEST_CALL < pace * sample.size < math.inf:
                     raise Unsupported(TOO_SLOW)
-                outcomes.append(_run(loaded, sample, lambda at=index: report(at, False)))
+                if isinstance(work, Variations):
+                    outcomes.append(_varied(loaded, work, index, sample))
+                else:
+                    outcomes.append(_in_parts(loaded, sample, partial(report, index)))
             except (Exception, SystemExit) as error:
                 outcomes.append(own := loaded.failure(error))
                 if own.ending == CRASHED:  # The rest would fail for this one's fault.
-                    return outcomes + [replace(own, ending=LOST)] * (len(samples) - len(outcomes))
+                    return outcomes + [replace(own, ending=LOST)] * (len(work) - len(outcomes))
                 continue
-            if size:
-                pace = min(pace, (time.perf_counter() - began) / size)
+            if sample.size:
+                pace = min(pace, (time.perf_counter() - began) / sample.size)
     return outcomes
 
 
-def _run(loaded: Loaded, sample: Sample, alive: Callable[..., None]) -> Outcome:
-    """One call, or one for each part between the sample's cuts."""
-    tensors = dict(sample.tensors)
+def _varied(loaded: Loaded, work: Variations, index: int, sample: Sample) -> Outcome:
+    if work.conditions[index].widened and not loaded.backend.mixes_types:
+        raise Unsupported("it takes one type for all its tensors")
     if sample.repeats > 1:
-        return _large_call(loaded, sample)
-    if not (sample.cuts or sample.padded):
-        return _call(loaded, sample, tensors, dict(sample.outputs))
+        outcome = _large_call(loaded, sample)
+    else:
+        outcome = _call(loaded, sample, sample.tensors, sample.outputs)
+    return outcome.with_outputs(work.changes(index, outcome.flat))
+
+
+def _in_parts(loaded: Loaded, sample: Sample, alive: Callable[[], None]) -> Outcome:
+    """A call for each part between the sample's cuts."""
+    tensors, parts = dict(sample.tensors), []
     if sample.padded:
         tensors = {name: padded(array) for name, array in tensors.items()}
-    parts = []
+    cut = [sample.lead] if sample.carried else list(tensors)
     for start, stop in zip((0, *sample.cuts), (*sample.cuts, None)):  # noqa: B905 (Python 3.9)
-        given = {k: v[start:stop] if k in ("x", "dy") else v for k, v in tensors.items()}
-        shapes = {
-            name: shape if name in sample.carried else (len(given["x"]), *shape[1:])
-            for name, shape in sample.outputs.items()
-        }
-        parts.append(_call(loaded, sample, given, shapes))
-        tensors.update({to: parts[-1].outputs[of] for of, to in sample.carried.items()})
+        given, shapes = dict(tensors), dict(sample.outputs)
+        if sample.cuts or sample.padded:
+            given.update({name: tensors[name][start:stop] for name in cut})
+            for name in shapes.keys() - sample.carried.keys():
+                shapes[name] = (len(given[sample.lead]), *shapes[name][1:])
+        outcome = _call(loaded, sample, given, shapes)
+        # A kernel may use the same memory for its next result.
+        parts.append({name: array.copy() for name, array in outcome.outputs.items()})
+        tensors.update({to: parts[-1][of] for of, to in sample.carried.items()})
         alive()
-    outputs = dict(parts[-1].outputs)
-    for name in sample.outputs.keys() - sample.carried.keys():
-        outputs[name] = np.concatenate([p.outputs[name] for p in parts])[: sample.outputs[name][0]]
-    return replace(parts[-1], outputs=outputs)
+    outputs = parts[-1]
+    for name in outputs.keys() - sample.carried.keys() if sample.cuts or sample.padded else ():
+        outputs[name] = np.concatenate([part[name] for part in parts])[: sample.outputs[name][0]]
+    return outcome.with_outputs(outputs)
 
 
-def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: dict[str, Shape]) -> Outcome:
+def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: Mapping[str, Shape]) -> Outcome:
     # Copies, so that a kernel that works in place cannot alter what it is graded on.
-    arrays = {
-        name: (sample.layouts.get(name) or Layout.dense(*values.shape)).place(values)
-        for name, values in given.items()
-    }
-    loaded.backend.use_threads(sample.threads)
+    arrays = {name: _placed(values, sample.layouts.get(name)) for name, values in given.items()}
     try:
+        if sample.threads > 1:
+            loaded.backend.use_threads(sample.threads)
         got = loaded.kernel.run(**arrays, **loaded.call.passed)
     finally:
-        loaded.backend.use_threads(1)
+        if sample.threads > 1:
+            loaded.backend.use_threads(1)
     got = list(got) if loaded.call.inputs and isinstance(got, (tuple, list)) else [got]
     if len(got) != len(shapes):
         raise Failed(f"it must return {', '.join(shapes)}, but gave {len(got)} arrays")
+    if loaded.call.is_mixed(given.values()):
+        is_wide = [getattr(array, "dtype", None) == np.float32 for array in got]
+        got = [loaded.call.rounded(a) if wide else a for a, wide in zip(got, is_wide)]  # noqa: B905
     outputs = {
-        name: checked(array, shape, loaded.output_type, name).copy()
+        name: checked(array, shape, loaded.output_type, name)
         for (name, shape), array in zip(shapes.items(), got)  # noqa: B905
     }
+
     changed = [name for name in arrays if not _same(arrays[name], given[name])]
     in_place = [name for name in changed if any(_same(arrays[name], y) for y in outputs.values())]
     for name, layout in sample.layouts.items():
@@ -159,6 +173,14 @@ def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: dict[str, Shap
         altered=tuple(name for name in changed if name not in in_place),
         in_place=tuple(in_place),
     )
+
+
+def _placed(values: Array | Tiled, layout: Layout | None) -> Array:
+    layout = layout or Layout.dense(*values.shape)
+    if isinstance(values, Tiled):
+        values.fill(array := layout.empty(values.dtype, filled=False))
+        return array
+    return layout.place(values)
 
 
 def _large_call(loaded: Loaded, sample: Sample) -> Outcome:
@@ -177,11 +199,15 @@ def _has_spoilt_gaps(array: Array, layout: Layout) -> bool:
     """They belong to some other tensor."""
     end = ALIGNMENT + layout.extent * array.itemsize
     now, due = (memory_of(own)[0][:end] for own in (array, layout.place(array)))
-    return not np.array_equal(now, due)
+    return not _same(now, due)
 
 
-def _same(first: Array, second: Array) -> bool:
+def _same(first: Array, second: Array | Tiled) -> bool:
     """Bit for bit."""
+    if isinstance(second, Tiled):
+        return second.is_in(first)
+    if first.nbytes < 1 << 16:
+        return first.shape == second.shape and first.tobytes() == second.tobytes()
     return np.array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{second.itemsize}"))
 
 
@@ -242,6 +268,8 @@ def trim_heap() -> None:
 def keep_heap() -> None:
     """Keep glibc from returning each large temporary array's pages, only to fault them in again.
 
-    Freeing one larger block raises its thresholds. The faults would cost more than most kernels.
+    The faults would cost more than most kernels.
     """
-    np.empty(30 << 20, np.uint8)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

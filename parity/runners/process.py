@@ -34,8 +34,8 @@ class Worker:
             for end in (self.channel, theirs):  # as far as the system allows
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
             ring = stack.enter_context(_shared_memory())
-            ring.truncate(stream.RING_BYTES)
-            self.slots = stream.ring(ring.fileno())
+            ring.truncate(stream.SHARED_BYTES)
+            self.slots, self.counter = stream.ring(ring.fileno()), stream.counter(ring.fileno())
             start = {
                 "packages": {name: sys.modules[name].__file__ for name in packages},
                 "module": backend.__module__,
@@ -63,7 +63,8 @@ class Worker:
             self._resources = stack.pop_all()
 
     def forget_output(self) -> None:
-        self._output.truncate(0)
+        if os.fstat(self._output.fileno()).st_size:
+            self._output.truncate(0)
 
     def cause_of_death(self) -> str:
         try:

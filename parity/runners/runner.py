@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from parity.backend import Absent, Array, Backend, Call, Provenance, Unsupported
+from parity.core.condition import Variations
 from parity.core.outcome import CRASHED, ERROR, LOST, NOT_RUN, UNSUPPORTED, Outcome
-from parity.core.sample import Sample
 from parity.errors import UsageError
 
 from . import stream, wire
-from .execute import Loaded, Ungraded, execute, failure, keep, require_served
+from .execute import Loaded, Ungraded, Work, execute, failure, keep, require_served
 from .process import Worker
 from .stream import Ramp
 
@@ -40,7 +40,7 @@ class Runner:
         """Whether it is absent or has hung, and so tries no more calls."""
         return False
 
-    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
+    def submit(self, call: Call, samples: Work) -> None:
         raise NotImplementedError
 
     def collect(self) -> list[Outcome]:
@@ -48,7 +48,7 @@ class Runner:
         assert outcomes is not None, "collect follows submit"
         return outcomes
 
-    def run(self, call: Call, samples: Sequence[Sample]) -> list[Outcome]:
+    def run(self, call: Call, samples: Work) -> list[Outcome]:
         self.submit(call, samples)
         return self.collect()
 
@@ -88,7 +88,7 @@ class LocalRunner(Runner):
     def has_given_up(self) -> bool:
         return self._is_dead
 
-    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
+    def submit(self, call: Call, samples: Work) -> None:
         if self._is_dead:
             self._ready = [self._marked(Outcome({}, ERROR, _DEAD))] * len(samples)
             return
@@ -138,7 +138,7 @@ class WorkerRunner(Runner):
     def has_given_up(self) -> bool:
         return self._given_up is not None
 
-    def submit(self, call: Call, samples: Sequence[Sample]) -> None:
+    def submit(self, call: Call, samples: Work) -> None:
         worker, self._count = self._live_worker(), len(samples)
         if worker is None:
             assert self._given_up is not None
@@ -148,14 +148,15 @@ class WorkerRunner(Runner):
         try:
             if call != worker.call:
                 require_served(self._backend, call)
-                if (key := repr(vars(call))) not in self._prepared:
+                if (key := repr(call.fields)) not in self._prepared:
                     keep(self._prepared, key, self._backend.prepare(call))
-                header["call"] = {**vars(call), "prepared": self._prepared[key]}
+                header["call"] = {**call.fields, "prepared": self._prepared[key]}
                 header["key"], worker.call = key, call
             worker.forget_output()
-            is_large = any(sample.repeats > 1 for sample in samples)
+            every = samples.conditions if isinstance(samples, Variations) else ()
+            is_large, worker.counter[0] = any(one.repeats > 1 for one in every), 0
             worker.channel.settimeout(self._timeout * (_LARGE_CALL if is_large else 1))
-            wire.send_samples(worker.channel, header, samples)
+            wire.send_work(worker.channel, header, samples)
         except Unsupported as error:
             self._ready = [failure(error, self._provenance)] * len(samples)
         except OSError as error:
@@ -247,14 +248,12 @@ class WorkerRunner(Runner):
 
     def _message(self, worker: Worker) -> tuple[dict[str, Any], list[Outcome]]:
         """A sweep's filled slot comes without outcomes."""
-        at = 0
         try:
             header, arrays = wire.receive(worker.channel)
-            while "at" in header:  # a sign of life
-                at = header["at"]
+            while "alive" in header:
                 header, arrays = wire.receive(worker.channel)
         except (OSError, EOFError) as error:
-            return {}, self._lose(worker, error, at)
+            return {}, self._lose(worker, error, min(int(worker.counter[0]), self._count - 1))
         if "usage" in header:
             raise UsageError(header["usage"])
         outcomes = wire.outcomes_in(header, arrays) if "outcomes" in header else []

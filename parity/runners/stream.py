@@ -19,7 +19,8 @@ CALL_LENGTH = 1 << 18
 CHUNK = 8 * CALL_LENGTH
 SLOTS = 2
 """A worker fills one chunk while the other is graded."""
-RING_BYTES = SLOTS * CHUNK * 4
+_RING_BYTES = SLOTS * CHUNK * 4
+SHARED_BYTES = _RING_BYTES + 8
 
 
 class Ramp(NamedTuple):
@@ -51,7 +52,12 @@ class Ramp(NamedTuple):
 
 def ring(file: int) -> Array:
     """The slots in a file that a runner and its worker share. -1 is for one process alone."""
-    return np.frombuffer(mmap.mmap(file, RING_BYTES), np.float32).reshape(SLOTS, CHUNK)
+    return np.frombuffer(mmap.mmap(file, _RING_BYTES), np.float32).reshape(SLOTS, CHUNK)
+
+
+def counter(file: int) -> Array:
+    """In the same file, the number of the sample under way. It outlasts a crash."""
+    return np.frombuffer(mmap.mmap(file, 8, offset=_RING_BYTES), np.int64)
 
 
 def chunks(slots: Array, start: int, stop: int) -> Iterator[tuple[int, Array]]:

@@ -10,17 +10,20 @@ import math
 import socket
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from parity.backend import Array, Provenance
+from parity.core.condition import Condition, Variations
 from parity.core.outcome import Outcome
-from parity.core.sample import Sample
+from parity.core.sample import Batch, Sample
 from parity.layout import Layout
 
+from .execute import Work
+
 _PLAIN_FIELDS = ("cuts", "carried", "threads", "padded", "repeats")
+_OF_A_CONDITION = ("batch", "layout", "tensor", "threads", "widened", "repeats")
 _WORTH_A_CALL = 1 << 16  # bytes, which are then not copied first
 _LENGTHS = struct.Struct("<QQ")
 
@@ -51,50 +54,77 @@ def receive(channel: socket.socket) -> tuple[dict[str, Any], Iterator[Array]]:
     return header, iter(arrays)
 
 
-def send_samples(channel: socket.socket, header: dict[str, Any], samples: Sequence[Sample]) -> None:
+def send_work(channel: socket.socket, header: dict[str, Any], work: Work) -> None:
+    samples = [work.base] if isinstance(work, Variations) else work
     header["samples"] = [
         (
             list(s.tensors),
             s.outputs,
             {name: (at.shape, at.strides, at.offset) for name, at in s.layouts.items()},
+            s.batch and (s.batch.axes, s.batch.any_rank),
             {name: getattr(s, name) for name in _PLAIN_FIELDS},
         )
         for s in samples
     ]
-    send(channel, header, [array for sample in samples for array in sample.tensors.values()])
+    arrays = [array for sample in samples for array in sample.tensors.values()]
+    if isinstance(work, Variations):
+        every = work.conditions
+        orders = [np.asarray(one.order, np.int64) for one in every]
+        header["conditions"] = [
+            (len(one.order), one.dy is not None, *(getattr(one, key) for key in _OF_A_CONDITION))
+            for one in every
+        ]
+        arrays += [work.plain, np.concatenate([np.zeros(0, np.int64), *orders])]
+        arrays += [one.dy for one in every if one.dy is not None]
+    send(channel, header, arrays)
 
 
-def samples_in(header: Mapping[str, Any], arrays: Iterator[Array]) -> list[Sample]:
-    return [
+def work_in(header: Mapping[str, Any], arrays: Iterator[Array]) -> Work:
+    samples = [
         Sample(
             "",
             "",
             {name: next(arrays) for name in names},
             outputs={name: tuple(shape) for name, shape in outputs.items()},
             layouts={k: Layout(tuple(a), tuple(b), c) for k, (a, b, c) in layouts.items()},
+            batch=batch and Batch(*batch),
             **rest,
         )
-        for names, outputs, layouts, rest in header["samples"]
+        for names, outputs, layouts, batch, rest in header["samples"]
     ]
+    if "conditions" not in header:
+        return samples
+    plain, orders, conditions = next(arrays), next(arrays), []
+    for length, has_dy, *values in header["conditions"]:
+        fields = dict(zip(_OF_A_CONDITION, values))  # noqa: B905 (Python 3.9)
+        dy = next(arrays) if has_dy else None
+        conditions.append(Condition("", "", order=orders[:length], dy=dy, **fields))
+        orders = orders[length:]
+    return Variations(samples[0], plain, conditions)
 
 
 def send_outcomes(channel: socket.socket, outcomes: Iterable[Outcome]) -> None:
-    ran: list[Provenance] = []
-    rows, arrays = [], []
+    """Most are alike but for their arrays, so each form is sent once."""
+    forms: list[tuple[Any, ...]] = []
+    numbers, arrays = [], []
     for o in outcomes:
-        if o.provenance not in ran:
-            ran.append(o.provenance)
-        number = ran.index(o.provenance)
-        rows.append((list(o.outputs), o.status, o.reason, number, o.ending, o.altered, o.in_place))
+        form = list(o.outputs), o.status, o.reason, o.ending, o.altered, o.in_place, o.provenance
+        if form not in forms:
+            forms.append(form)
+        numbers.append(forms.index(form))
         arrays += list(o.outputs.values())
-    send(channel, {"outcomes": rows, "ran": list(map(asdict, ran))}, arrays)
+    rows = [(*form[:-1], vars(form[-1])) for form in forms]
+    send(channel, {"outcomes": numbers, "forms": rows}, arrays)
 
 
 def outcomes_in(header: Mapping[str, Any], arrays: Iterator[Array]) -> list[Outcome]:
-    ran = list(map(Provenance.of, header["ran"]))
+    forms = [
+        (names, Outcome({}, status, why, Provenance.of(ran), ending, tuple(a), tuple(b)))
+        for names, status, why, ending, a, b, ran in header["forms"]
+    ]
     return [
-        Outcome({k: next(arrays) for k in names}, status, why, ran[n], ending, tuple(a), tuple(b))
-        for names, status, why, n, ending, a, b in header["outcomes"]
+        bare.with_outputs({name: next(arrays) for name in names}) if names else bare
+        for names, bare in (forms[number] for number in header["outcomes"])
     ]
 
 

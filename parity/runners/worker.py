@@ -7,7 +7,7 @@ imports the project's packages from the folders that the runner names.
 from __future__ import annotations
 
 import ctypes
-import functools
+import gc
 import importlib
 import importlib.util
 import json
@@ -19,7 +19,7 @@ import time
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_QUIET_SECONDS = 0.01
+_QUIET_SECONDS = 0.05
 
 
 def _import_from(name: str, file: str) -> None:
@@ -44,20 +44,20 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
 
     spoke = time.monotonic()
 
-    def alive(index: int = 0, new: bool = False, quiet: float = _QUIET_SECONDS) -> None:
+    def alive(index: int = 0) -> None:
         nonlocal spoke
-        if new or time.monotonic() - spoke > quiet:
-            wire.send(channel, {"at": index})
+        counter[0] = index
+        if time.monotonic() - spoke > _QUIET_SECONDS:
+            wire.send(channel, {"alive": None})
             spoke = time.monotonic()
 
     def sweep(loaded: Loaded, first: int, stop: int) -> None:
         """Say when each slot is full, and fill it again only once the runner has freed it."""
-        seldom = functools.partial(alive, quiet=10 * _QUIET_SECONDS)
         for index, (bits, outputs) in enumerate(stream.chunks(slots, first, stop)):
             if index >= stream.SLOTS:
                 wire.receive(channel)
             try:
-                ramp = stream.fill(loaded.kernel, loaded.call, bits, outputs, seldom)
+                ramp = stream.fill(loaded.kernel, loaded.call, bits, outputs, alive)
             except (Exception, SystemExit) as error:
                 return reply(loaded.failure(error))
             wire.send(channel, {"filled": ramp})
@@ -72,7 +72,8 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     reply(Outcome(provenance=backend.provenance))
 
     keep_heap()
-    slots = stream.ring(start["ring"])
+    gc.freeze()  # A framework's objects are many, and no garbage.
+    slots, counter = stream.ring(start["ring"]), stream.counter(start["ring"])
     loaded: Any = None
     models = Models(backend)
     kept: dict[str, Loaded] = {}
@@ -86,7 +87,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
             if loaded.call.graph:
                 keep(kept, header["key"], loaded)
         if "samples" in header:
-            samples = wire.samples_in(header, arrays)
+            samples, spoke = wire.work_in(header, arrays), time.monotonic()
             reply(*execute(loaded, samples, alive))
         elif "again" in header:
             reply(repeat(loaded, samples[0].tensors, header["again"]))

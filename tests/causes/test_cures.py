@@ -9,7 +9,9 @@ from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FORMATS
-from parity.grading.rule import Rule
+from parity.core.rule import Rule
+from parity.grading.classify import grade
+from parity.oracle import BySlope
 from parity_cases.golden import golden_inputs
 from parity_cases.spellings import SPELLINGS
 
@@ -43,13 +45,13 @@ def test_a_cure_is_accurate_where_the_usual_formulas_are_not(entry, dtype):
     rule = Rule(Cell(instance, fmt, entry.direction), Contract())
     x = fmt.unpack(golden_inputs(instance, fmt))
     x = x[np.isfinite(x)][:: 23 if fmt.bits == 64 else 3]
-    truth, y = rule.truth(x), fmt.round(rule.with_cell(direction="forward").truth(x).value)
+    expected, y = BySlope(rule, x), BySlope(rule.with_cell(direction="forward"), x).rounded
     names = {"x": x, "y": y, **{name: float(value) for name, value in instance.values}}
     usual = (Trace(names, fmt).of(Formula(text)) for text in entry.formulas)
-    failing = np.any([rule.grade(x, got, truth).firm for got in usual], axis=0)
+    failing = np.any([grade(expected, got).firm for got in usual], axis=0)
     words = cure(rule, "")
     assert ("in float32" in words) == (fmt.bits == 16)
     working = np.float64 if "wider" in words and fmt.bits == 32 else fmt.working.dtype
     got = evaluated(words, x.astype(working), instance.values)
-    still = failing & rule.grade(x, fmt.round(got), truth).failing
+    still = failing & grade(expected, fmt.round(got)).failing
     assert not still.any(), (words, x[still][[0, -1]], still.sum())

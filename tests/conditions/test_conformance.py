@@ -3,6 +3,7 @@
 Nothing here names an op, so a new one is tested as soon as it has a numpy kernel.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from parity.backend import Call
 from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.format import FLOAT32
+from parity.core.op import DIRECTIONS
 from parity.core.scope import FAMILIES
 from parity.engine.conditions import catalogue
 from parity.engine.samples import golden_samples
@@ -24,6 +26,7 @@ CELLS = [
     Cell(op.instance(), FLOAT32, direction)
     for op in registry.activations().values()
     for direction in op.directions
+    if direction in DIRECTIONS
 ]
 
 
@@ -31,7 +34,9 @@ def sound(cell, tensors, params):
     op, values = cell.instance.op, cell.instance.arguments
     call = Call(op.name, values, "float32", cell.direction)
     if not op.elementwise:
-        call = Call(op.name, {}, "float32", cell.direction, inputs=op.inputs, attributes=values)
+        signature = op.signature
+        call = replace(call, params={}, attributes=values, inputs=op.inputs, types=signature.types)
+        call = replace(call, outputs=signature.outputs, shapes=dict.fromkeys(tensors, ()))
     got = Numpy({}).kernel(call).run(**tensors, **params)
     return [np.array(part) for part in (got if isinstance(got, tuple) else [got])]
 
@@ -47,8 +52,9 @@ def as_functions(cell, kernel):
         return got if len(got) > 1 else got[0]
 
     def gradient(*tensors, **params):
-        given = dict(zip(names, tensors[:-2], strict=True))
-        return kernel(cell, {**given, "dy": tensors[-1]}, params)[0]
+        given = {k: v for k, v in zip(names, tensors[:-2], strict=True) if v is not None}
+        upstream = tensors[-1] if cell.cotangents[1:] else tensors[-1:]
+        return kernel(cell, given | dict(zip(cell.cotangents, upstream, strict=True)), params)[0]
 
     return forward, gradient
 
@@ -70,8 +76,8 @@ def one_wrong_output(calls, cell, tensors, params):
 def skipping(skipped, cell, tensors, params):
     """It leaves zeros in the rows `skipped(count)` of its first output."""
     got, p = sound(cell, tensors, params), Params(**{**cell.instance.arguments, **params})
-    if tensors["x"].ndim and (batch := cell.op.batch(tensors, p)):
-        rows = np.moveaxis(got[0], batch.axes[next(iter(cell.op.outputs(tensors, p)))], 0)
+    if tensors["x"].ndim and (batch := cell.op.signature.rows(tensors, p)):
+        rows = np.moveaxis(got[0], batch.axes[cell.op.signature.outputs[0]], 0)
         rows[skipped(len(rows))] = 0
     return got
 

@@ -12,7 +12,9 @@ from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FORMATS
-from parity.grading.rule import Rule
+from parity.core.rule import Rule
+from parity.grading.classify import grade_at
+from parity.oracle import BySlope
 
 pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[2] / ".tools/tosa"
@@ -68,11 +70,11 @@ def test_both_give_one_verdict(arm_passes, name, dtype):
     x = abs(x) if name == "log" else x
     x = x[(abs(x) >= fmt.smallest_normal) & np.isfinite(function(x))]
     truth = function(x)
-    allowance, _ = rule.allowance(x, rule.truth(x))
+    allowance, _ = BySlope(rule, x).allowance
     got = fmt.round(truth + allowance * random.uniform(-2, 2, x.size))
     # Unlike Arm, we hold every contract to the hard ends.
     got = np.clip(got, *rule.instance.range("forward", fmt))
     own = settings(3 if dtype == "float32" else 1)
     theirs = [arm_passes(*row, own) for row in zip(truth, bound(x), fmt.pack(got), strict=True)]
     assert 0.2 < np.mean(theirs) < 0.9
-    assert x[rule.grade(x, got).failing == theirs].tolist() == []
+    assert x[grade_at(rule, x, got).failing == theirs].tolist() == []

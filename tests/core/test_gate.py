@@ -123,17 +123,11 @@ def f(x):
 
 
 @pytest.mark.parametrize(
-    ("fault", "new_check"),
-    [
-        ("(x.itemsize == 2) & (wide > 64) & (wide < 88)", True),
-        ("x.size > 1 << 20", True),
-        ("wide == 1", False),
-        ("x.size == 17", False),
-    ],
+    "fault", ["(x.itemsize == 2) & (wide > 64) & (wide < 88)", "x.size > 1 << 20"]
 )
 @pytest.mark.slow
-def test_what_only_a_newer_check_finds_says_so_and_how_to_accept_it(
-    cli, kernel_file, tmp_path, fault, new_check
+def test_what_only_a_newer_check_finds_is_new_and_says_how_to_accept_it(
+    cli, kernel_file, tmp_path, fault
 ):
     (tmp_path / "known.txt").write_text(OLDER)
     command = ["check", "k.py:f", "-a", "exp", "-d", "bf16", "-d", "f32", "--direction", "forward"]
@@ -142,9 +136,7 @@ def test_what_only_a_newer_check_finds_says_so_and_how_to_accept_it(
     run = cli(*command)
     found = [f for r in run.json["results"] for f in r["findings"] if f["standing"] != "KNOWN"]
     assert (run.status, {f["standing"] for f in found}) == (1, {"NEW"})
-    assert all(f["new_check"] for f in found) == new_check
     assert "nan_lost" not in {f["symptom"] for f in found}
-    if new_check:
-        (advice,) = re.findall("`parity (.+)`", " ".join(run.json["remarks"]))
-        cli(*shlex.split(advice))
-        assert cli(*command).status == 0
+    (advice,) = re.findall("`parity (.+)`", " ".join(run.json["remarks"]))
+    cli(*shlex.split(advice))
+    assert cli(*command).status == 0

@@ -11,8 +11,9 @@ from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32, FORMATS
 from parity.core.grades import Note, Symptom
+from parity.core.rule import Rule
+from parity.grading.classify import grade_at
 from parity.grading.matching import matches
-from parity.grading.rule import Rule
 
 U = 2.0**-23  # float32's ulp at 1
 TINY = 2.0**-126
@@ -24,7 +25,7 @@ def graded(text, x, got, **tolerance):
     fmt = FORMATS[next((word for word in rest if word in FORMATS), "float32")]
     direction = "gradient" if "gradient" in rest else "forward"
     rule = Rule(Cell(registry.find_instance(name), fmt, direction), Contract(**tolerance))
-    return rule.grade(fmt.round([x]), fmt.round([got]))
+    return grade_at(rule, fmt.round([x]), fmt.round([got]))
 
 
 CLAUSES = [

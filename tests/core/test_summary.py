@@ -9,8 +9,9 @@ from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32
+from parity.core.rule import Rule
 from parity.core.summary import Summary
-from parity.grading.rule import Rule
+from parity.grading.classify import grade_at
 
 
 @settings(max_examples=25)
@@ -19,8 +20,8 @@ def test_summaries_merge_to_the_same_in_any_order(seed, parts):
     random = np.random.default_rng(seed)
     x = FLOAT32.round([*random.normal(0, 9, 500), np.nan, np.inf, -np.inf, 0, 1e-40])
     got = FLOAT32.round(np.maximum(x, 0) + random.choice([0, 0, 1e-6, -1e-6, 1, np.nan], x.size))
-    graded = Rule(Cell(registry.find_instance("relu"), FLOAT32, "forward"), Contract()).grade(
-        x, got
+    graded = grade_at(
+        Rule(Cell(registry.find_instance("relu"), FLOAT32, "forward"), Contract()), x, got
     )
     shards = np.array_split(random.permutation(x.size), parts)
     merged = reduce(Summary.merge, (Summary.of(graded[shard]) for shard in shards))

@@ -20,7 +20,8 @@ def test_a_bfloat16_exp_that_is_half_too_large_is_wrong_unless_ulps_are_given():
     kernel = wide(lambda x: np.exp(x) * np.where((x > 64) & (x < 88), 1.5, 1))
     (finding,) = check(kernel, "exp", dtype="bfloat16").findings
     assert (finding.grade, finding.region) == ("wrong", (64.5, 87.5))
-    assert check(kernel, "exp", dtype="bfloat16", ulps=2).passed
+    assert not check(kernel, "exp", dtype="bfloat16", ulps=2).passed
+    assert check(kernel, "exp", dtype="bfloat16", as_good_as="bfloat16").passed
 
 
 def cut(function):

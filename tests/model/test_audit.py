@@ -255,6 +255,15 @@ def test_softmax_and_the_norms_are_graded_however_they_are_spelled(written):
     assert finding.layers[0].name == "b"
 
 
+def test_a_softmax_that_an_older_baseline_lacks_still_fails(written, tmp_path):
+    known = tmp_path / "known.txt"
+    known.write_text("activation-parity baseline, format 1\nort relu graded float32/forward\n")
+    found = parity.audit(
+        written("y = Softmax(x)"), lambda x: 0 * x, "softmax", inputs=X, baseline=known
+    )
+    assert (found.exit_status, found.findings[0].standing) == (1, "NEW")
+
+
 def test_the_effect_decides_if_a_limit_is_given(written):
     path, x = written("y = Gelu(x)"), {"x": np.linspace(-6, 2, 64).reshape(8, 8)}
     terms = [{}, {"max_change": 1e-3}, {"fail_on": "serious"}, {"max_change": 1e-12}]

@@ -302,7 +302,7 @@ def test_an_overflow_that_the_runtime_hides_is_a_note_and_no_culprit(net):
     path = net(
         "a",
         "(float16[n, 6, 16] x) => (y)",
-        body.replace("y = Div(c, k)", "d = Div(c, k) y = Erf(d)"),
+        body.replace("y = Div(c, k)", "d = Div(c, k) y = Sin(d)"),
     )
     found = parity.blame(path, inputs=X)
     assert (found.passed, found.culprits, "-d float16" in found.remarks[-1]) == (True, (), True)

@@ -12,6 +12,7 @@ from torch import nn
 from parity.commands.model import operators
 from parity.commands.model.loading import load
 from parity.commands.model.recognising import Survey
+from parity.core import registry
 
 
 def with_constants(body):
@@ -71,7 +72,6 @@ def test_a_chain_is_one_site_with_the_graphs_parameters(written, body, expected)
     ("body", "sites", "words"),
     [
         (TANH_GELU.format(0.04715), ["tanh"], "nearly gelu_tanh, but"),
-        ("y = Erf(x)", [], "no activation of the catalogue"),
         ("y = Clip(x, #1e-9)", [], "no activation of the catalogue"),
         ("s = Sin(x) q = Mul(s, s) y = Add(x, q)", [], "no activation of the catalogue"),
         ("w = Constant<value = float[2] {0.1, 0.2}>() y = PRelu(x, w)", [], "not one constant"),
@@ -85,6 +85,15 @@ def test_what_only_looks_like_one_is_listed(written, body, sites, words):
     survey = Survey(load(written(with_constants(body))))
     assert [site.instance.name for site in survey.sites] == sites
     assert [words in one.reason for one in survey.unrecognised] == [True]
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [("y = Erf(x)", "erf"), ("d = Div(x, #30.0) t = Tanh(d) y = Mul(t, #30.0)", "softcap:cap=30")],
+)
+def test_every_op_of_the_catalogue_is_looked_for(written, body, name):
+    survey = Survey(load(written(with_constants(body))))
+    assert [site.instance for site in survey.sites] == [registry.find_instance(name)]
 
 
 def test_a_normalisation_is_no_activation_and_a_gate_used_twice_is_two(written):

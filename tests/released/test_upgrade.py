@@ -1,8 +1,12 @@
-"""Ops that are new to the default matrix do not turn a gate red by themselves."""
+"""Against an older baseline, what it holds stays KNOWN, and what it lacks is NEW."""
+
+import re
+import shlex
 
 import pytest
 
 from parity.core import registry
+from parity.core.scope import REVISION
 
 OLD = "activation-parity baseline, format 1\n\nort relu graded float32/forward\n"
 
@@ -17,14 +21,15 @@ def _project(tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text(table)
 
 
-def test_a_new_op_is_listed_and_gates_once_the_baseline_is_saved_again(cli, tmp_path):
-    run = cli("check")
-    assert (run.status, "log1p" in run.out, "--save-baseline" in run.out) == (0, True, True)
-    cli("check", "--save-baseline", "known.txt")
-    lines = (tmp_path / "known.txt").read_text().splitlines()
-    (tmp_path / "known.txt").write_text("\n".join(s for s in lines if "digits_lost" not in s))
-    assert cli("check").status == 1
+def test_an_op_that_the_baseline_lacks_fails_until_the_command_given_is_run(cli):
+    run = cli("check", "--json", "-")
+    assert (run.status, {f["standing"] for f in run.json["faults"]}) == (1, {"NEW"})
+    (advice,) = re.findall("`parity (.+)`", " ".join(run.json["remarks"]))
+    cli(*shlex.split(advice))
+    assert cli("check").status == 0
 
 
-def test_one_that_is_asked_for_by_name_gates_at_once(cli):
-    assert cli("check", "-a", "log1p").status == 1
+def test_a_baseline_of_todays_checks_gives_no_such_advice(cli, tmp_path):
+    (tmp_path / "known.txt").write_text(OLD.replace("forward", f"forward checks={REVISION}"))
+    run = cli("check", "--json", "-")
+    assert (run.status, run.json["remarks"]) == (1, [])

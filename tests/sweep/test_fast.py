@@ -1,7 +1,6 @@
 """The fast path against the pointwise path: Rule.grade on every output."""
 
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -16,8 +15,11 @@ from parity.core.contract import Contract
 from parity.core.format import FLOAT32
 from parity.core.grades import Symptom
 from parity.core.op import DIRECTIONS
+from parity.core.rule import Rule
 from parity.core.summary import Summary
-from parity.grading.rule import Rule
+from parity.grading import classify
+from parity.grading.classify import grade
+from parity.oracle import BySlope
 from parity.runners.stream import Ramp
 
 NAMES = list(registry.elementwise())
@@ -93,7 +95,7 @@ def faulty(truth, random):
     return got
 
 
-def assert_same(rule, span, got, truth=None, chunk=5000, runs=1):
+def assert_same(rule, span, got, expected=None, chunk=5000, runs=1):
     asked = []
 
     def outputs(span):
@@ -102,7 +104,7 @@ def assert_same(rule, span, got, truth=None, chunk=5000, runs=1):
             yield Ramp.of(part) or part
 
     quick = fast.summarise(rule, span, outputs)
-    plain = Summary.of(rule.grade(inputs(span), FLOAT32.unpack(got), truth))
+    plain = Summary.of(grade(expected or BySlope(rule, inputs(span)), FLOAT32.unpack(got)))
     where = f"{rule.key} {rule.contract} {span}"
     for column in ("bin", "symptom", "count", "low", "high", "firm_low", "firm_high"):
         np.testing.assert_array_equal(quick.tallies[column], plain.tallies[column], where + column)
@@ -134,8 +136,8 @@ def test_both_paths_agree_at_kinks_subnormals_and_overflow(name, direction):
     spans = [around(float(mark), 600) for mark in rule.instance.kinks + rule.instance.landmarks]
     spans += [around(sign * place, 2500) for place in PLACES for sign in (-1, 1)]
     for span in spans:
-        truth = rule.truth(inputs(span))
-        assert_same(rule, span, faulty(truth, random), truth, chunk=3000)
+        expected = BySlope(rule, inputs(span))
+        assert_same(rule, span, faulty(expected.truth, random), expected, chunk=3000)
 
 
 @settings(max_examples=240)
@@ -149,8 +151,8 @@ def test_both_paths_agree_anywhere_under_any_tolerance(name, direction, toleranc
     rule, random = rule_of(name, direction, tolerance), np.random.default_rng(seed)
     power = random.uniform(*[(-149, 128), (-30, 10), (1, 7)][seed % 3])
     span = around(random.choice([-1, 1]) * 2.0**power, random.integers(1, 20_000))
-    truth = rule.truth(inputs(span))
-    assert_same(rule, span, faulty(truth, random), truth)
+    expected = BySlope(rule, inputs(span))
+    assert_same(rule, span, faulty(expected.truth, random), expected)
 
 
 @pytest.mark.parametrize(
@@ -169,8 +171,8 @@ def test_both_paths_agree_at_the_borders_of_a_contract(name, direction, contract
     # Also float16's least values, the ends of its reach about relu6's kink, and of the ordinary.
     places = [*PLACES, 2.0**-23, 2.0**-14, 6, 6 + 2.0**-7, 1e4]
     for span in (around(sign * place, 1000) for place in places for sign in (-1, 1)):
-        truth = rule.truth(inputs(span))
-        assert_same(rule, span, faulty(truth, random), truth)
+        expected = BySlope(rule, inputs(span))
+        assert_same(rule, span, faulty(expected.truth, random), expected)
 
 
 def test_a_serious_error_is_not_hidden_by_a_larger_minor_one():
@@ -186,8 +188,10 @@ def test_a_serious_error_is_not_hidden_by_a_larger_minor_one():
 @pytest.mark.parametrize(("name", "x"), [("gelu", -5), ("softplus", 0.3), ("tanh", 1e-3)])
 def test_both_paths_agree_over_long_pieces(name, x):
     rule, span = rule_of(name), around(x, 1 << 19)
-    truth = rule.truth(inputs(span))
-    assert_same(rule, span, faulty(truth, np.random.default_rng(1)), truth, chunk=1 << 19)
+    expected = BySlope(rule, inputs(span))
+    assert_same(
+        rule, span, faulty(expected.truth, np.random.default_rng(1)), expected, chunk=1 << 19
+    )
 
 
 @pytest.mark.parametrize(("floats", "symptom"), [(4, 0), (5, 1), (-4, 0), (40, 2)])
@@ -216,15 +220,14 @@ def test_a_jump_that_is_no_declared_kink_is_not_fitted_over():
     assert summary.failing["low"].tolist() == [np.nextafter(np.float32(0.7), np.float32(1))]
 
 
-def test_a_threshold_that_the_edges_lack_sends_the_piece_to_the_pointwise_path():
-    @dataclass(frozen=True)
-    class Stricter(Rule):
-        def grade(self, x, got, truth=None):
-            graded = super().grade(x, got, truth)
-            graded.symptom[graded.ulps > 2] = Symptom.FAR_OFF
-            return graded
+def test_a_threshold_that_the_edges_lack_sends_the_piece_to_the_pointwise_path(monkeypatch):
+    def stricter(*arguments):
+        graded = usual(*arguments)
+        graded.symptom[graded.ulps > 2] = Symptom.FAR_OFF
+        return graded
 
-    rule, span = Stricter(**vars(rule_of("prelu"))), around(1.3, 3000)
+    usual, rule, span = classify._by_symptom, rule_of("prelu"), around(1.3, 3000)
+    monkeypatch.setattr(classify, "_by_symptom", stricter)
     got = np.arange(span.start, span.stop, dtype=np.int32)
     got[1234] += 3
     assert assert_same(rule, span, got.view(np.float32), runs=2).failing["count"].tolist() == [1]

@@ -231,7 +231,7 @@ def test_each_wrong_order_of_the_gates_is_named(name, true):
     ],
 )
 def test_a_cell_of_another_convention_is_named(name, gates, mistake, cause, words):
-    (result,) = parity.check(cell_of(gates, mistake=mistake), name).results
+    (result,) = parity.check(cell_of(gates, mistake=mistake), name, direction="forward").results
     assert causes(result) == {cause}
     assert {words in f.explanation for f in result.findings if f.worst.place.case == "short"} == {
         True

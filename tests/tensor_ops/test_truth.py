@@ -9,7 +9,9 @@ import pytest
 from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
+from parity.core.contract import Contract
 from parity.core.format import FLOAT32, FLOAT64
+from parity.core.rule import Rule
 from parity.engine.samples import golden_samples
 
 TENSOR_OPS = {name: op for name, op in registry.activations().items() if not op.elementwise}
@@ -17,7 +19,10 @@ TENSOR_OPS = {name: op for name, op in registry.activations().items() if not op.
 
 def references(name, direction, fmt):
     cell = Cell(registry.find_instance(name), fmt, direction)
-    return {sample.name: oracle.reference(cell, sample) for sample in golden_samples(cell)}
+    return {
+        sample.name: oracle.expect(Rule(cell, Contract()), sample)
+        for sample in golden_samples(cell)
+    }
 
 
 def sigmoid(x):
@@ -164,19 +169,19 @@ def test_a_recurrence_agrees_with_mpmath(name):
         else:
             new = [mp.tanh(fed[10 + k] + s[k] * back[10 + k]) for k in range(5)]
             h = [s[5 + k] * h[k] + (1 - s[5 + k]) * new[k] for k in range(5)]
-    assert all(agrees(reference, reference.parts["h"].start + k, h[k]) for k in range(5))
+    assert all(agrees(reference, reference.sample.parts["h"].start + k, h[k]) for k in range(5))
 
 
 @pytest.mark.parametrize("name", TENSOR_OPS)
 @pytest.mark.slow
 def test_float64_is_within_a_thousandth_of_a_float32_allowance_of_arb(name):
-    for direction in TENSOR_OPS[name].default_directions:
+    for direction in TENSOR_OPS[name].directions:
         for reference in references(name, direction, FLOAT32).values():
             if reference.x.size > 5000:
                 continue
-            wide = Cell(reference.cell.instance, FLOAT64, direction)
+            wide = Cell(reference.rule.instance, FLOAT64, direction)
             sample = replace(reference.sample, tensors=reference.tensors)
-            fast, exact = reference.truth, oracle.reference(wide, sample)
+            fast, exact = reference.truth, oracle.expect(Rule(wide, Contract()), sample)
             exact, finite = exact.truth.value, np.isfinite(fast.value)
             assert np.array_equal(fast.value[~finite], exact[~finite], equal_nan=True)
             error = np.abs(fast.value[finite] - exact[finite])

@@ -14,13 +14,14 @@ from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FORMATS
 from parity.core.results import Culprit, Result
+from parity.core.rule import Rule
 from parity.engine.baselines import Baselines
 from parity.engine.examination import Examination
+from parity.engine.observer import Terms
 from parity.engine.samples import own_sample
 from parity.engine.spec import read_spec
 from parity.errors import UsageError
-from parity.grading.rule import Rule
-from parity.oracle import reference
+from parity.oracle import expect
 
 from .judging import Judge, Suspect
 
@@ -111,10 +112,8 @@ def _result(
         sample = own_sample(cell, {k: v.astype(np.float64) for k, v in tensors.items()})
     spec = replace(read_spec(kernel), options={"arrays": "numpy"})
     baselines = Baselines([], Contract(), {}, {})
-    examination = Examination(
-        baselines, Rule(cell, Contract()), [spec.start(0)], golden=False, conditions=False
-    )
-    return examination.check([reference(cell, sample)])[0]
+    rule = Rule(cell, Contract())
+    return Examination(baselines, rule, [spec.start(0)], Terms()).check([expect(rule, sample)])[0]
 
 
 def _kernel(judge: Judge, suspect: Suspect, x: Array, dtype: Any) -> Callable[..., Array]:

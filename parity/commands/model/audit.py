@@ -19,14 +19,15 @@ from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.format import FORMATS
 from parity.core.results import ERROR, Audit, CellKey, Result, Results, Use
+from parity.core.rule import Rule
 from parity.engine.examination import Examination
+from parity.engine.observer import Terms
 from parity.engine.options import Options
 from parity.engine.plan import Plan
 from parity.engine.run import check_group
 from parity.engine.session import Session, outcome_of
 from parity.engine.spec import BackendLike, read_spec
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 from parity.io.progress import Progress
 from parity.runners.execute import trim_heap
 from parity.runners.models import as_array
@@ -261,9 +262,7 @@ class _Run:
             seen.low = float(np.fmin(seen.low, np.fmin.reduce(x, None)))
             seen.high = float(np.fmax(seen.high, np.fmax.reduce(x, None)))
             if rule not in self._reaches:
-                examination = Examination(
-                    self._plan.baselines, rule, self._runners, golden=False, conditions=False
-                )
+                examination = Examination(self._plan.baselines, rule, self._runners, Terms())
                 self._reaches[rule] = Reach(rule, examination)
             self._reaches[rule].add(site, x)
         return oracle.rounded(rule.instance, x, rule.fmt)

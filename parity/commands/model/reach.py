@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from parity import oracle
 from parity.core.grades import Symptom
 from parity.core.results import Finding, Layer, Result
+from parity.core.rule import Rule
 from parity.core.summary import Summary, bin_of
 from parity.engine.examination import Examination
 from parity.engine.promised import promised
-from parity.grading.rule import Rule
 
 from .recognising import Site
 
@@ -57,7 +57,7 @@ class Reach:
         vectors = map(cell.vector, np.split(values, range(4 * _BATCH, values.size, 4 * _BATCH)))
         for sample in promised(self._rule, vectors):
             self.outside -= sample.size
-            summaries = self._examination.add(oracle.reference(cell, sample))
+            summaries = self._examination.add(oracle.expect(self._rule, sample))
             for side, summary in summaries.items():
                 before = self._summaries.get((side, site))
                 self._summaries[side, site] = before.merge(summary) if before else summary

@@ -14,12 +14,13 @@ from parity.backend import Array
 from parity.core.cell import Cell
 from parity.core.format import FORMATS
 from parity.core.results import Layer, Result, Use
+from parity.core.rule import Rule
 from parity.engine.examination import Examination
+from parity.engine.observer import Terms
 from parity.engine.plan import Plan
 from parity.engine.promised import promised
 from parity.engine.samples import own_sample
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 from parity.runners.runner import Runner
 
 from .groups import Group
@@ -71,7 +72,7 @@ class Rows:
                 fmt = FORMATS[self._kept[group][1].dtype.name]
                 by_cell[Cell(group.instance, fmt, "forward")].append((f"place-{number + 1}", group))
         for cell, places in by_cell.items():
-            rule, references = Rule(cell, plan.contract), []
+            rule, samples = Rule(cell, plan.contract), []
             for case, group in places:
                 arrays = {name: self._model.array(weights[name]) for name in group.weights.values()}
                 given = group.operands(self._kept[group][1], arrays)
@@ -80,16 +81,14 @@ class Rows:
                 except UsageError:  # Its weights or inputs are not finite.
                     continue
                 sample = replace(sample, name=case, about=f"rows that reach {_name(group)}")
-                own = [
-                    oracle.reference(cell, one) for one in promised(rule, [sample]) if not rule.gap
-                ]
-                references += own
+                own = [oracle.expect(rule, one) for one in promised(rule, [sample]) if not rule.gap]
+                samples += own
                 self._graded |= {group} if own else set()
-            if not references:
+            if not samples:
                 continue
             layers = {case: (_name(group), self._kept[group][1].size) for case, group in places}
-            examination = Examination(plan.baselines, rule, runners, golden=False, conditions=False)
-            for result in examination.check(references):
+            examination = Examination(plan.baselines, rule, runners, Terms())
+            for result in examination.check(samples):
                 found = ((f, *layers[f.scope.case]) for f in result.findings)
                 findings = (
                     replace(f, layers=(Layer(name, f.count, size),)) for f, name, size in found

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from parity.backend import Array
 from parity.core.format import FLOAT32
 from parity.core.impact import noticeable
+from parity.core.rule import Rule
 from parity.core.summary import Summary
-from parity.grading.rule import Rule
+from parity.grading.classify import grade_at
 from parity.runners.stream import Ramp
 
 from .grouping import GROUP, WORST
@@ -28,7 +29,7 @@ _AT_ONCE = 1 << 14  # a stop is heeded between these, even where each needs Arb
 def summarise(
     rule: Rule, span: Span, outputs: Outputs, heed: Callable[[], None] = lambda: None
 ) -> Summary:
-    """What `Summary.of(rule.grade(...))` gives for the whole span. `heed` may raise to stop."""
+    """What `Summary.of(grade_at(...))` gives for the whole span. `heed` may raise to stop."""
     chunks = outputs(span)  # The kernel runs while the pieces are fitted.
     pieces = cut(rule, span)
     while True:
@@ -93,7 +94,7 @@ class _Tally:
             FLOAT32.unpack(np.append(groups[name][:, :shown], bits).astype(np.uint32))
             for name, bits in zip(("x", "got"), loose.T, strict=True)
         )
-        graded = self._rule.grade(x, got)
+        graded = grade_at(self._rule, x, got)
         verdicts = np.array([graded.symptom, graded.notes, graded.reading, graded.firm])
         verdicts = verdicts[:, : groups.size * shown].reshape(len(verdicts), groups.size, shown)
         differ = (verdicts != verdicts[:, :, :1]).any(axis=(0, 2))

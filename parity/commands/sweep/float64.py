@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from parity.core import registry
 from parity.core.format import FLOAT64
+from parity.core.rule import Rule
 from parity.core.summary import Summary, bin_edges
-from parity.grading.rule import Rule
 
 from .spans import Span, size
 

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from parity.core.format import FLOAT32, Floats, Mask
 from parity.core.impact import LARGEST_ORDINARY
+from parity.core.rule import Rule
 from parity.core.summary import bin_edges
 from parity.grading.edges import blur, error_edges, regime
-from parity.grading.rule import Rule
+from parity.oracle.slope import BySlope, around_kinks
 
 from .spans import Span, between
 
@@ -106,8 +107,8 @@ def _marks() -> Integers:
 
 def _near_kinks(rule: Rule) -> list[Span]:
     spans = []
-    for low, high, sides in rule.around_kinks():
-        is_free = rule.direction != "forward" or rule.instance.op.rounds_kinks
+    for low, high, sides in around_kinks(rule):
+        is_free = rule.direction != "forward" or rule.instance.op.curve.rounds_kinks
         reach = np.append(sides, [low, high]) if is_free else sides
         spans += between(FLOAT32, reach.min(), reach.max())
     return spans
@@ -127,15 +128,15 @@ def _fit_all(readings: Sequence[Rule], first: Integers, size: Integers) -> tuple
 
 def _fit(rule: Rule, steps: Floats, x: Floats) -> tuple[NDArray[np.void], Mask]:
     """A FIT for each column of x, and whether it holds."""
-    truth = rule.truth(x.ravel())
-    facts = regime(rule, x.ravel(), truth).reshape(-1, *x.shape)
+    expected = BySlope(rule, x.ravel())
+    truth, facts = expected.truth, regime(expected).reshape(-1, *x.shape)
     one_regime = (facts == facts[:, :1]).all(axis=(0, 1))
 
     # Where t is NaN or infinite, every finite output is as far off as any other.
     finite = np.isfinite(truth.value)
     t = np.where(finite, truth.value / truth.ulp, 0.0).reshape(x.shape)
-    edges = np.where(finite, error_edges(rule, x.ravel(), truth), 1.0).reshape(-1, *x.shape)
-    blurred = np.where(finite, blur(rule, truth), 0.0).reshape(-1, *x.shape).max(axis=1)
+    edges = np.where(finite, error_edges(expected), 1.0).reshape(-1, *x.shape)
+    blurred = np.where(finite, blur(expected), 0.0).reshape(-1, *x.shape).max(axis=1)
     unit = np.maximum(1, truth.sway).reshape(x.shape).max(axis=0)
 
     fits = np.zeros(x.shape[1], FIT)

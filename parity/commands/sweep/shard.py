@@ -11,10 +11,10 @@ from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FORMATS
 from parity.core.results import CellKey, Finding, Result
+from parity.core.rule import Rule
 from parity.core.scope import REVISION
 from parity.core.summary import Summary
 from parity.engine.spec import Spec
-from parity.grading.rule import Rule
 
 from .spans import Span
 

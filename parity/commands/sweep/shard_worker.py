@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 
 from parity import oracle
 from parity.backend import Array
+from parity.causes.naming import explained
 from parity.core.format import FLOAT32, FLOAT64, Floats
-from parity.core.grades import Graded
 from parity.core.outcome import Outcome
 from parity.core.results import ERROR, Finding, Result
+from parity.core.rule import Rule
 from parity.core.scope import Scope
 from parity.core.summary import Summary
 from parity.engine.diagnosis import by_probing
 from parity.engine.session import Session, outcome_of, require_subnormals
-from parity.grading import truncation
-from parity.grading.rule import Rule
+from parity.grading.classify import grade_at
+from parity.grading.screen import Screened
 from parity.runners.execute import Ungraded
 from parity.runners.runner import Runner
 from parity.runners.stream import Ramp
@@ -45,8 +46,9 @@ def review(rule: Rule, result: Result, runner: Runner | None) -> tuple[Finding, 
     """A whole job's findings with their causes, from each bin's worst outputs and the kernel."""
     summary = result.scopes[Scope()].summary
     kept = (summary.failing if runner else summary.tallies)["by_absolute"]
-    sample = rule.grade(kept["x"].copy(), kept["got"].copy())
-    return tuple(by_probing(rule, result.findings, [sample], runner, survey=True))
+    sample = grade_at(rule, kept["x"].copy(), kept["got"].copy())
+    explainer = partial(by_probing, rule, [sample], runner, survey=True)
+    return tuple(explained(rule, result.findings, explainer))
 
 
 class ShardWorker:
@@ -133,14 +135,14 @@ class ShardWorker:
 
     def _pointwise(self, rule: Rule, bits: NDArray[Any]) -> Summary:
         x, got, _ = self._outputs(rule, bits)
-
-        def graded(x: Floats, got: Floats) -> Graded:
+        if rule.fmt.bits <= 16:  # Truncation shows only in all the outputs together.
+            return Screened(oracle.BySlope(rule, x), got).whole.summary
+        parts = []
+        for start in range(0, x.size, _AT_ONCE):
             self._heed()
-            return rule.grade(x, got)
-
-        cuts = range(_AT_ONCE, x.size, _AT_ONCE)
-        parts = list(map(graded, np.split(x, cuts), np.split(got, cuts)))
-        return Summary.of(truncation.marked(rule, Graded.join(parts)))
+            part = slice(start, start + _AT_ONCE)
+            parts.append(Summary.of(grade_at(rule, x[part], got[part])))
+        return Summary.merge(*parts)
 
     def _stream(self, shard: Shard, span: spans.Span) -> Iterator[Array | Ramp]:
         assert self._session is not None

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from parity.backend import Array
 from parity.core.format import FLOAT32
+from parity.core.rule import Rule
 from parity.grading.edges import output_edges
-from parity.grading.rule import Rule
 from parity.runners.stream import CHUNK, Ramp
 
 from . import grouping

@@ -13,18 +13,20 @@ import numpy as np
 
 from parity.backend import Provenance
 from parity.commands.reproducers import with_reproducers
-from parity.core.format import FLOAT64
+from parity.core.format import FLOAT64, Floats
 from parity.core.grades import Symptom
-from parity.core.results import ERROR, UNSUPPORTED, Result, Results
+from parity.core.results import ERROR, UNSUPPORTED, Result, Results, Scope, Tallied
+from parity.core.rule import Rule
 from parity.core.scope import REVISION
 from parity.core.summary import Summary
 from parity.engine.jobs import cores
+from parity.engine.judge import ANY_WOULD_PASS
 from parity.engine.options import Options, PathLike
 from parity.engine.plan import Plan
 from parity.engine.spec import Spec
 from parity.errors import UsageError
-from parity.grading.rule import Rule
 from parity.io.progress import Progress
+from parity.oracle import BySlope
 from parity.runners.loaded import digest
 
 from . import scheduling, spans, stored_tallies
@@ -186,7 +188,7 @@ def _restore(states: list[_JobState], checkpoint: Checkpoint) -> list[str]:
         if not is_own or _is_outdated(states[number].job.rule, answer, is_migrated):
             redone += 1
         elif states[number].enter(span, answer):
-            unchecked += answer.revision < REVISION
+            unchecked += answer.revision == 1
         else:
             raise checkpoint.refusal("its shards are of different kernels")
     remarks = []
@@ -202,7 +204,9 @@ def _is_outdated(rule: Rule, answer: Answer, is_migrated: bool) -> bool:
     assert answer.summary is not None
     if is_migrated and stored_tallies.is_in_doubt(answer.summary.tallies, rule.fmt):
         return True
-    if answer.revision == REVISION:
+    if answer.revision < 3 and rule.contract.ulps is not None:  # It was another allowance.
+        return True
+    if answer.revision > 1:
         return False
     split = [symptom.usual for symptom in Symptom if symptom.form]
     had_kinks = rule.direction == "gradient" and rule.instance.op.instance().kinks
@@ -279,4 +283,11 @@ def _result(plan: Plan, state: _JobState) -> Result:
     def was_run(x: float) -> bool:
         return any(rule.fmt.to_bits(x) in span for span in state.covered)
 
-    return plan.baselines.judge.result(rule, result, summary, was_run)
+    if summary and not summary.failing.size and BySlope(rule, _ends_of(summary)).free():
+        result, summary = replace(result, status=ERROR, reason=ANY_WOULD_PASS), None
+    result = plan.baselines.judge.result(rule, result, summary, was_run)
+    return replace(result, scopes={Scope(): Tallied(summary)}) if summary else result
+
+
+def _ends_of(summary: Summary) -> Floats:
+    return np.append(summary.tallies["low"], summary.tallies["high"])

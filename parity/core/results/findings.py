@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from parity.core.grades import Symptom
 from parity.core.impact import IMPACTS, MINOR, noticeable
@@ -52,14 +53,20 @@ class Point:
 class Trial:
     """A call that shows a fault, and which of its outputs does."""
 
-    sample: Sample
-    at: int
-    """Among the outputs, end to end."""
     base: Sample
+    at: int
+    """Among the call's outputs, end to end."""
     source: int
     """The output of `base` that has the same truth, but for any factor of dy."""
+    call: Any = None
+    """The call's Sample if that is not `base`, or the Condition that makes it of `base`."""
     elsewhere: float | None = None
     """At a kink whose side varies: the output in the plain call."""
+
+    @cached_property
+    def sample(self) -> Sample:
+        made: Sample = self.call(self.base) if callable(self.call) else self.call or self.base
+        return made
 
 
 @dataclass(frozen=True)

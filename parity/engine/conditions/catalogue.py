@@ -14,19 +14,19 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.cell import Cell
+from parity.core.condition import Condition
 from parity.core.format import FLOAT64, Floats, Indices
 from parity.core.sample import WIDTHS_IN_MODELS, Sample, Shape
+from parity.core.signature import Role
 from parity.engine.samples import CONSTANT_DY
 from parity.layout import VECTOR, Layout
 from parity.runners.large import FOLDS
 
 from . import upstream
-from .condition import Condition, broadcast, channels_last, every_other, gaps, offset, transposed
 
 WIDTHS = (4, 8, 16, 32, 64, 128, 256)
 THREADS = 3  # They cut an array at odd places, and at the same ones on every machine.
 LONGEST_ROW = 1 << 18
-"""The name of the sample of a tensor op whose dy can have a stride of 0."""
 
 # Ordinary inputs stand between the extreme ones, so that a few shifts give each place both.
 _SIZES = (1.5, 100, 0.3, 17.844, 2.9, 1e-8, 0.7, 3e38, 4.1, 1e-3, 0.1, 23.5, 6.7, 1e20, 1.1, 10.3)
@@ -42,18 +42,18 @@ _BLOCK_OF_ROWS = 64
 # faulty tail is not mistaken for a faulty layout.
 _RANKS = (((), ()), ((256, 3), (8, 8)), ((8, 32, 3), (2, 4, 8)), ((2, 3, 16, 8), None))
 _LAYOUTS = (
-    ("strided", "with a stride of 2", every_other, (256,), (64,)),
-    ("strided", "with gaps between rows", gaps, (16, 48), (128,)),
-    ("transposed", "when transposed", transposed, (16, 48), (64,)),
-    ("transposed", "with channels last", channels_last, (2, 3, 16, 8), (2, 4, 8)),
-    ("misaligned", "when misaligned by 1 element", offset(1), (256,), (64,)),
-    ("misaligned", "when misaligned by 3 elements", offset(3), (256,), (64,)),
+    ("strided", "with a stride of 2", ("every_other",), (256,), (64,)),
+    ("strided", "with gaps between rows", ("gaps",), (16, 48), (128,)),
+    ("transposed", "when transposed", ("transposed",), (16, 48), (64,)),
+    ("transposed", "with channels last", ("channels_last",), (2, 3, 16, 8), (2, 4, 8)),
+    ("misaligned", "when misaligned by 1 element", ("offset", 1), (256,), (64,)),
+    ("misaligned", "when misaligned by 3 elements", ("offset", 3), (256,), (64,)),
 )
 _WITH_UPSTREAM = (
-    ("", (256,), None, ()),
-    (" at length 1", (1,), None, ("length",)),
-    (" at length 63", (63,), None, ("length",)),
-    (" when transposed", (16, 48), transposed, ("transposed",)),
+    ("", (256,), (), ()),
+    (" at length 1", (1,), (), ("length",)),
+    (" at length 63", (63,), (), ("length",)),
+    (" when transposed", (16, 48), ("transposed",), ("transposed",)),
 )
 _LENGTHS = (300, 511, 513, 1025, 2049, 4097, 8193, 32_769, 65_536, *WIDTHS_IN_MODELS, _LONGEST)
 _SHAPES = (
@@ -70,19 +70,27 @@ class Catalogue:
     """The conditions that apply to one sample. Most leave out its last `spare` rows."""
 
     def __init__(self, cell: Cell, sample: Sample, spare: int = 0) -> None:
-        self._cell, self._sample, x = cell, sample, sample.tensors["x"]
-        self._rows, self._row = range(sample.rows - spare), max(x.size, sample.size) // sample.rows
+        self._cell, self._sample, x = cell, sample, sample.first
+        sizes = (sample.tensors[name].size for name in (sample.lead, *cell.cotangents))
+        self._rows, self._row = (
+            np.arange(sample.rows - spare),
+            max(sample.size, *sizes) // sample.rows,
+        )
         self.scalar = sample.batch is not None and x.ndim == 1
         self.block = VECTOR if self.scalar else _BLOCK_OF_ROWS
         """So many rows leave no kernel a tail."""
         self.fits = self._row <= LONGEST_ROW
         self._most_rows = max(2, _LONG // self._row)
+        self._varies_dy = sample.is_vector and cell.direction != "forward"
+        """A tensor op has samples with other cotangents instead."""
 
     def every(self, *, thorough: bool) -> list[Condition]:
         """Only if `thorough`: no rows, other shifts, each tensor alone, threads, sizes and dy."""
         if self._sample.name == CONSTANT_DY:
-            words = "with a dy of stride 0"
-            return [Condition("strided", words, None, layout=broadcast(), tensor="dy")]
+            return [
+                Condition("strided", f"with a {name} of stride 0", None, (), ("broadcast",), name)
+                for name in self._cell.cotangents
+            ]
         lengths = {1, 2, *(w + step for w in WIDTHS if w <= self.block for step in (-1, 0, 1))}
         lengths |= {0} if thorough else set()
         found = [self._length(n) for n in sorted(lengths) if self._takes((n,), whole=True)]
@@ -91,7 +99,7 @@ class Catalogue:
         if thorough:
             found += [*self._threads(), *self._upstream()]
             later += [*self._each_tensor(), *self._ranges_of_dy(), *self._kinks(), *self._sizes()]
-            later += self._misaligned_sizes()
+            later += [*self._misaligned_sizes(), *self._types()]
         if thorough and self.scalar:
             found = [self._shifted(one, shift) for one in found for shift in self._shifts(one)]
         return found + later
@@ -99,11 +107,11 @@ class Catalogue:
     def in_lanes(self, lanes: int) -> list[Condition]:
         """Every row in every lane; then beside each value that may send a register another way."""
         fmt, rows = self._cell.fmt, np.arange(len(self._rows), self._sample.rows)
-        x, found = fmt.unpack(self._sample.tensors["x"][: len(self._rows)]), []
+        x, found = fmt.unpack(self._sample.first[: len(self._rows)]), []
 
         def add(words: str, order: Indices, tag: str) -> None:
             batch = (-(-order.size // VECTOR) * VECTOR,)
-            found.append(Condition("lanes", words, batch, order.tolist(), tag=tag))
+            found.append(Condition("lanes", words, batch, order, tag=tag))
 
         for shift in range(1, lanes):
             words = f"when moved by {shift} of {lanes} lanes"
@@ -118,7 +126,7 @@ class Catalogue:
 
     def other_layouts(self) -> list[Condition]:
         """The few calls that most often reach another kernel than the plain call does."""
-        shifts = self._rows[:_MOST_SHIFTS] if self._sample.batch else ()
+        shifts = range(min(len(self._rows), _MOST_SHIFTS)) if self._sample.batch else ()
         alone = [self._shifted(self._length(1), shift) for shift in shifts]
         return [*alone, *(rank for rank in self._ranks() if rank.batch), *self._layouts()]
 
@@ -134,7 +142,7 @@ class Catalogue:
         for batches in _RANKS:
             batch = batches[not self.scalar]
             if batch is not None and self._takes(batch):
-                words = f"at rank {self._sample.tensors['x'].ndim - 1 + len(batch)}"
+                words = f"at rank {self._sample.first.ndim - 1 + len(batch)}"
                 bases = () if batch else ("length",)
                 yield Condition("rank", words, self._shrunk(batch), self._rows, builds_on=bases)
 
@@ -151,7 +159,7 @@ class Catalogue:
         names = self._sample.tensors if len(self._sample.tensors) > 1 else ()
         for condition, name in itertools.product(self._layouts(), names):
             condition = replace(condition, words=f"{condition.words}, in {name} alone", tensor=name)
-            if self._cell.op.elementwise:
+            if self._varies_dy:
                 dy = self._cell.fmt.pack(upstream.SHORT)
                 condition = replace(condition, dy=dy, builds_on=("upstream",))
             yield from self._if_it_moves(condition)
@@ -169,9 +177,9 @@ class Catalogue:
         if not self.scalar:
             most = _LONGEST // self._row
             batches = [batch for batch in _BATCHES if math.prod(batch) < most]
-            if not self._sample.carried:
+            if not self._cell.instance.op.signature.carried:
                 batches.append((max(min(most, _MOST_ROWS), (1 << 20) // self._row + 3),))
-        order = np.resize(self._rows, _PERIOD).tolist()
+        order = np.resize(self._rows, _PERIOD)
         for batch in filter(self._takes, batches):
             bases = ("rank",) if len(batch) > 1 else ()
             yield Condition("size", self._words(batch), batch, order, builds_on=bases)
@@ -182,8 +190,15 @@ class Catalogue:
             batch = (min(length if self.scalar else length // 16, self._most_rows),)
             if self._takes(batch) and (self.scalar or length < _LONG // 2):
                 words = f"when misaligned by {elements} {self._words(batch)}"
-                own = Condition("misaligned", words, batch, self._rows, offset(elements))
+                own = Condition("misaligned", words, batch, self._rows, ("offset", elements))
                 yield replace(own, builds_on=("size", "length"))
+
+    def _types(self) -> Iterator[Condition]:
+        """Mixed-precision training keeps its weights in float32. They hold the same values here."""
+        fmt, weights = self._cell.fmt, self._cell.op.signature.with_role(Role.WEIGHT)
+        if weights and fmt.bits == 16 and not self._cell.converts:
+            widened = tuple((name, fmt.name) for name in weights)
+            yield Condition("types", "with float32 weights", None, widened=widened)
 
     def past_32_bits(self) -> list[Condition]:
         """One call of over 2^31 elements, which the worker builds by repeating this one."""
@@ -191,15 +206,14 @@ class Catalogue:
         if batch is None or any(batch.axes.values()):
             return []
         period = max(2, min(_PERIOD, self._most_rows // FOLDS)) | 1
-        width = self._sample.tensors["x"].size // self._sample.rows
+        width = self._sample.first.size // self._sample.rows
         repeats = _PAST_32_BITS // (FOLDS * period * width) + 1
         words, order = self._words((repeats * FOLDS * period,)), np.resize(self._rows, period)
-        own = Condition("large", words, (FOLDS * period,), order.tolist(), repeats=repeats)
+        own = Condition("large", words, (FOLDS * period,), order, repeats=repeats)
         return [replace(own, builds_on=("size", "length"))]
 
     def _upstream(self) -> Iterator[Condition]:
-        """A tensor op has samples with other dy in place of these."""
-        if self._cell.direction != "forward" and self._cell.op.elementwise:
+        if self._varies_dy:
             dy = self._cell.fmt.pack(upstream.SHORT)
             for words, batch, layout, bases in _WITH_UPSTREAM:
                 words = f"with dy other than 1{words}"
@@ -207,7 +221,7 @@ class Catalogue:
                 yield replace(own, builds_on=bases)
 
     def _ranges_of_dy(self) -> Iterator[Condition]:
-        if self._cell.direction == "forward" or not self._cell.op.elementwise:
+        if not self._varies_dy:
             return
         fmt, rows = self._cell.fmt, self._rows
         for tag, (words, values) in upstream.ranges(fmt).items():
@@ -219,28 +233,30 @@ class Catalogue:
             ("stride01", "with one row of dy for all", (16, 48), (0,), np.resize(short, 48)),
             ("stride10", "with one dy for each row", (16, 48), (1,), np.repeat(short, 48)),
         ):
-            own = Condition("strided", words, batch, rows, broadcast(*axes), "dy", dy=dy)
+            own = Condition("strided", words, batch, rows, ("broadcast", *axes), "dy", dy=dy)
             yield replace(own, builds_on=("upstream",), tag=tag)
 
     def _kinks(self) -> Iterator[Condition]:
         """Each kink's input at every place of a vector's body and of its tail."""
-        if self._cell.direction != "forward" and self._cell.op.elementwise:
+        if self._varies_dy:
             kinks = list(map(self._cell.fmt.nearest, self._cell.instance.kinks))
-            rows = np.flatnonzero(np.isin(self._cell.fmt.unpack(self._sample.tensors["x"]), kinks))
+            rows = np.flatnonzero(np.isin(self._cell.fmt.unpack(self._sample.first), kinks))
             for row, length in itertools.product(rows.tolist(), (1, 17, 255)):
-                yield replace(self._length(length), order=[row])
+                yield replace(self._length(length), order=np.array([row]))
 
     def _shifts(self, condition: Condition) -> Sequence[int]:
         if condition.family != "length":
             return _SHIFTS if condition.rows == 1 else (0,)
         if condition.rows in _EVERY_SHIFT:
-            return self._rows[:_MOST_SHIFTS]
+            return range(min(len(self._rows), _MOST_SHIFTS))
         return _SHIFTS if condition.rows else (0,)
 
     def _shifted(self, condition: Condition, shift: int) -> Condition:
-        start = shift % len(self._rows)
+        if not shift:
+            return condition
+        start, rows = shift % len(self._rows), self._rows
         dy = None if condition.dy is None else np.roll(condition.dy, -shift)
-        return replace(condition, order=[*self._rows[start:], *self._rows[:start]], dy=dy)
+        return replace(condition, order=np.concatenate([rows[start:], rows[:start]]), dy=dy)
 
     def _takes(self, shape: Shape, *, whole: bool = False) -> bool:
         batch = self._sample.batch
@@ -256,7 +272,7 @@ class Catalogue:
 
     def _if_it_moves(self, condition: Condition) -> Iterator[Condition]:
         """A tensor of one axis cannot be transposed."""
-        if any(at != Layout.dense(*at.shape) for at in condition(self._sample).layouts.values()):
+        if any(at != Layout.dense(*at.shape) for at in condition.layouts(self._sample).values()):
             yield condition
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from parity.core.format import Indices
 from parity.core.grades import Graded, Symptom
 from parity.core.impact import is_ordinary
-from parity.grading.outputs import Outputs, grade
+from parity.grading.classify import grade
+from parity.grading.outputs import Outputs
 
 from . import upstream
 from .schedule import Run
@@ -18,36 +19,38 @@ class Changes:
 
     def __init__(self, run: Run, plain: Outputs) -> None:
         self.run, self.plain, self.rule, self.schedule = run, plain, plain.rule, run.schedule
-        source, (scaled, dy) = self.schedule.source, self.schedule.scaled
-        expected = self.rule.out.pack(plain.graded.got).view(run.bits.dtype)
-        differs = np.empty(run.bits.size, bool)
-        for call in range(run.answered.size):
-            own = self.schedule.positions(call)
-            np.not_equal(run.bits[own], self.schedule.spread(expected, call), differs[own])
-        with np.errstate(all="ignore"):
-            differs[scaled] = upstream.telling(self.rule.fmt, plain.graded[source(scaled)], dy)
-        for call in np.flatnonzero(~run.answered).tolist():
-            differs[self.schedule.positions(call)] = False
-        self.positions = np.flatnonzero(differs)
+        (positions, bits), (scaled, dy) = run.changes, self.schedule.scaled
+        kept = np.ones(positions.size, bool)
+        if scaled.size:
+            answered = run.answered[self.schedule.call_at(scaled)]
+            scaled, before = scaled[answered], plain.graded[self.schedule.source(scaled[answered])]
+            with np.errstate(all="ignore"):
+                telling = upstream.telling(self.rule.fmt, before, dy[answered])
+            kept[np.searchsorted(positions, scaled)] = telling
+        self.positions, self.bits = positions[kept], bits[kept]
         self.calls = self.schedule.call_at(self.positions)
         self.firsts, self.twin = self._distinct()
         """Of each set of equal outputs, the first's index; and each position's set."""
         at = self.positions[self.firsts]
-        self.graded, self.sources = self.graded_at(at), source(at)
+        self.graded, self.sources = self.graded_at(at), self.schedule.source(at)
         self.scaled = self.schedule.factor(at) != 1
 
     def graded_at(self, positions: Indices) -> Graded:
         """These outputs, each graded as if its dy were the base's."""
+        if not positions.size:
+            return Graded.none()
         source, dy = self.schedule.source(positions), self.schedule.factor(positions)
-        got, scaled = self.rule.out.unpack(self.run.bits[positions]), dy != 1
+        got, scaled = self.rule.out.unpack(self.run.bits(positions)), dy != 1
         graded = self.plain.graded[source]
         with np.errstate(all="ignore"):
-            lenient = np.where(scaled, upstream.derivative(self.rule, graded, got, dy), got)
+            lenient = np.where(
+                scaled, upstream.derivative(self.plain.expected, graded, got, dy), got
+            )
             got = np.where(np.isfinite(dy), got / dy, got)
         if (other := (lenient != graded.got) & ~(np.isnan(lenient) & np.isnan(graded.got))).any():
-            graded[other] = grade(self.rule, self.plain.reference, lenient[other], source[other])
+            graded[other] = grade(self.plain.expected, lenient[other], source[other])
         if (failing := graded.failing & scaled).any():  # for the whole of its error
-            graded[failing] = grade(self.rule, self.plain.reference, got[failing], source[failing])
+            graded[failing] = grade(self.plain.expected, got[failing], source[failing])
         # With dy divided out, a lost sign would look like a hard end passed.
         graded.symptom[scaled & (graded.symptom == Symptom.OUT_OF_RANGE)] = Symptom.FAR_OFF
         lost = failing & ~np.isfinite(dy)
@@ -60,10 +63,13 @@ class Changes:
     def _distinct(self) -> tuple[Indices, Indices]:
         """Positions are equal if they have one kind of call, source, dy and output."""
         schedule, at = self.schedule, self.positions
-        kinds = [(c.family, c.builds_on) for c in schedule.conditions]
-        kind = np.array(list(map(kinds.index, kinds)))[self.calls]
+        if not at.size:
+            return at, at
+        kinds: dict[object, int] = {}
+        each = [kinds.setdefault((c.family, c.builds_on), len(kinds)) for c in schedule.conditions]
+        kind = np.array(each)[self.calls]
         keys = kind * self.plain.places.size + schedule.source(at)
-        for column in (self.run.bits[at], schedule.factor(at)):
+        for column in (self.bits, schedule.factor(at)):
             values, numbers = np.unique(column, return_inverse=True)
             keys = keys * values.size + numbers
         _, firsts, twin = np.unique(keys, return_index=True, return_inverse=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from parity.core.impact import IMPACTS, SERIOUS
 from parity.core.outcome import CRASHED
 from parity.core.scope import FAMILIES
 from parity.core.summary import Summary, bin_of
-from parity.grading.outputs import Outputs, spoilt
+from parity.grading.outputs import Outputs
 
 from .changes import Changes
 from .schedule import Run
@@ -48,18 +50,21 @@ class Failures:
 
 
 class Effects(Changes):
-    """Which of the changes are faults. `whole` sums up all the plain outputs of the sample."""
+    """Which of the changes are faults. `whole` sums up the plain failures of the sample."""
 
     def __init__(self, run: Run, plain: Outputs, whole: Summary) -> None:
         super().__init__(run, plain)
         self._whole = whole
         self._families = np.array([condition.family for condition in self.schedule.conditions])
-        self._matters = self._changes_grade() | self._changes_side()
+        self._matters = np.zeros(0, bool)
+        if self.positions.size:
+            self._matters = self._changes_grade() | self._changes_side()
         self._fatal = np.flatnonzero(~run.answered & ~run.refused)
         self._altering = np.flatnonzero([bool(outcome.altered) for outcome in run.outcomes])
-        self._drop_echoes()
+        if self._matters.any() or self._fatal.size:
+            self._drop_echoes()
         self.faulty_positions: Indices = self.positions[self._matters[self.twin]]
-        ran = {"input", *self._families[run.answered], *self._families[self._fatal]}
+        ran = {"input", *self._families[run.answered].tolist(), *self._families[self._fatal]}
         self.families = [family for family in FAMILIES if family in ran]
 
     def failures(
@@ -84,7 +89,8 @@ class Effects(Changes):
         keys = self.sources[self.twin[at]] * 16 + self.graded.symptom[self.twin[at]]
         at = np.sort(at[np.unique(keys, return_index=True)[1]])
         first = np.zeros(whole[:1].size, np.intp)  # It stands for a call that fails as a whole.
-        twins, broken = self.twin[at], spoilt(self.plain.graded[first], symptom)
+        twins, broken = self.twin[at], self.plain.graded[first]
+        broken.spoil(symptom)
         graded, places = Graded.join([self.graded[twins], broken]), self.sources[twins]
         return Failures(
             replace(self.plain, graded=graded, places=np.append(places, first)),
@@ -100,7 +106,7 @@ class Effects(Changes):
         calls = np.union1d(self.schedule.call_at(failures.every_position), failures.every_call)
         return frozenset(self.schedule.keys[call] for call in calls)
 
-    @property
+    @cached_property
     def faulty_families(self) -> list[str]:
         calls = np.append(self.schedule.call_at(self.faulty_positions), self._fatal)
         found = {*self._families[calls], *(["input"] if self._altering.size else [])}
@@ -144,7 +150,9 @@ class Effects(Changes):
         varies &= ((graded.notes | plain.notes) & Note.KINK != 0) & ~graded.failing & ~plain.failing
         with np.errstate(all="ignore"):
             apart, ulp = np.abs(graded.got - plain.got), self.rule.out.ulp(graded.truth)
-            varies &= apart > np.maximum(2 * graded.allowance, self.rule.floor(graded.truth))
+            varies &= apart > np.maximum(
+                2 * graded.allowance, self.plain.expected.floor(graded.truth)
+            )
             graded.symptom[varies], graded.notes[varies] = Symptom.SIDE_VARIES, 0
             graded.absolute[varies] = apart[varies]
             graded.ulps[varies] = np.minimum(apart / ulp, FLOAT64.largest)[varies]
@@ -168,7 +176,7 @@ class Effects(Changes):
         families, echoes = self._families[calls], np.zeros(matters.size, bool)
         # Only these can have echoes, or two calls could each pass for the other's.
         plain = np.array([not condition.builds_on for condition in conditions])
-        for family in FAMILIES if matters.any() or self._fatal.size else ():
+        for family in FAMILIES:
             built = np.array([family in condition.builds_on for condition in conditions])
             own, again = matters & (families == family) & plain[calls], built[calls]
             if family == "length" and own.any():
@@ -181,8 +189,8 @@ class Effects(Changes):
 
     def _forms(self, family: str, calls: Indices) -> list[int]:
         """What a call has in common with the one of this family that it builds on."""
-        inputs = (self.schedule.samples[call].tensors["x"] for call in calls)
-        return [x.ndim if family == "rank" else x.size for x in inputs]
+        shapes = map(self.schedule.shape, calls.tolist())
+        return [len(shape) if family == "rank" else math.prod(shape) for shape in shapes]
 
     def _in_tails(self, own: Mask) -> Mask:
         """The sets of outputs that all lie where the faulty lengths end."""
@@ -195,7 +203,7 @@ class Effects(Changes):
 
     def _no_worse_than(self, own: Mask) -> Mask:
         """The same bits as one of those failures, or a like error at the same input."""
-        graded, bits = self.graded, self.run.bits[self.positions[self.firsts]]
+        graded, bits = self.graded, self.bits[self.firsts]
         kinds = np.where(graded.symptom <= Symptom.OUT_OF_RANGE, 0, graded.symptom)
         keys, worst = self.sources * 16 + kinds, np.full(16 * self.plain.places.size, -1.0)
         np.maximum.at(worst, keys[own], graded.absolute[own])

@@ -10,6 +10,7 @@ from decimal import Context, Decimal
 
 import numpy as np
 
+from parity.core.condition import Condition
 from parity.core.format import BFLOAT16, FLOAT16, FLOAT32, Indices
 from parity.core.grades import Symptom
 from parity.core.results import Finding, Point, Trial
@@ -18,7 +19,6 @@ from parity.oracle.certified import DIGITS
 
 from . import upstream
 from .catalogue import WIDTHS
-from .condition import Condition
 from .effects import Effects, Failures
 
 _CURES = {
@@ -31,6 +31,7 @@ _CURES = {
     "size": "check the grid, the blocks and the width of each index at this shape",
     "large": "keep every count, index and offset in 64 bits",
     "lanes": "give all lanes the same constants, and let a special value change only its own",
+    "types": "read each tensor in its own type, or refuse a weight of another type than the input",
     "upstream": "multiply each element's gradient by that element's dy",
     "input": "work on a copy: a caller, or the backward pass, may still need the input",
 }
@@ -46,6 +47,7 @@ _LEFT_OUT = {
     "large": "past 2^31 elements",
     "lanes": "in every lane",
     "rank": "at every rank",
+    "types": "with float32 weights",
     "upstream": "with every dy",
 }
 
@@ -56,14 +58,14 @@ def described(
     """`finding`, whose worst is `at` among this family's failures, with its cause and condition."""
     schedule, base = effects.schedule, effects.schedule.base.sample
     call, position = int(failures.calls[at]), int(failures.positions[at])
-    condition, sample = schedule.conditions[call], schedule.samples[call]
+    condition, size = schedule.conditions[call], schedule.starts[call + 1] - schedule.starts[call]
     index, worst = max(0, position - int(schedule.starts[call])), finding.worst
-    cure = {**_CURES, **(_CURES_FOR_ROWS if base.tensors["x"].ndim > 1 else {})}[family]
+    cure = {**_CURES, **(_CURES_FOR_ROWS if base.first.ndim > 1 else {})}[family]
     cause, elsewhere = FAMILIES[family], None
     if family == "input":
         where, name = f"first seen {condition.words}", effects.run.outcomes[call].altered[0]
         explanation = f"after the call, {name} holds neither its values nor the result"
-        if name in sample.layouts:
+        if name in condition.layouts(base):
             explanation += ", or its gaps were written to"
     elif position < 0:
         where = _listed(schedule.conditions[call] for call in failures.every_call)
@@ -73,7 +75,7 @@ def described(
         own = failures.every_position[failures.every_symptom == symptom]
         others = (schedule.conditions[call] for call in np.unique(schedule.call_at(own)))
         where = condition.words
-        if sample.size > 1 and not base.name and family != "large":
+        if size > 1 and base.is_vector and family != "large":
             where += f", index {index}"
         if also := _listed(other for other in others if other.words != condition.words):
             where += f"; also {also}"
@@ -99,7 +101,7 @@ def described(
         when=family,
         condition=where,
         index=None if position < 0 or base.name or family == "large" else index,
-        trial=Trial(sample, index, base, int(failures.outputs.places[at]), elsewhere),
+        trial=Trial(base, index, int(failures.outputs.places[at]), condition, elsewhere),
     )
 
 
@@ -108,11 +110,13 @@ def as_returned(effects: Effects, position: int, point: Point) -> Point:
     schedule = effects.schedule
     if point.place:
         call = int(schedule.call_at(np.array(position)))
-        _, index = schedule.samples[call].locate(position - int(schedule.starts[call]))
+        condition, base = schedule.conditions[call], schedule.sample
+        shapes = {name: condition.shape(base, name) for name in base.outputs}
+        _, index = replace(base, outputs=shapes).locate(position - int(schedule.starts[call]))
         point = replace(point, place=replace(point.place, index=index))
     if (dy := float(schedule.factor(np.array([position]))[0])) == 1:
         return point
-    got = effects.rule.fmt.from_bits(int(effects.run.bits[position]))
+    got = effects.rule.fmt.from_bits(int(effects.run.bits(np.array([position]))[0]))
     if not math.isfinite(dy):
         truth, remark = str(float(point.truth) * dy), "finite, which hides dy from a loss scaler"
         return replace(point, got=got, truth=truth, remark=remark)
@@ -150,7 +154,7 @@ def _listed(conditions: Iterable[Condition]) -> str:
 
 def _pattern(effects: Effects, family: str, positions: Indices) -> str:
     schedule, base = effects.schedule, effects.schedule.base.sample
-    scalar = base.tensors["x"].ndim == 1
+    scalar = base.first.ndim == 1
     (row, count), where = schedule.rows_at(positions), "in this call"
     if family == "large":
         where = "somewhere in a call of over 2^31 elements"
@@ -173,7 +177,7 @@ def _of_upstream(effects: Effects, positions: Indices) -> tuple[str, str, str]:
     """The cause, its explanation and its cure."""
     schedule, fmt = effects.schedule, effects.rule.fmt
     plain, dy = effects.plain.graded.got[schedule.source(positions)], schedule.factor(positions)
-    got = fmt.unpack(effects.run.bits[positions])
+    got = fmt.unpack(effects.run.bits(positions))
     if (got == plain).all():
         return FAMILIES["upstream"], "it ignores dy", _CURES["upstream"]
     for narrow in (own for own in (FLOAT32, FLOAT16, BFLOAT16) if own is not fmt):
@@ -196,7 +200,7 @@ def uncovered(every: Sequence[Effects]) -> list[str]:
         ranks = np.array([c.family == "rank" and len(c.batch or ()) > 1 for c in conditions])
         flat = ranks.any() and refused[ranks].all()
         if flat:
-            found.append(f"{effects.schedule.base.sample.tensors['x'].ndim}-D only")
+            found.append(f"{effects.schedule.base.sample.first.ndim}-D only")
         for call in np.flatnonzero(refused).tolist():
             if not flat or len(conditions[call].batch or ()) == 1:
                 found.append(f"not {_LEFT_OUT[conditions[call].family]}")

@@ -11,15 +11,13 @@ from functools import cached_property
 import numpy as np
 
 from parity.backend import Array
+from parity.core.condition import Condition, Variations
 from parity.core.format import Floats, Indices, Mask
 from parity.core.outcome import CRASHED, FAILED, RAISED, REFUSED, UNSUPPORTED, Outcome
-from parity.core.sample import repeated
-from parity.layout import poisoned
-from parity.oracle import Reference
+from parity.core.sample import Shape
+from parity.oracle import Expected
 from parity.runners.execute import TOO_SLOW
 from parity.runners.runner import Runner
-
-from .condition import Condition
 
 _MOST_CRASHES = 2  # in one family: each costs a new worker
 _SKIPPED = Outcome({}, UNSUPPORTED, "not tried, since a call like it failed", ending=REFUSED)
@@ -30,45 +28,69 @@ _NUMPY_REFUSALS = ("`vectorize` on size 0", "apply_along_axis when any iteration
 class Schedule:
     """A `position` is an index into the outputs of all the calls, end to end."""
 
-    def __init__(self, base: Reference, conditions: Sequence[Condition], block: int) -> None:
+    def __init__(self, base: Expected, conditions: Sequence[Condition], block: int) -> None:
         self.base, self.conditions, self.block = base, conditions, block
-        plain = replace(base.sample, cuts=(), padded=False)
-        self.samples = [condition(plain) for condition in conditions]
-        self.call = base.cell.call(plain)
-        self.starts: Indices = np.cumsum([0, *(sample.size for sample in self.samples)])
-        self._sources, self._traced = np.empty(self.starts[-1], np.int32), set[int]()
+        self.sample = sample = replace(base.sample, cuts=(), padded=False)
+        self.call = base.rule.cell.call(sample)
+        row = sample.size // sample.rows
+        sizes = [sample.size if one.batch is None else one.rows * row for one in conditions]
+        self.starts: Indices = np.cumsum([0, *sizes])
 
-    def spread(self, outputs: Array, call: int) -> Array:
-        """The base's outputs, each at the places of this call that have its truth."""
-        sample, condition = self.base.sample, self.conditions[call]
-        if not sample.batch or condition.batch is None:
-            return outputs
-        parts = [
-            repeated(
-                outputs[part].reshape(sample.outputs[name]),
-                sample.batch.axes[name],
-                condition.order,
-                condition.batch,
-            ).ravel()
-            for name, part in self.base.parts.items()
-        ]
-        return np.concatenate(parts) if parts[1:] else parts[0]
+    def work(self, plain: Array) -> Variations:
+        """For a kernel whose plain call had these outputs."""
+        return Variations(self.sample, plain.view(self.base.rule.out.unsigned), self.conditions)
+
+    def shape(self, call: int) -> Shape:
+        """Of its first input."""
+        return self.conditions[call].shape(self.sample, self.sample.lead)
 
     def source(self, positions: Indices) -> Indices:
         """For each position, the output of the base that has the same truth."""
-        calls = self.call_at(positions)
-        for call in set(np.flatnonzero(np.bincount(calls)).tolist()) - self._traced:
-            numbers = np.arange(self.base.sample.size, dtype=np.int32)
-            self._sources[self.positions(call)] = self.spread(numbers, call)
-            self._traced.add(call)
-        return self._sources[positions].astype(np.intp)
+        return self._traced(positions)[0]
+
+    def rows_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        """The row of each position within its call, and that call's number of rows."""
+        return self._traced(positions)[1], self._counts[self.call_at(positions)]
+
+    def _traced(self, positions: Indices) -> tuple[Indices, Indices]:
+        sample, calls = self.sample, self.call_at(positions)
+        within = positions - self.starts[calls]
+        source, rows = within.copy(), np.zeros(positions.size, np.intp)
+        if sample.batch is None or not positions.size:
+            return source, rows
+        (orders, firsts, lengths), counts = self._orders, self._counts[calls]
+        counts = np.where(counts, counts, sample.rows)
+        for name, part in sample.parts.items():
+            shape = sample.outputs[name]
+            inner = math.prod(shape[sample.batch.axes[name] % len(shape) + 1 :])
+            place = within - counts * part.start // sample.rows
+            own = (place >= 0) & (within < counts * part.stop // sample.rows)
+            line, column = np.divmod(place[own], inner)
+            outer, rows[own] = np.divmod(line, counts[own])
+            row = orders[firsts[calls[own]] + rows[own] % lengths[calls[own]]]
+            source[own] = part.start + (outer * sample.rows + row) * inner + column
+        return source, rows
+
+    @cached_property
+    def _counts(self) -> Indices:
+        """Of each call's rows; 0 where they are left as they are."""
+        return np.array([0 if one.batch is None else one.rows for one in self.conditions])
+
+    @cached_property
+    def _orders(self) -> tuple[Indices, Indices, Indices]:
+        """The calls' orders end to end, and each one's start and length."""
+        same = np.arange(self.sample.rows)
+        each = [same if one.batch is None else one.order for one in self.conditions]
+        lengths = np.array(list(map(len, each)))
+        return np.concatenate(each), np.cumsum(lengths) - lengths, lengths
 
     @cached_property
     def scaled(self) -> tuple[Indices, Floats]:
         """The positions whose dy is not the base's, and that dy."""
-        calls = [call for call, one in enumerate(self.conditions) if one.dy is not None]
-        positions = [np.arange(self.starts[call], self.starts[call + 1]) for call in calls]
-        dy = [self.base.cell.fmt.unpack(self.samples[call].tensors["dy"]).ravel() for call in calls]
+        own = {call: one.dy for call, one in enumerate(self.conditions) if one.dy is not None}
+        positions = [np.arange(self.starts[call], self.starts[call + 1]) for call in own]
+        unpack = self.base.rule.fmt.unpack
+        dy = [unpack(np.resize(v, at.size)) for v, at in zip(own.values(), positions, strict=True)]
         return np.concatenate([self.starts[:0], *positions]), np.concatenate([np.ones(0), *dy])
 
     def factor(self, positions: Indices) -> Floats:
@@ -79,43 +101,44 @@ class Schedule:
 
     @cached_property
     def keys(self) -> list[str]:
-        return list(map(Condition.key, self.conditions, self.samples))
-
-    def positions(self, call: int) -> slice:
-        return slice(self.starts[call], self.starts[call + 1])
+        return [condition.key(self.sample) for condition in self.conditions]
 
     def call_at(self, positions: Indices) -> Indices:
         return np.searchsorted(self.starts, positions, side="right") - 1
 
-    def rows_at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The row of each position within its call, and that call's number of rows."""
-        sample, calls, source = self.base.sample, self.call_at(positions), self.source(positions)
-        counts = np.array([condition.rows for condition in self.conditions])[calls]
-        rows = np.zeros(positions.size, np.intp)
-        for name, part in self.base.parts.items() if sample.batch else ():
-            assert sample.batch is not None
-            shape, own = sample.outputs[name], (source >= part.start) & (source < part.stop)
-            inner = math.prod(shape[sample.batch.axes[name] % len(shape) + 1 :])
-            within = positions - self.starts[calls] - counts * part.start // sample.rows
-            rows[own] = (within // inner % counts)[own]
-        return rows, counts
-
 
 class Run:
-    """A backend's outcomes on a schedule. `first` is what came of submitting all its samples."""
+    """A backend's outcomes on a schedule. `first` is what came of submitting all its `work`."""
 
-    def __init__(self, schedule: Schedule, runner: Runner, first: Sequence[Outcome]) -> None:
-        self.schedule, self.outcomes = schedule, list(first)
+    def __init__(
+        self, schedule: Schedule, runner: Runner, work: Variations, first: Sequence[Outcome]
+    ) -> None:
+        self.schedule, self.outcomes, self._work = schedule, list(first), work
         self._go_on_past_crashes(runner)
         self.answered: Mask = np.array([not outcome.status for outcome in self.outcomes])
-        self.refused: Mask = np.array(list(map(self._is_refused, range(self.answered.size))))
-        fmt = schedule.base.cell.out
-        self.bits: Array = np.concatenate(
-            [
-                poisoned(sample.size, fmt.dtype) if outcome.status else outcome.flat
-                for sample, outcome in zip(schedule.samples, self.outcomes, strict=True)
-            ]
-        ).view(fmt.unsigned)
+
+    @cached_property
+    def refused(self) -> Mask:
+        refused = ~self.answered
+        refused[refused] = list(map(self._is_refused, np.flatnonzero(refused).tolist()))
+        return refused
+
+    @cached_property
+    def changes(self) -> tuple[Indices, Array]:
+        """The positions that came back, and their bits."""
+        own = [(call, o.outputs) for call, o in enumerate(self.outcomes) if o.outputs]
+        positions = [self.schedule.starts[call] + outputs["places"] for call, outputs in own]
+        bits = [self._work.plain[:0], *(outputs["bits"] for _, outputs in own)]
+        return np.concatenate([np.zeros(0, np.intp), *positions]), np.concatenate(bits)
+
+    def bits(self, positions: Indices) -> Array:
+        """The outputs there, in calls that were answered."""
+        changed, bits = self.changes
+        at = np.searchsorted(changed, positions)
+        found: Array = self._work.plain[self.schedule.source(positions)]
+        own = np.append(changed, -1)[at] == positions
+        found[own] = bits[at[own]]
+        return found
 
     def _go_on_past_crashes(self, runner: Runner) -> None:
         conditions, outcomes = self.schedule.conditions, self.outcomes
@@ -129,21 +152,20 @@ class Run:
                 if alike or crashes[culprit.family] >= _MOST_CRASHES:
                     outcomes[call] = _SKIPPED
                     waiting.remove(call)
-            samples = [self.schedule.samples[call] for call in waiting]
-            again = runner.run(self.schedule.call, samples) if samples else []
+            again = runner.run(self.schedule.call, self._work.among(waiting)) if waiting else []
             for call, outcome in zip(waiting, again, strict=True):
                 outcomes[call] = outcome
 
     def _is_refused(self, call: int) -> bool:
-        outcome, x = self.outcomes[call], self.schedule.samples[call].tensors["x"]
-        if not outcome.status or outcome.ending == CRASHED:
+        outcome, shape = self.outcomes[call], self.schedule.shape(call)
+        if outcome.ending == CRASHED:
             return False
         if outcome.ending not in (FAILED, RAISED):  # It said so, or has hung before.
             return True
-        if not x.size and any(words in outcome.reason for words in _NUMPY_REFUSALS):
+        if 0 in shape and any(words in outcome.reason for words in _NUMPY_REFUSALS):
             return True
         # Scalars follow other rules of promotion than arrays, so rank 0 may come back as any type.
-        aloud = outcome.ending == RAISED or not x.ndim
+        aloud = outcome.ending == RAISED or not shape
         return aloud and self._may_be_refused(self.schedule.conditions[call])
 
     def _may_be_refused(self, condition: Condition) -> bool:
@@ -153,7 +175,7 @@ class Run:
             others = zip(self.schedule.conditions, self.outcomes, strict=True)
             alike = (o for c, o in others if c.family == "rank" and len(c.batch or ()) == rank)
             return any(outcome.status for outcome in alike)
-        return condition.layout is not None or rank != 1
+        return bool(condition.layout) or rank != 1
 
     def refusals(self, *, aloud: bool) -> frozenset[str]:
         """The refused calls as a baseline names them; if `aloud`, only the kernel's own."""

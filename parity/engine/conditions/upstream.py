@@ -6,7 +6,7 @@ import numpy as np
 
 from parity.core.format import Floats, Format, Mask
 from parity.core.grades import Graded
-from parity.grading.rule import Rule
+from parity.oracle import Expected
 
 SHORT = (-2.0, 0.75, 3.0, -1.25, 0.5)
 _FULL = np.array([-np.e / 2, np.pi / 4, 1.9998779, -1 / 3, 1.0000611])
@@ -35,14 +35,14 @@ def telling(fmt: Format, plain: Graded, dy: Floats) -> Mask:
     return found & (np.abs(plain.x) <= 128)
 
 
-def derivative(rule: Rule, plain: Graded, dx: Floats, dy: Floats) -> Floats:
+def derivative(expected: Expected, plain: Graded, dx: Floats, dy: Floats) -> Floats:
     """dx / dy, without dx's own rounding. Where that accounts for all its error, the truth."""
-    fmt, t = rule.fmt, plain.truth
+    fmt, t = expected.rule.fmt, plain.truth
     due = t * dy
-    rounding = 0 if rule.is_exact else fmt.ulp(due)
+    rounding = 0 if expected.rule.is_exact else fmt.ulp(due)
     error = dx - due
     flushed = (dx == 0) & (np.minimum(np.abs(due), np.abs(dy)) < fmt.smallest_normal)
-    overflowed = (dx == due * np.inf) & rule.may_overflow(due, np.abs(dy) * plain.allowance)
+    overflowed = (dx == due * np.inf) & expected.may_overflow(due, np.abs(dy) * plain.allowance)
     sound = (dx == fmt.round(due)) | (np.abs(error) <= rounding) | flushed | overflowed
     sound = np.where(np.isfinite(dy), sound, ~np.isfinite(dx))
     return np.where(sound, t, (dx - np.sign(error) * rounding) / dy)

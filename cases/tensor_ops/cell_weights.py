@@ -1,4 +1,4 @@
-"""Converts a recurrent cell's weights between frameworks. Workers import this: numpy only."""
+"""Converts a recurrent cell's weights between frameworks."""
 
 from __future__ import annotations
 
