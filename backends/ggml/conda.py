@@ -23,7 +23,7 @@ def create(prefix: Path, *packages: str) -> None:
             [*command, *packages],
             capture_output=True,
             text=True,
-            errors="replace",
+            errors="backslashreplace",
             timeout=_SECONDS,
         )
     except subprocess.TimeoutExpired:

@@ -116,7 +116,7 @@ def traced(run: Callable[[], object]) -> list[str]:
         printed = os.pread(log.fileno(), size := log.tell(), 0)
         if size:
             log.seek(0)
-    lines = re.findall(r",exec,cpu,(\w+),([^,]+),", printed.decode(errors="replace"))
+    lines = re.findall(r",exec,cpu,(\w+),([^,]+),", printed.decode(errors="backslashreplace"))
     return list(dict.fromkeys(name for primitive, name in lines if primitive != "reorder"))
 
 

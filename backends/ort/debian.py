@@ -95,7 +95,7 @@ def _run(scratch: Path, *command: str, must_succeed: bool = True) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            errors="replace",
+            errors="backslashreplace",
             timeout=_STEP_SECONDS,
         )
     except subprocess.TimeoutExpired:

@@ -75,7 +75,7 @@ class Worker:
         if code < 0:
             cause = f"it crashed: {signal.strsignal(-code)}"
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
-        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        lines = self._output.read().decode(errors="backslashreplace").strip().splitlines()
         return cause + (f"; its last words were: {lines[-1]}" if lines else "")
 
     def kill(self) -> None:

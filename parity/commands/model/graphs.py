@@ -80,7 +80,10 @@ def in_order(graph: GraphProto) -> list[NodeProto]:
 
 def attributes(node: NodeProto) -> dict[str, Any]:
     values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
+    return {
+        k: v.decode(errors="backslashreplace") if isinstance(v, bytes) else v
+        for k, v in values.items()
+    }
 
 
 def is_standard(node: NodeProto) -> bool:

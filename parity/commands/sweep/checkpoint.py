@@ -84,7 +84,7 @@ class Checkpoint:
 
         header, *lines = data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
         if (version := header.strip().removeprefix(_HEADER)) != b"%d" % FORMAT:
-            found = version[:20].decode(errors="replace")
+            found = version[:20].decode(errors="backslashreplace")
             raise self.refusal(f"this release reads format {FORMAT}, not {found!r}")
         asked = None
         for count, line in enumerate(lines, start=2):
