@@ -216,10 +216,9 @@ def test_saving_on_one_cpu_keeps_what_is_known_of_another(tmp_path, need):
     assert (tmp_path / "in turn").read_text() == (tmp_path / "together").read_text()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_baseline_saved_on_windows_reads_the_same(path, encoding):
+def test_a_baseline_saved_on_windows_reads_the_same(path):
     expected = baseline.read(path)
-    path.write_bytes(path.read_text().replace("\n", " \r\n\r\n").encode(encoding))
+    path.write_bytes(path.read_text().replace("\n", " \r\n\r\n").encode("utf-8-sig"))
     assert baseline.read(path) == expected
 
 

@@ -72,9 +72,22 @@ def test_a_file_as_people_save_it_gives_the_clean_files_numbers(read, text):
     assert read(text) == CLEAN
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_any_usual_encoding_is_read(read, encoding):
-    assert read("Gr\xf6\xdfe\r\n-20\r\n0.125\r\n1.5\r\n3\r\n", encoding) == CLEAN
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_column_is_found_by_a_name_that_is_not_ascii(read, encoding):
+    assert read("Gr\xf6\xdfe,y\r\n-20,1\r\n0.125,2\r\n", encoding, ":Gr\xf6\xdfe") == [-20, 0.125]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "rows", "line"),
+    [("cp1252", 0, 2), ("cp1252", 900, 902), ("utf-16", 2, 1), ("utf-32", 2, 1)],
+)
+def test_another_encoding_is_refused_with_its_line(
+    read, monkeypatch, encoding, rows, line, newline
+):
+    monkeypatch.setattr(reader, "_BLOCK", 1000)
+    with pytest.raises(UsageError, match=f"line {line}: not UTF-8"):
+        read(newline.join(["x", *["1.5"] * rows, "# Gr\xf6\xdfe", "2"]), encoding)
 
 
 def test_infinity_and_nan_are_read_in_every_spelling(read):
@@ -100,10 +113,10 @@ def test_infinity_and_nan_are_read_in_every_spelling(read):
         ("1\n1e999\n", "line 2: 1e999 is beyond float64"),
         ("tensor([1., 2.,\n ..., 3.])", "line 2: '...' stands for values that were not printed"),
         ("x\n(20.5)\n1\n", "line 2: '(20.5)' is not a number"),
-        ("x\nn/a\n1\n", "line 2: 'n/a' may be a heading or a value"),
+        ("x\nn/a\n1\n", "line 2: 'n/a' is not a number"),
         ("x\nabout 20.5\n1\n", "line 2: 'about 20.5' may be a heading or a value"),
         ("name,x,y\na,n/a,1\nb,2,3\nc,4,5\n", "line 2: 'n/a' is not a number"),
-        ("a,b\n1e-3,NA\n2,3\n4,5\n", "line 2: '1e-3,NA' may be a heading or values"),
+        ("a,b\n1e-3,lost\n2,3\n4,5\n", "line 2: '1e-3,lost' may be a heading or values"),
         ("x\n1 234.5\n2 345.6\n", "line 2: '1 234.5' may be one number or several"),
         ("1.234,5\n2.345,6\n", "line 1: '1.234,5' may have its thousands"),
         ("[1,5; 2,5; 3,5]", "line 1: '1,5' may be one number or two"),
@@ -121,6 +134,61 @@ def test_what_could_be_misread_is_refused_with_its_line(read, text, words):
     with pytest.raises(UsageError) as refusal:
         read(text)
     assert words in str(refusal.value)
+
+
+NOT_NUMBERS = [
+    *["(2.5)", "(3)", "(1e-3)", "2.5-", "3-", "$2.50", "25%", "<0.1", "2.5kg", "1.2.3"],
+    *["n/a", "N/A", "NA", "n.a.", "<NA>", "null", "None", "-", "--", "\N{EM DASH}", "?", "*****"],
+    *["#DIV/0!", "#N/A", "#n/a", "#NV", "#NAME?", "#VALUE!", "#\xa1REF!", "Err:502", "########"],
+]
+
+
+@pytest.mark.parametrize("cell", NOT_NUMBERS)
+@pytest.mark.parametrize(
+    ("heading", "row"),
+    [
+        ("", "{}"),
+        ("x\n", "{}"),
+        ("x\n", '"{}"'),
+        ("x,y\n", "{0},{0}"),
+        ("x,y\n", "1.5,{}"),
+        ("", "alpha,{}"),
+        ("name,x\n", "alpha,{}"),
+        ("name,x\n", "alpha,{}\n"),
+        ("x;name\n", "{};alpha"),
+        ("Run 3\n\nname\tx\n", "alpha\t{}"),
+    ],
+)
+def test_a_cell_that_is_no_number_is_refused_in_the_first_row_as_in_any(read, heading, row, cell):
+    for cells in ([cell, 0.25], [cell, 0.25, 3], [cell, cell, 0.25, 3], [0.25, 3, cell, 4]):
+        above = heading + "".join(row.format(one) + "\n" for one in cells[: cells.index(cell)])
+        with pytest.raises(UsageError) as refusal:
+            read(heading + "".join(row.format(one) + "\n" for one in cells))
+        assert f"line {len(above.splitlines()) + 1}: {cell!r} is not a number" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "name,error",
+        "name,x (2 runs)",
+        "name,p95",
+        "name,1st",
+        "name,x\nunit,[-]",
+        "name,x\n,%",
+        "n/a,x",
+        "Date,2026-01-02\nOwner,n/a\nname,x",
+        "########\n# layer 3\n########\nname,x",
+        "########\n# layer 3\n########",
+        "### layer 3",
+    ],
+)
+def test_a_real_heading_is_not_taken_for_a_row(read, heading):
+    assert read(heading + "\na,-20\nb,0.125\nc,1.5\nd,3\n") == CLEAN
+
+
+def test_a_bad_cell_in_another_column_costs_no_row(read):
+    assert read("x,y\nn/a,1\n2,3\n4,5\n", suffix=":y") == [1, 3, 5]
 
 
 def test_a_title_does_not_make_an_index_of_the_first_column(read):

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from parity.errors import unknown
 
-from .words import OPENS_A_LIST, is_number, unwrapped
+from .words import NO_VALUE, OPENS_A_LIST, is_number, unwrapped
 
 _MOST_PREAMBLE, _ROWS_SEEN = 50, 20
-_A_VALUE = re.compile(  # in the line above the numbers: a missing one, or one among words
-    r"^\W*(?:n/?a|null|none|#[a-z/0]+[!?]?)\W*$|^[-?]$|(?<![^\s,;])[+-]?\d*\.\d+(?![^\s,;])", re.I
+_AMONG_WORDS = re.compile(r"(?<![^\s,;])[+-]?\d*\.\d+(?![^\s,;])")
+_MISWRITTEN = re.compile(  # (2.5), 2.5-, $3, 2.5kg, or a mark in a number's place
+    r"[\W_]*\d[\W\d_]*(?:[eE][+-]?\d+\W*)?|\W*\d*[.,]\d+ ?[^\W\d]{1,3}\W*|[-.\u2014]{1,2}|[?*]+"
 )
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _POINTED = re.compile(r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+,\d+")
@@ -78,14 +79,17 @@ def sniff(lines: list[str], comments: list[str], column: str, decimal: str | Non
 
     above = max((index for index in filled if index < start), default=-1)
     header = filled.get(above, "")
-    if above == start - 1 and _A_VALUE.search(header.strip()):
-        words = "may be a heading or a value: mend it, or put # before it"
-        raise Refusal(above, f"{header.strip()[:40]!r} {words}")
     if labelled:
         delimiter, decimal_comma = labelled[0], _marks(labelled[1], "", decimal)[1]
     else:
         delimiter, decimal_comma = _marks(body, header, decimal)
     rows = [cells(line, delimiter) for line in body.values()]
+    while header and _is_data(row := cells(header, delimiter), rows[:_ROWS_SEEN], header):
+        start, above = above, max((index for index in filled if index < above), default=-1)
+        rows, header = [row, *rows], filled.get(above, "")
+    if above == start - 1 and _AMONG_WORDS.search(header):
+        words = "may be a heading or a value: mend it, or put # before it"
+        raise Refusal(above, f"{header.strip()[:40]!r} {words}")
     width, agreeing = Counter(map(len, rows)).most_common(1)[0]
     if not delimiter:
         named = len(header.split()) == width
@@ -98,6 +102,15 @@ def sniff(lines: list[str], comments: list[str], column: str, decimal: str | Non
     remark = "; ".join(filter(None, (_skipped(lines[:start]), commas, words)))
     regular = width if agreeing == len(rows) or columns else 0
     return Dialect(start, False, delimiter, decimal_comma, regular, columns, remark)
+
+
+def _is_data(row: list[str], below: list[list[str]], line: str) -> bool:
+    """Whether a line above the first number is a row whose numbers have gone wrong."""
+    numeric = {at for other in below for at, cell in enumerate(other) if is_number(cell)}
+    own = [cell.strip('"') for at, cell in enumerate(row) if cell and at in numeric]
+    if not own or any(row[max(map(len, below)) :]) or _is_numbering(line):
+        return False
+    return any(map(NO_VALUE.fullmatch, own)) or all(map(_MISWRITTEN.fullmatch, own))
 
 
 def _refuse_spaced_thousands(body: dict[int, str], *, ragged: bool, named: bool) -> None:
@@ -124,6 +137,8 @@ def _labelled(filled: dict[int, str]) -> tuple[str, dict[int, str]] | None:
         return None
     for delimiter in ("\t", ";", ",", ""):
         rows = [row for line in last if any(map(is_number, row := cells(line, delimiter)))]
+        if delimiter and len(last) > 1 and rows == [cells(last[-1], delimiter)]:
+            rows.insert(0, cells(last[-2], delimiter))
         if len(rows) < 2 or (width := len(rows[-1])) < 2 or len(rows[-2]) != width:
             continue
         columns = list(zip(*(row for row in rows if len(row) == width), strict=True))

@@ -29,11 +29,12 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
     if source.size > MOST_BYTES:
         raise UsageError(f"{path} is over the limit of {MOST_BYTES >> 30} GiB of text")
     blocks, line, count, gap = _blocks(source), 0, 0, None
+    advice = "; if it is raw binary, name it .bin" if b"\0" in source.head(1024) else ""
     try:
         raw = next(blocks, "")
         first, comments = tidied(raw), re.findall(r"^# *(.*)", raw[:10000], re.MULTILINE)
         if "\0" in raw[:1024]:
-            raise Refusal(0, "it is not text")
+            raise Refusal(0, "not UTF-8 text; save it as UTF-8")
         if not first.strip():
             raise UsageError(f"{path} holds no numbers")
         dialect = sniff(first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES], comments, column, decimal)
@@ -48,8 +49,9 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
                     raise UsageError(f"{path} has over {MOST_VALUES:,} values, which is the limit")
                 scratch.write(values.tobytes())
             numbers = Source(scratch, path)
+    except UnicodeDecodeError as error:
+        raise UsageError(files.not_text(path, error, line) + advice) from None
     except Refusal as refusal:
-        advice = "; if it is raw binary, name it .bin" if b"\0" in source.head(1024) else ""
         raise UsageError(f"{path}, line {line + refusal.line + 1}: {refusal}{advice}") from None
     except OSError as error:
         folder = tempfile.gettempdir()
@@ -64,17 +66,16 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
 
 def _blocks(source: Source) -> Iterator[str]:
     """Each ends at the end of a line or, in a very long line, between two numbers."""
-    # What is not UTF-8 can only be in a heading, or else is refused as no number.
-    with files.as_text(source.reader(), errors="replace") as file:
-        rest = ""
+    with source.reader() as file:
+        rest = b""
         while more := file.read(_BLOCK):
-            text = rest + more
-            ends = (text.rfind(mark) + 1 for mark in "\n;\t ,")
-            end = len(text) if len(more) < _BLOCK else next(filter(None, ends), len(text))
-            rest = text[end:]
-            yield text[:end]
+            data = rest + more
+            ends = (data.rfind(mark) + 1 for mark in b"\n\r;\t ,")
+            end = len(data) if len(more) < _BLOCK else next(filter(None, ends), len(data))
+            rest = data[end:]
+            yield files.decoded(data[:end])
         if rest:
-            yield rest
+            yield files.decoded(rest)
 
 
 def _values(block: str, dialect: Dialect) -> Floats:

@@ -14,7 +14,16 @@ _PLAIN = {
     **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},  # the full-width forms
 }
 _SPACES = re.compile(r"(?<!\d)[\xa0\u2009\u202f]|[\xa0\u2009\u202f](?!\d)|[\ufeff\u200b\x1a]")
-_COMMENT = re.compile(r"(?:(?<![^\s,;])#(?![A-Z]+[/!?])|//|```).*")
+_ERROR = r"\#(?:[^\s\d_a-z#,;]+[/!?]\S*|(?i:n/?[av]|getting_data)|\#\#+)"  # a spreadsheet's
+_COMMENT = re.compile(
+    rf"""^\#+\ .*(\n)\#+$ | ^\#+(?=\n\#+\ )  # a rule of #, below or above a comment
+    | (?:(?<![^\s,;])(?!{_ERROR}\ *(?:[,;\t]|$)|\#[A-Z]+[/!?])\# | // | ```).*""",
+    re.VERBOSE | re.MULTILINE,
+)
+NO_VALUE = re.compile(
+    rf"{_ERROR}|Err:\d+|\W*(?i:n[/.]?[ad]|nat|null|none|nil|missing|undefined|tbd)\W*"
+)
+"""What programs and people write where they have no number."""
 _WRAPPING = re.compile(
     r"""\b(?:dtype|device|grad_fn|requires_grad|weak_type|shape|size)\s*=\s*(?:\([^)]*\)|<[^>]*>|[^,)>\s]+)
     | \btorch\.Size\([^)]*\) | "(?:shape|dims|size)"\s*:\s*\[[^\]]*\] | "dtype"\s*:\s*"\w*"
@@ -44,7 +53,7 @@ def tidied(text: str) -> str:
     if not text.isascii():
         text = _SPACES.sub(" ", text.translate(_PLAIN))
     if "#" in text or "//" in text or "```" in text:
-        text = _COMMENT.sub("", text)
+        text = _COMMENT.sub(r"\1", text)
     return _NAN_PAYLOAD.sub("", text) if "(" in text else text
 
 
