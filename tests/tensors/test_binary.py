@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save as safetensors
 
 from parity import UsageError
+from parity.core.dtypes import E4M3
 from parity.core.format import FLOAT16, FLOAT32
 from parity.io.tensors.inputs import read_inputs
 
@@ -64,6 +65,35 @@ def test_any_type_shape_and_order_is_read(read, array, order, name):
 def test_bfloat16_is_read(read, name):
     array = np.array([-20, 0.125, 3e38], ml_dtypes.bfloat16)
     assert read(name, SAVERS[name](array)).tolist() == array.astype("f8").tolist()
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+@pytest.mark.parametrize(
+    ("kind", "suffix", "raw"),
+    [
+        ("float8_e5m2", "", None),
+        ("float8_e5m2", "", E4M3),
+        ("float8_e4m3fn", "", E4M3),
+        ("float8_e4m3fn", ":type=float8_e4m3fn", FLOAT32),
+        ("float8_e4m3fnuz", ":type=float8_e4m3fnuz", E4M3),
+    ],
+)
+def test_float8_is_read_once_its_type_is_known(read, name, kind, suffix, raw):
+    values = [-20, 0.125, 1.5, 3]
+    array = np.array(values, getattr(ml_dtypes, kind)).reshape(2, 2).copy("F")
+    assert read(name, SAVERS[name](array), suffix, raw).tolist() == values
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+@pytest.mark.parametrize("suffix", ["", ":type=int8"])
+def test_a_float8_of_unknown_type_is_refused_with_how_to_name_it(read, name, suffix):
+    with pytest.raises(UsageError, match=f"{name}:type=float8_e4m3fn"):
+        read(name, SAVERS[name](np.ones(2, ml_dtypes.float8_e4m3fn)), suffix)
+
+
+def test_a_float8_member_does_not_bar_the_others(read):
+    data = npz(np.array([1.5, 3]), w=np.ones(2, ml_dtypes.float8_e4m3fn))
+    assert read("x.npz", data, ":x").tolist() == [1.5, 3]
 
 
 @settings(max_examples=500)

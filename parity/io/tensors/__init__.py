@@ -41,10 +41,10 @@ class Address:
 def read_tensors(
     address: Address, raw_type: Format | None, *, booleans: bool = False
 ) -> tuple[list[Tensor], list[str]]:
-    """A file's tensors, and remarks on how it was read. Raw binary is taken as `raw_type`."""
+    """A file's tensors, and remarks on how it was read. `raw_type` is that of bare bytes."""
     from . import binary, text  # slow to import
 
-    require_known(f"option of {address.path}", address.options, ["decimal"])
+    require_known(f"option of {address.path}", address.options, ["decimal", "type"])
     source = Source.open(address.path)
     remarks: list[str] = []
     tensors = binary.read(source, raw_type, remarks, booleans=booleans)
@@ -59,7 +59,26 @@ def read_tensors(
         raise UsageError(f"{address.path} has {count:,} values; the limit is {MOST_VALUES:,}")
     if not count:
         raise UsageError(f"{address.path} holds no numbers")
-    return [replace(tensor, file=str(address.path)) for tensor in tensors], remarks
+    for at, tensor in enumerate(tensors):
+        kind = _float8(address, raw_type) if tensor.type == binary.UNNAMED_FLOAT8 else tensor.type
+        tensors[at] = replace(tensor, type=kind, file=str(address.path))
+    if "type" in address.options and not any("float8" in tensor.type for tensor in tensors):
+        raise UsageError(f"{address.path} holds no float8, which is all that type= names")
+    return tensors, remarks
+
+
+def _float8(address: Address, given: Format | None) -> str:
+    import ml_dtypes  # slow to import
+
+    known = [name for name in ml_dtypes.__all__ if name.startswith("float8")]
+    name = address.options.get("type") or (given.name if given else "")
+    if name not in known:
+        raise UsageError(
+            f"{address.path} holds one-byte values, as ml_dtypes saves float8, and not their type: "
+            f"name it as in {address.path}:type=float8_e4m3fn, or with -d if it is the type graded "
+            f"(known: {', '.join(known)})"
+        )
+    return name
 
 
 def _exists(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import zipfile
 from collections.abc import Callable
@@ -21,6 +22,10 @@ from .tensor import MOST_VALUES, ZIP_ERRORS, Tensor
 
 RAW_SUFFIXES = (".bin", ".raw", ".f16", ".bf16", ".f32", ".f64")
 
+UNNAMED_FLOAT8 = "float8"
+"""ml_dtypes saves every float8 but e5m2 as bare bytes, so the file does not say which it is."""
+
+_E5M2 = b"'descr': '<f1'"  # which numpy writes, but cannot read
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _NPY_HEADERS = {1: npy.read_array_header_1_0, **dict.fromkeys((2, 3), npy.read_array_header_2_0)}
 _SAFETENSORS = {
@@ -99,15 +104,19 @@ def _npy(name: str, opened: Callable[[], IO[bytes]], size: int, where: str) -> T
     """
     try:
         with opened() as file:
-            version, _ = npy.read_magic(file)
-            if version not in _NPY_HEADERS:
-                raise ValueError(f"it is in version {version} of .npy; 1 to 3 are known")
-            (shape, fortran, dtype), start = _NPY_HEADERS[version](file), file.tell()
+            head = file.read(1 << 14)  # numpy's limit on a header is 10,000 bytes
+        header = io.BytesIO(head.replace(_E5M2, b"'descr': '|V1'"))
+        version, _ = npy.read_magic(header)
+        if version not in _NPY_HEADERS:
+            raise ValueError(f"it is in version {version} of .npy; 1 to 3 are known")
+        (shape, fortran, dtype), start = _NPY_HEADERS[version](header), header.tell()
     except Exception as error:  # numpy's header parser raises half a dozen kinds
         raise UsageError(f"{where} is damaged: {' '.join(str(error).split())[:200]}") from None
     kind = dtype.name
-    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:  # how ml_dtypes saves it
+    if dtype == "V2":  # how ml_dtypes saves it
         kind, dtype = BFLOAT16.name, np.dtype("<u2")
+    elif dtype == "V1":
+        kind, dtype = "float8_e5m2" if _E5M2 in head[:start] else UNNAMED_FLOAT8, np.dtype("u1")
     elif dtype.kind not in "fiub":
         return "pickled objects" if dtype.hasobject else str(dtype)
     _require_room(where, shape, dtype, size - start)

@@ -81,5 +81,7 @@ def census(tensor: Tensor, smallest_normal: float | None) -> Census:
 
 def _smallest_normal(tensor: Tensor, given: float | None) -> float:
     if tensor.type.startswith("float8"):
-        return 2.0**-6 if "e4m3" in tensor.type else 2.0**-14
+        import ml_dtypes
+
+        return float(ml_dtypes.finfo(tensor.type).smallest_normal)  # type: ignore[no-untyped-call]
     return tensor.fmt.smallest_normal if tensor.fmt else given or FLOAT64.smallest_normal
