@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from parity.core.format import BFLOAT16, FLOAT32, FLOAT64, Floats
 from parity.core.op import DIRECTIONS, Range
 from parity.errors import UsageError
 from parity.oracle import vectorised
+from parity.oracle.balls import Uncertified
 
 from .compiling import Term
 
@@ -31,8 +33,11 @@ def with_facts(plain: Activation, tests: Sequence[Term]) -> Activation:
         landmarks = _fewest([root for one in formulas for root in _roots(one, touching=False)])
     except ZeroDivisionError:
         raise UsageError("it divides by zero") from None
-    known = replace(plain, kinks=kinks, landmarks=landmarks, domain=_domain(plain, kinks))
-    return replace(known, range=_hard_ends(known))
+    known = replace(plain, kinks=kinks, landmarks=landmarks)
+    with contextlib.suppress(Uncertified):  # It may still be graded over a narrower range.
+        known = replace(known, domain=_domain(plain, kinks))
+        known = replace(known, range=_hard_ends(known))
+    return known
 
 
 def _of(test: Term) -> Callable[[Floats], Floats]:

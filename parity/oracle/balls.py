@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from math import inf, isinf
 from operator import methodcaller
@@ -22,6 +23,8 @@ from .vectorised import formula as in_float64
 PRECISIONS = (128, 512, 2560, 10240, 40960)
 TIGHT_BITS = 100
 _NOTHING = arb((1, -20000))  # far below any product of float64 numbers in a formula
+_OVERFLOWS = arb((1, 1100))
+_MOST_COSTLY = 8  # inputs that may take the last rung, at milliseconds for each function
 _PRECISION_LOCK = threading.RLock()
 
 
@@ -77,19 +80,93 @@ class Balls:
         return (-x * x).exp() / (x * self.pi.sqrt()) * series
 
     def if_positive(self, test: Real, then: Real, otherwise: Real) -> Real:
-        if test is _UNDEFINED:
+        if (test := _edge(test)) is _UNDEFINED:
             return test
+        then, otherwise = (
+            x if isinstance(x, arb | _Undefined | _Beyond) else arb(x) for x in (then, otherwise)
+        )
         if test > 0:
-            return then if then is _UNDEFINED else arb(then)
+            return then
         # -3 * (1/6) + 1/2 is zero, but no precision makes its ball a point.
         if test <= 0 or abs(test) < _NOTHING:
-            return otherwise if otherwise is _UNDEFINED else arb(otherwise)
-        if then is _UNDEFINED or otherwise is _UNDEFINED:
-            return arb("nan")
-        return arb(then).union(arb(otherwise))
+            return otherwise
+        return then.union(otherwise) if type(then) is type(otherwise) is arb else arb("nan")
 
     def shortcut(self, test: Real, series: Real, exact: Real) -> Real:
         return exact
+
+
+@dataclass(frozen=True)
+class _Beyond:
+    """Some number further from 0 than `edge`, on its side. No ball holds exp(exp(1e30))."""
+
+    edge: arb
+
+    def __neg__(self) -> Real:
+        return _Beyond(-self.edge)
+
+    def __abs__(self) -> Real:
+        return _Beyond(abs(self.edge))
+
+    def __add__(self, other: Real) -> Real:
+        total = self.edge + _edge(other)
+        if total is _UNDEFINED:
+            return total
+        least = other.edge if isinstance(other, _Beyond) else total
+        return _beyond(total) if least * self.edge > 0 else arb("nan")
+
+    def __sub__(self, other: Real) -> Real:
+        return self + -other
+
+    def __rsub__(self, other: Real) -> Real:
+        return -self + other
+
+    def __mul__(self, other: Real) -> Real:
+        return arb(0) if _edge(other) == 0 else _beyond(self.edge * _edge(other))
+
+    def __truediv__(self, other: Real) -> Real:
+        return arb("nan") if isinstance(other, _Beyond) else _beyond(self.edge / other)
+
+    def __rtruediv__(self, other: Real) -> Real:
+        return (other / self.edge).union(0)
+
+    def __pow__(self, power: float) -> Real:
+        return _beyond(self.edge**power)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _edge(x: Real) -> Real:
+    return x.edge if isinstance(x, _Beyond) else x
+
+
+def _beyond(edge: Real) -> Real:
+    return edge if edge is _UNDEFINED else _Beyond(edge) if abs(edge) > 1 else arb("nan")
+
+
+def _monotonic(name: str, low: float, high: float) -> Callable[[Balls, Real], Real]:
+    """`low` and `high` are the function's limits."""
+
+    def function(self: Balls, x: Real) -> Real:
+        if isinstance(x, _Beyond):
+            y, end = _edge(function(self, x.edge)), high if x.edge > 0 else low
+            return _beyond(y) if isinf(end) else y.union(end)
+        y = getattr(super(_Towers, self), name)(x)
+        if name.startswith("exp") and x is not _UNDEFINED and x > 1024 and not y > 0:
+            mantissa, exponent = x.lower().man_exp()  # exp(x) > 2^x
+            return _Beyond(arb((1, 1 << min(mantissa.bit_length() + int(exponent) - 1, 8192))))
+        return y
+
+    return function
+
+
+class _Towers(Balls):
+    """Where exp leaves Arb's range, it goes on with a bound from one side."""
+
+    exp, expm1 = _monotonic("exp", 0, inf), _monotonic("expm1", -1, inf)
+    log, log1p, sqrt = (_monotonic(name, -inf, inf) for name in ("log", "log1p", "sqrt"))
+    tanh, erf = (_monotonic(name, -1, 1) for name in ("tanh", "erf"))
+    erfc = _monotonic("erfc", 2, 0)
 
 
 class Evaluator:
@@ -99,6 +176,7 @@ class Evaluator:
         self._instance = instance
         self._formulas: dict[str, Formula] = {}
         self._rungs: dict[int, tuple[Balls, Params]] = {}
+        self._costly: dict[str, set[float]] = {}
 
     def __enter__(self) -> Evaluator:
         _PRECISION_LOCK.acquire()
@@ -120,28 +198,39 @@ class Evaluator:
             ctx.prec = precision
             if precision not in self._rungs:
                 exact = {k: arb(fmpq(*v.as_integer_ratio())) for k, v in self._instance.values}
-                self._rungs[precision] = Balls(), Params(**exact)
+                self._rungs[precision] = _Towers(), Params(**exact)
             math, params = self._rungs[precision]
             if (ball := formula(math, x, params)) is _UNDEFINED:
                 return
+            if isinstance(ball, _Beyond):
+                ball = ball.edge.sgn() * inf if abs(ball.edge) > _OVERFLOWS else arb("nan")
             yield ball if type(ball) is arb else arb(ball)
             if precision >= enough:
                 return
 
     def tight(self, direction: str, x: arb, negligible: arb | None = None) -> arb:
         """A ball around the truth that is good to TIGHT_BITS; NaN outside the domain."""
-        rungs, ball = 0, arb("nan")
-        for ball in self.balls(direction, x):
-            if ball.rel_accuracy_bits() >= TIGHT_BITS and ball.is_finite():
+        costly, rung, ball = self._costly.setdefault(direction, set()), 0, arb("nan")
+        spent = len(costly) >= _MOST_COSTLY and float(x) not in costly
+        enough = PRECISIONS[2 if spent else -1]
+        for rung, ball in zip(PRECISIONS, self.balls(direction, x, enough), strict=False):
+            if rung == PRECISIONS[-1]:
+                costly.add(float(x))
+            if ball.rel_accuracy_bits() >= TIGHT_BITS if ball.is_finite() else abs(ball) > 0:
                 return ball
             if negligible is not None and abs(ball) < negligible:
                 return arb(0)
-            rungs += 1
-        if rungs < len(PRECISIONS):
-            return arb("nan")
+            if spent and not ball.is_finite():
+                break
+        else:
+            if rung < enough:
+                return arb("nan")
         if abs(ball) < _NOTHING:
             return arb(0)
-        raise Uncertified(f"cannot certify {self._instance.name} at {x.str(9, radius=False)}")
+        raise Uncertified(
+            f"cannot certify {self._instance.name} at {x.str(9, radius=False)}, where its terms "
+            "cancel or grow too far: write it another way, or give it a --range"
+        )
 
     def at(self, direction: str, x: float, negligible: arb | None = None) -> arb:
         """The truth at any number. At an infinity, a pole or 0 / 0, it is the limit."""
@@ -151,9 +240,12 @@ class Evaluator:
             return self.tight(direction, arb(x), negligible)
         except Uncertified:
             # IEEE arithmetic knows the side of a pole from the sign of zero.
-            op, params = self._instance.op, dict(self._instance.values)
-            if isinf(plain := float(in_float64(op, direction, np.array(x), params))):
-                return arb(plain)
+            # Elsewhere its infinity may be an overflow on the way, as in log(1 - tanh(x)).
+            instance = self._instance
+            if x in (0, -inf, inf, *instance.domain, *instance.kinks):
+                plain = in_float64(instance.op, direction, np.array(x), dict(instance.values))
+                if isinf(plain):
+                    return arb(float(plain))
             if isinf(x):
                 raise
         right = self._limit(direction, lambda far: arb(x) + arb((1, -far)))
@@ -165,7 +257,7 @@ class Evaluator:
         """Read off two inputs so near the end that no parameter matters."""
         ctx.prec = PRECISIONS[-2]
         near, far = (self.tight(direction, x) for x in (towards(4000), towards(8000)))
-        if abs(far) > 1.5 * abs(near):
+        if abs(far) > 1.5 * abs(near) or abs(far) == inf:
             return arb("inf") if far > 0 else arb("-inf")
         if abs(near) > 1.5 * abs(far):
             return arb(0)

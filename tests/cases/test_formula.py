@@ -10,7 +10,8 @@ from scipy import special
 import parity
 from parity import oracle
 from parity.core import registry
-from parity.core.format import FLOAT32
+from parity.core.format import FLOAT32, FLOAT64
+from parity.oracle import balls
 
 GELU10 = "gelu10(x) = clip(gelu(x), -10, 10)"
 PLAIN = {"direction": "forward", "conditions": False}
@@ -100,6 +101,44 @@ def test_a_gradient_is_graded_with_either_side_at_the_kink():
 def test_a_jump_may_move_only_by_the_rounding_of_its_constant(threshold, typed, passes):
     name = f"f(x) = where(x <= {threshold}, 0, x)"
     assert parity.check(lambda x: np.where(x <= typed, 0, x), name, **PLAIN).passed == passes
+
+
+@pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=["float32", "float64"])
+@pytest.mark.parametrize(
+    ("formula", "direction", "at_zero", "far_out"),
+    [
+        ("exp(exp(exp(exp(x))))", "forward", math.exp(math.exp(math.e)), math.inf),
+        ("x - exp(exp(exp(x)))", "gradient", 1 - math.exp(math.e + 1), -math.inf),
+        ("tanh(exp(exp(exp(x))) - 15)", "forward", math.tanh(math.exp(math.e) - 15), 1),
+        ("erf(15 - exp(exp(exp(x))))", "forward", math.erf(15 - math.exp(math.e)), -1),
+        ("3 + 1 / sqrt(exp(exp(exp(x))))", "forward", 3 + math.exp(-math.e / 2), 3),
+        ("min(exp(exp(exp(x))), 20)", "forward", math.exp(math.e), 20),
+    ],
+)
+def test_a_tower_has_its_truth_far_out(formula, direction, at_zero, far_out, fmt):
+    instance, x = registry.find_instance(f"f(x) = {formula}"), [0, 20, 1e4, 2.0**100, np.inf]
+    got = oracle.truth(instance, direction, np.array(x), fmt).value
+    np.testing.assert_allclose(got, [at_zero, *[far_out] * 4], rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("formula", "near"),
+    [("log(log(exp(exp(x))))", 2), ("log(1 - tanh(x))", math.log(1 - math.tanh(2)))],
+)
+def test_an_overflow_on_the_way_is_refused_and_not_taken_for_the_truth(formula, near):
+    instance = registry.find_instance(f"f(x) = {formula}")
+    assert float(oracle.digits(instance, "forward", 2)) == pytest.approx(near, rel=1e-12)
+    with pytest.raises(parity.UsageError, match="--range"):
+        oracle.truth(instance, "forward", np.array([2.0**20]), FLOAT32)
+
+
+def test_only_a_few_inputs_may_take_the_highest_precision(monkeypatch):
+    monkeypatch.setattr(balls, "_MOST_COSTLY", 2)
+    instance, x = registry.find_instance("f(x) = log(1 - tanh(x))"), 8000 + np.arange(3.0)
+    got = oracle.truth(instance, "forward", x[:2], FLOAT32).value
+    np.testing.assert_allclose(got, math.log(2) - 2 * x[:2], rtol=1e-12)
+    with pytest.raises(parity.UsageError, match="cannot certify"):
+        oracle.truth(instance, "forward", x, FLOAT32)
 
 
 def test_eval_prints_the_truth_where_no_backend_has_the_function(cli):
