@@ -216,7 +216,10 @@ class Evaluator:
         for rung, ball in zip(PRECISIONS, self.balls(direction, x, enough), strict=False):
             if rung == PRECISIONS[-1]:
                 costly.add(float(x))
-            if ball.rel_accuracy_bits() >= TIGHT_BITS if ball.is_finite() else abs(ball) > 0:
+            if ball.rel_accuracy_bits() >= TIGHT_BITS and ball.is_finite():
+                return ball
+            # More precision may find an overflow's digits, which grading has no use for.
+            if abs(ball) == inf and (negligible is not None or spent or rung == enough):
                 return ball
             if negligible is not None and abs(ball) < negligible:
                 return arb(0)
