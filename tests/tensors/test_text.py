@@ -176,6 +176,7 @@ def test_a_cell_that_is_no_number_is_refused_in_the_first_row_as_in_any(read, he
         "name,1st",
         "name,x\nunit,[-]",
         "name,x\n,%",
+        "name,x\n,-",
         "n/a,x",
         "Date,2026-01-02\nOwner,n/a\nname,x",
         "########\n# layer 3\n########\nname,x",
@@ -189,6 +190,19 @@ def test_a_real_heading_is_not_taken_for_a_row(read, heading):
 
 def test_a_bad_cell_in_another_column_costs_no_row(read):
     assert read("x,y\nn/a,1\n2,3\n4,5\n", suffix=":y") == [1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("x,y\n1,2\n3,4\n", (2, 2)),
+        ("n,x,\na,1,\nb,2,\nc,3,\nd,4,\n", (4,)),
+        ("n,x\n,1\n,2\n,3\n,4\n", (4,)),
+    ],
+)
+def test_an_empty_column_is_no_part_of_the_shape(tmp_path, text, shape):
+    (tmp_path / "x.csv").write_text(text)
+    assert read_inputs(tmp_path / "x.csv").tensors[0].shape == shape
 
 
 def test_a_title_does_not_make_an_index_of_the_first_column(read):

@@ -110,6 +110,8 @@ def _is_data(row: list[str], below: list[list[str]], line: str) -> bool:
     own = [cell.strip('"') for at, cell in enumerate(row) if cell and at in numeric]
     if not own or any(row[max(map(len, below)) :]) or _is_numbering(line):
         return False
+    if set(row) == {"", "-"} and not row[0] and 0 not in numeric:
+        return False  # a row of units, which has no label
     return any(map(NO_VALUE.fullmatch, own)) or all(map(_MISWRITTEN.fullmatch, own))
 
 

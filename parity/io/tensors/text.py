@@ -59,7 +59,8 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
     gaps = gap and f"skipped empty cells, from line {gap} on (write nan for a NaN)"
     if remark := "; ".join(filter(None, (dialect.remark, gaps or ""))):
         remarks.append(f"{path}: {remark}")
-    width = len(dialect.columns) or dialect.width
+    row = first.split("\n", dialect.skipped + 1)[dialect.skipped]
+    width = _values(row, dialect).size if dialect.width and not gap else 0
     shape = (count // width, width) if 1 < width < count and not count % width else (count,)
     return Tensor("", shape, "text", np.dtype(np.float64), numbers.reader)
 
