@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from math import inf, isinf
 from operator import methodcaller
+from typing import Any
 
 import numpy as np
 from flint import arb, ctx, fmpq
@@ -144,7 +145,7 @@ def _beyond(edge: Real) -> Real:
     return edge if edge is _UNDEFINED else _Beyond(edge) if abs(edge) > 1 else arb("nan")
 
 
-def _monotonic(name: str, low: float, high: float) -> Callable[[Balls, Real], Real]:
+def _monotonic(name: str, low: float, high: float) -> Any:
     """`low` and `high` are the function's limits."""
 
     def function(self: Balls, x: Real) -> Real:
