@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import json
 import os
 import secrets
 import shutil
@@ -24,20 +26,19 @@ def read_bytes(path: Path, kind: str, most: int) -> bytes:
     return data
 
 
-def decoded(data: bytes) -> str:
-    return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def not_text(path: Path, error: UnicodeDecodeError, lines_before: int = 0) -> str:
-    line = lines_before + len(error.object[: error.start + 1].splitlines())
-    return f"{path}, line {line}: not UTF-8 text; save it as UTF-8"
+def as_text(file: IO[bytes]) -> IO[str]:
+    """UTF-8, or the UTF-16 or UTF-32 that PowerShell writes, with any line ending."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding)
 
 
 def read_text(path: Path, kind: str, most: int) -> str:
     try:
-        return decoded(read_bytes(path, kind, most))
+        return as_text(io.BytesIO(read_bytes(path, kind, most))).read()
     except UnicodeDecodeError as error:
-        raise UsageError(not_text(path, error)) from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
 
 
 def require_writable(path: Path) -> None:

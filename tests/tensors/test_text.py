@@ -72,22 +72,16 @@ def test_a_file_as_people_save_it_gives_the_clean_files_numbers(read, text):
     assert read(text) == CLEAN
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_column_is_found_by_a_name_that_is_not_ascii(read, encoding):
     assert read("Gr\xf6\xdfe,y\r\n-20,1\r\n0.125,2\r\n", encoding, ":Gr\xf6\xdfe") == [-20, 0.125]
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("encoding", "rows", "line"),
-    [("cp1252", 0, 2), ("cp1252", 900, 902), ("utf-16", 2, 1), ("utf-32", 2, 1)],
-)
-def test_another_encoding_is_refused_with_its_line(
-    read, monkeypatch, encoding, rows, line, newline
-):
+@pytest.mark.parametrize("rows", [0, 9000])
+def test_another_encoding_is_refused_with_its_bytes(read, monkeypatch, rows):
     monkeypatch.setattr(reader, "_BLOCK", 1000)
-    with pytest.raises(UsageError, match=f"line {line}: not UTF-8"):
-        read(newline.join(["x", *["1.5"] * rows, "# Gr\xf6\xdfe", "2"]), encoding)
+    with pytest.raises(UsageError, match=r"not UTF-8 text at .*Gr\\xf6"):
+        read("\n".join(["x", *["1.5"] * rows, "# Gr\xf6\xdfe", "2"]), "cp1252")
 
 
 def test_infinity_and_nan_are_read_in_every_spelling(read):

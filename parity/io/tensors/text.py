@@ -34,7 +34,7 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
         raw = next(blocks, "")
         first, comments = tidied(raw), re.findall(r"^# *(.*)", raw[:10000], re.MULTILINE)
         if "\0" in raw[:1024]:
-            raise Refusal(0, "not UTF-8 text; save it as UTF-8")
+            raise Refusal(0, "it is not text")
         if not first.strip():
             raise UsageError(f"{path} holds no numbers")
         dialect = sniff(first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES], comments, column, decimal)
@@ -50,7 +50,10 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
                 scratch.write(values.tobytes())
             numbers = Source(scratch, path)
     except UnicodeDecodeError as error:
-        raise UsageError(files.not_text(path, error, line) + advice) from None
+        near = error.object[max(0, error.start - 12) : error.end + 12]
+        raise UsageError(
+            f"{path} is not UTF-8 text at {near!r}; save it as UTF-8{advice}"
+        ) from None
     except Refusal as refusal:
         raise UsageError(f"{path}, line {line + refusal.line + 1}: {refusal}{advice}") from None
     except OSError as error:
@@ -67,16 +70,16 @@ def read(source: Source, column: str, decimal: str | None, remarks: list[str]) -
 
 def _blocks(source: Source) -> Iterator[str]:
     """Each ends at the end of a line or, in a very long line, between two numbers."""
-    with source.reader() as file:
-        rest = b""
+    with files.as_text(source.reader()) as file:
+        rest = ""
         while more := file.read(_BLOCK):
-            data = rest + more
-            ends = (data.rfind(mark) + 1 for mark in b"\n\r;\t ,")
-            end = len(data) if len(more) < _BLOCK else next(filter(None, ends), len(data))
-            rest = data[end:]
-            yield files.decoded(data[:end])
+            text = rest + more
+            ends = (text.rfind(mark) + 1 for mark in "\n;\t ,")
+            end = len(text) if len(more) < _BLOCK else next(filter(None, ends), len(text))
+            rest = text[end:]
+            yield text[:end]
         if rest:
-            yield files.decoded(rest)
+            yield rest
 
 
 def _values(block: str, dialect: Dialect) -> Floats:
