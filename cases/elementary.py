@@ -4,6 +4,8 @@ from math import inf
 
 from parity.activation import Activation, stable
 
+from .usual import USUAL
+
 # A pole counts as a kink: its neighbours need a look, and float64 cannot be trusted beside it.
 ACTIVATIONS = stable(
     Activation(
@@ -21,6 +23,7 @@ ACTIVATIONS = stable(
         range=(-1, inf),
         gradient_range=(0, inf),
         is_step=True,
+        usual=USUAL["expm1"],
     ),
     Activation(
         "log",
@@ -48,5 +51,6 @@ ACTIVATIONS = stable(
         gradient_range=(-inf, 0),
         kinks=[0],
         is_step=True,
+        usual=USUAL["rsqrt"],
     ),
 )

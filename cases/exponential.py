@@ -6,6 +6,7 @@ from parity.activation import Activation, Math, Params, Real, stable
 from parity.core.op import UNBOUNDED
 
 from .saturating import sigmoid
+from .usual import USUAL
 
 _SELU = {"alpha": "1.6732632423543772848170429916717", "gamma": "1.0507009873554804934193349852946"}
 
@@ -81,6 +82,7 @@ _STABLE = stable(
         range=lambda p: (0, inf) if p.beta > 0 else (-inf, 0),
         gradient_range=(0, 1),
         scale=lambda p: p.beta,
+        usual=USUAL["softplus"],
     ),
     Activation(
         "softrelu",
@@ -89,6 +91,7 @@ _STABLE = stable(
         range=(0, inf),
         gradient_range=(0, 1),
         built_on=("softplus",),
+        usual=USUAL["softrelu"],
     ),
     Activation(
         "logsigmoid",
@@ -115,6 +118,7 @@ _STABLE = stable(
         range=(0, inf),
         gradient_range=(0, inf),
         aliases=("exponential",),
+        usual=USUAL["exp"],
     ),
 )
 

@@ -7,6 +7,7 @@ from parity.activation import Activation, Math, Params, Real, stable
 from .exponential import softplus
 from .linear import clamp
 from .saturating import sigmoid, sigmoid_slope
+from .usual import USUAL
 
 _SILU_MINIMUM = Fraction("-1.2784645427610737951")
 
@@ -39,6 +40,7 @@ ACTIVATIONS = stable(
         gated=True,
         aliases=("swish",),
         built_on=("sigmoid",),
+        usual=USUAL["silu"],
     ),
     Activation(
         "hardswish",
@@ -49,6 +51,7 @@ ACTIVATIONS = stable(
         gated=True,
         aliases=("hswish", "hard_silu"),
         built_on=("hardsigmoid",),
+        usual=USUAL["hardswish"],
     ),
     Activation(
         "mish",
@@ -58,6 +61,7 @@ ACTIVATIONS = stable(
         scale=2,
         gated=True,
         built_on=("softplus", "tanh"),
+        usual=USUAL["mish"],
     ),
     Activation(
         "gelu",
@@ -66,6 +70,7 @@ ACTIVATIONS = stable(
         landmarks=[Fraction("-0.75179152469356445746")],
         gated=True,
         aliases=("gelu_erf", "gelu_exact", "gelu_python"),
+        usual=USUAL["gelu"],
     ),
     Activation(
         "gelu_tanh",
@@ -74,6 +79,7 @@ ACTIVATIONS = stable(
         landmarks=[Fraction("-0.75246142207101625849")],
         gated=True,
         aliases=("gelu_new", "gelu_fast", "fast_gelu", "gelu_pytorch_tanh", "gelu_approximate"),
+        usual=USUAL["gelu_tanh"],
     ),
     Activation(
         "quick_gelu",
@@ -85,5 +91,6 @@ ACTIVATIONS = stable(
         gated=True,
         aliases=("gelu_sigmoid",),
         built_on=("silu", "sigmoid"),
+        usual=USUAL["quick_gelu"],
     ),
 )

@@ -4,6 +4,8 @@ from math import inf
 
 from parity.activation import Activation, Math, Params, Real, stable
 
+from .usual import USUAL
+
 
 def sigmoid(m: Math, x: Real) -> Real:
     small = m.exp(-abs(x))
@@ -31,6 +33,7 @@ ACTIVATIONS = stable(
         range=(0, 1),
         gradient_range=(0, inf),
         aliases=("logistic", "expit"),
+        usual=USUAL["sigmoid"],
     ),
     Activation(
         "tanh",
@@ -39,6 +42,7 @@ ACTIVATIONS = stable(
         range=(-1, 1),
         gradient_range=(0, inf),
         scale=2,
+        usual=USUAL["tanh"],
     ),
     Activation(
         "softcap",
@@ -51,6 +55,7 @@ ACTIVATIONS = stable(
         scale=lambda p: 2 / p.cap,
         param_aliases={"softcap": "cap"},
         built_on=("tanh",),
+        usual=USUAL["softcap"],
     ),
     Activation(
         "softsign",
@@ -59,6 +64,7 @@ ACTIVATIONS = stable(
         kinks=[0],  # of the second derivative
         range=(-1, 1),
         gradient_range=(0, inf),
+        usual=USUAL["softsign"],
     ),
     Activation(
         "tanhshrink",
@@ -67,5 +73,6 @@ ACTIVATIONS = stable(
         gradient_range=(0, 1),
         scale=2,
         built_on=("tanh",),
+        usual=USUAL["tanhshrink"],
     ),
 )

@@ -60,7 +60,8 @@ class Call:
     types: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Of the inputs that always have a type of their own, such as int64 targets."""
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """A tensor op's parameters, as the cell has them."""
+    """A tensor op's parameters, as the cell has them. For an element-wise op, what a kernel that
+    does not take a parameter has built in, if that is not its value in `params`."""
     graph: str = field(default="", repr=False)
     """In a model's audit, its own nodes for this activation: an ONNX model from x, in base64."""
     passed: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -117,7 +118,7 @@ class Call:
     @property
     def values(self) -> dict[str, Any]:
         """Every parameter, for any op."""
-        return {**self.params, **self.attributes, **self.passed}
+        return {**self.attributes, **self.params, **self.passed}
 
     def type_of(self, array: Array) -> str:
         """`type_name`, unless it has one of its own: see `types` and `Backend.mixes_types`."""
@@ -279,6 +280,10 @@ class Backend:
     """Whether it is asked for the calls that have `Call.converts`."""
     mixes_types: ClassVar[bool] = False
     """Whether its 16-bit kernels are also given float32 weights. They may then return float32."""
+    varies_params: ClassVar[bool] = False
+    """Whether it is also asked for each parameter at other values: see `Call.attributes`."""
+    interleaves = False
+    """While this is set, each forward pass should be followed by one on other values."""
 
     @classmethod
     def claim(cls, text: str, folder: Path) -> tuple[str, dict[str, str]] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from parity.core.impact import TOLERATED
 from parity.core.results import CellKey, Comparison, Finding, Point, Result, Results
 
 from . import audit, digest, text
@@ -32,18 +33,24 @@ class Block:
     rows: Sequence[Row]
 
     @classmethod
-    def of_result(cls, result: Result, findings: Sequence[Finding]) -> Block:
+    def of_result(cls, results: Results, result: Result, findings: Sequence[Finding]) -> Block:
         rows = [Row(0, finding, (finding.worst,)) for finding in findings]
+        faults = [f for f in result.findings if not results.tolerates(f, result)]
         statement = f"{result.backend} is {result.status}"
         if rows:
-            count = sum(finding.count for finding in result.findings)
+            count = sum(finding.count for finding in faults)
             statement = f"{result.backend} fails at {count:,} of {digest.inputs(result)}"
         elif result.status == "accurate":
             statement += f" at {digest.inputs(result)}"
             statement = ", ".join(filter(None, (statement, digest.headroom(result))))
         verdict = result.status.upper()
-        if result.findings and result.findings[0].standing:
-            verdict = "/".join(sorted({str(f.standing) for f in findings or result.findings}))
+        if digest.is_tolerated(results, result):
+            verdict = "PASS"
+            statement = (
+                f"{result.backend} is about as good as the usual formula at {digest.inputs(result)}"
+            )
+        elif result.findings and result.findings[0].standing:
+            verdict = "/".join(sorted({str(f.standing) for f in findings or faults}))
         return cls(verdict, statement, [result], rows)
 
     @classmethod
@@ -65,6 +72,8 @@ class Block:
             statement = "both are accurate"
             if any(side.status != "accurate" for side in comparison.sides):
                 statement = "they agree, both off under some conditions"
+            if {f.impact for side in comparison.sides for f in side.findings} == {TOLERATED}:
+                statement = "both are about as good as the usual formula"
             if comparison.both_off:
                 statement = f"they agree, both off at {plural(comparison.both_off, noun)}"
         return cls(comparison.verdict.upper(), statement, comparison.sides, rows)
@@ -95,7 +104,10 @@ class Block:
             lines += paragraph("  ran     ", str(side.provenance))
         for side in self.sides:
             lines += paragraph("  under   ", digest.own_contract(results, side))
-            if side.findings and results.outcome(side) == "tolerated" and not results.comparisons:
+            if mild := [f for f in side.findings if results.tolerates(f, side)]:
+                who = f"{side.backend}: " if results.comparisons else ""
+                lines += paragraph("  passes  ", who + digest.tolerated(mild, self.cell))
+            elif side.findings and results.outcome(side) == "tolerated" and not results.comparisons:
                 lines += paragraph("  errors  ", digest.headroom(side))
             if side.notes:
                 lines += paragraph("  notes   ", f"{side.backend}: {digest.notes(side)}")

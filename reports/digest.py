@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from parity.core.impact import MINOR, TOLERATED
 from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
 from parity.core.results import GRADES, CellKey, Finding, Result, Results
 from parity.core.results.findings import FIXED, KNOWN, NEW, NOT_RERUN, WORSE
@@ -24,7 +25,7 @@ def shortened(words: str, times: int = 1) -> str:
 def verdict(results: Results) -> str:
     if results.exit_status == 2:
         return "UNANSWERED"
-    if results.comparisons and not results.findings and results.passed:
+    if results.comparisons and not results.found and results.passed:
         return "MATCH"
     if results.comparisons and any(results.fails(f, r) for r, f in results.found):
         return "MISMATCH"
@@ -46,16 +47,30 @@ def tallies(results: Results) -> list[str]:
         ]
     statuses: dict[str, Counter[str]] = defaultdict(Counter)
     for item in results.results or results.values:
-        statuses[item.backend][item.status] += 1
-    order = (ERROR, NOT_RUN, *GRADES[::-1], UNSUPPORTED)
+        mild = isinstance(item, Result) and is_tolerated(results, item)
+        statuses[item.backend][TOLERATED if mild else item.status] += 1
+    order = (ERROR, NOT_RUN, *GRADES[:0:-1], TOLERATED, GRADES[0], UNSUPPORTED)
     if len(statuses) > _MOST_BACKENDS:
         statuses = {f"{len(statuses)} backends": sum(statuses.values(), Counter())}
     return [f"{name}: {_counted(counts, order)}" for name, counts in statuses.items()]
 
 
+def is_tolerated(results: Results, result: Result) -> bool:
+    """It has findings, and only such."""
+    return bool(result.findings) and all(results.tolerates(f, result) for f in result.findings)
+
+
+def tolerated(findings: Sequence[Finding], cell: CellKey) -> str:
+    """By the one with the largest error."""
+    worst = max((finding.worst for finding in findings), key=lambda point: point.absolute)
+    digits, count = text.digits_for(worst), text.plural(len(findings), "tolerated finding")
+    numbers = f"{worst.got:.{digits}g} for {text.truth_text(worst.truth, digits)}"
+    return f"{count}, at worst {numbers} at {text.where_text(worst, cell)}"
+
+
 def terms(results: Results) -> list[str]:
     """What the verdict was measured against."""
-    counts = Counter(finding.standing for finding in results.findings)
+    counts = Counter(finding.standing for _, finding in results.found)
     counts.update(entry.standing for result in results.results for entry in result.stale)
     counts[LOST] = sum(result.lost for result in results.results)
     standings = _counted(counts, (NEW, WORSE, LOST, FIXED, KNOWN, NOT_RERUN)) or "no findings"
@@ -65,7 +80,8 @@ def terms(results: Results) -> list[str]:
         (results.limits, f"x from {' to '.join(results.limits or ())} only"),
         (in_check and not results.conditions, "plain vectors only"),
         (results.strict, "FIXED entries fail too"),
-        (results.fail_on != GRADES[1], f"only {results.fail_on} fails"),
+        (results.fail_on == GRADES[1], "what the usual formula loses fails too"),
+        (results.fail_on not in (MINOR, GRADES[1]), f"only {results.fail_on} fails"),
         (results.rule, f"graded with {' '.join(results.rule)}"),
     ]
     return [words for holds, words in found if holds] + uncovered(results)
@@ -80,6 +96,8 @@ def uncovered(results: Results) -> list[str]:
         graded = {result.cell.direction for result in own if result.graded}
         skipped = {r.cell.direction for r in own if r.status == UNSUPPORTED} - graded
         words = [f"{min(graded)} only"] if skipped and len(graded) == 1 else []
+        if graded == {"forward"} and not results.audit:
+            words = ["forward only"]
         if skipped and len(graded) > 1:
             inputs = sorted(one.removeprefix("gradient_") for one in skipped if "_" in one)
             lacking = sorted(one for one in skipped if "_" not in one)
@@ -93,7 +111,9 @@ def uncovered(results: Results) -> list[str]:
             words[_MOST_UNCOVERED - 1 :] = ["and more"]
         if words:
             alike.setdefault("; ".join(words), []).append(backend)
-    found = [w if len(backends) == 1 else f"{_named(some)}: {w}" for w, some in alike.items()]
+    found = [
+        w if len(some) == len(backends) else f"{_named(some)}: {w}" for w, some in alike.items()
+    ]
     if results.audit and (nodes := results.audit.unrecognised):
         reasons = sorted({one.reason for one in nodes}, key=lambda r: ("nearly" not in r, r))
         more = ", and others" if reasons[1:] else ""
@@ -108,8 +128,8 @@ def headline(results: Results) -> str:
     done = "swept" if results.swept else "graded"
     scope = f"{text.plural(len(graded), 'cell')} {done} on {backends}"
     parts = tallies(results) if results.comparisons or results.audit else [scope]
-    if not results.baseline and results.findings and not results.audit:
-        parts.append(f"{text.plural(len(results.findings), 'finding')}, and no baseline")
+    if not results.baseline and results.found and not results.audit:
+        parts.append(f"{text.plural(len(results.found), 'finding')}, and no baseline")
     return shortened("; ".join([*parts, *terms(results)]), 4 if results.audit else 1)
 
 

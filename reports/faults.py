@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from parity.core.impact import EDGE, SERIOUS
 from parity.core.results import Finding, Result, Results
 
 from .text import listed
@@ -77,7 +78,9 @@ def _derivedness(found: Found) -> tuple[int, bool, bool]:
 
 def _gravity(found: Found) -> tuple[float, ...]:
     finding = found[1]
-    return *finding.urgency[:3], finding.impact != "minor" and math.isinf(finding.worst.absolute)
+    return *finding.urgency[:3], finding.impact in (EDGE, SERIOUS) and math.isinf(
+        finding.worst.absolute
+    )
 
 
 def _joins(found: Found, group: list[Found], op: str) -> bool:

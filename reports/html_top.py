@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
-from parity.core.impact import IMPACTS, SERIOUS
+from parity.core.impact import IMPACTS, MINOR, SERIOUS
 from parity.core.results import NEW, WORSE, CellKey, Results
 
 from . import audit, digest, faults, lists, text
@@ -106,7 +106,9 @@ def _item(fault: Fault) -> lists.Item:
 
 def _backends(results: Results, found: Sequence[Fault]) -> list[Backend]:
     """The worst first: by serious faults, then by those at the edges, then by the rest."""
-    impacts = Counter((fault.result.backend, fault.impact) for fault in found)
+    impacts = Counter(
+        (fault.result.backend, max(fault.impact, MINOR, key=IMPACTS.index)) for fault in found
+    )
     blamed = {(r.backend, r.cell) for r, finding in results.found if results.fails(finding, r)}
     failed = Counter(
         r.backend
@@ -118,7 +120,7 @@ def _backends(results: Results, found: Sequence[Fault]) -> list[Backend]:
     rows = [
         Backend(
             digest.shortened(name),
-            {impact: impacts[name, impact] for impact in reversed(IMPACTS)},
+            {impact: impacts[name, impact] for impact in reversed(IMPACTS[1:])},
             failed[name],
             accurate[name],
             graded[name],

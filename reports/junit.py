@@ -39,7 +39,9 @@ def render(results: Results) -> str:
         cell = printable(str(result.cell))
         case = SubElement(suites[name], "testcase", classname=name, name=cell)
         outcome = "failed" if key in blamed else results.outcome(result)
-        if outcome != "passed":
+        if outcome != "passed" and not (
+            outcome == "tolerated" and digest.is_tolerated(results, result)
+        ):
             _explain(SubElement(case, _TAGS[outcome]), outcome, result, items[key])
     if results.exit_status == 2 and root.find(".//error") is None:
         suite = SubElement(root, "testsuite", name="parity")

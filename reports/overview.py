@@ -99,6 +99,14 @@ def _kinds(results: Results, rest: Sequence[Fault]) -> list[str]:
     ] + [clipped(line) for line in lines]
 
 
+def tolerated(results: Results) -> list[str]:
+    if not (found := [] if results.comparisons else results.tolerated):
+        return []
+    names = dict.fromkeys(result.cell.activation for result, _ in found)
+    count = plural(len(found), "finding")
+    return [clipped(f"Tolerated, and shown by --all: {count} in {', '.join(names)}")]
+
+
 def _accurate(results: Results) -> dict[str, list[Result]]:
     found = defaultdict(list)
     for result in results.results:

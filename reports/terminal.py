@@ -54,7 +54,7 @@ def _drafts(results: Results, everything: bool) -> Iterator[tuple[Sections, int]
             yield [*before, *own, *after, _ungraded(results)], room
         return
     after[-1] = text.at_most(after[-1], 4, "more lines of FIXED entries")
-    after.append(_ungraded(results, brief=True))
+    after.append(overview.tolerated(results) + _ungraded(results, brief=True))
     room = MOST_LINES + sum(map(len, (*before[1:], *after[:-2])))
     if len(failing := [block for block in blocks if block.rows]) <= _MOST_IN_FULL:
         for most in _FINDINGS_OF_A_CELL:
@@ -85,17 +85,20 @@ def _of_model(results: Results, which: slice, everything: bool) -> list[list[str
 def _blocks(results: Results, everything: bool) -> list[Block]:
     """A block for each graded cell, the gravest first."""
 
-    def shown(findings: Sequence[Finding]) -> list[Finding]:
-        return [finding for finding in findings if everything or finding.standing != KNOWN]
+    def shown(result: Result, findings: Sequence[Finding]) -> list[Finding]:
+        news = (f for f in findings if f.standing != KNOWN and not results.tolerates(f, result))
+        return list(findings if everything else news)
 
     if results.comparisons:
         blocks = [
-            Block.of_comparison(c, shown([m.finding for m in c.mismatches]))
+            Block.of_comparison(c, shown(c.sides[0], [m.finding for m in c.mismatches]))
             for c in results.comparisons
             if c.verdict != "not_compared"
         ]
     else:
-        blocks = [Block.of_result(r, shown(r.findings)) for r in results.results if r.graded]
+        blocks = [
+            Block.of_result(results, r, shown(r, r.findings)) for r in results.results if r.graded
+        ]
     return sorted(blocks, key=lambda b: b.rows[0].finding.urgency if b.rows else (), reverse=True)
 
 

@@ -160,7 +160,7 @@ class TorchArrays(Arrays):
     def _backward(self, function: Function, x: Any, dy: Any, **options: bool) -> Any:
         types = self._types  # An output may have that of any input.
         with self._torch.enable_grad():
-            y = function(x.requires_grad_().clone())  # It may work in place.
+            y = function(own := x.requires_grad_().clone())  # It may work in place.
             outputs, upstream = (y, dy) if isinstance(dy, tuple) else ((y,), (dy,))
             if len(outputs) != len(upstream) or not all(map(self._torch.is_tensor, outputs)):
                 return y  # which is then refused
@@ -169,9 +169,17 @@ class TorchArrays(Arrays):
             if pairs := [(a, b.to(a.dtype)) for a, b in zip(outputs, upstream) if a.requires_grad]:  # noqa: B905
                 ys, dys = zip(*pairs)  # noqa: B905
                 (dx,) = self._torch.autograd.grad(ys, x, dys, allow_unused=True, **options)
+                if not any(_equal(own, one) for one in (x, *outputs)):
+                    x.data.copy_(own.detach())  # so that the harness sees it altered
                 if dx is not None:
                     return dx
         raise Unsupported("autograd cannot follow it: add grad=g, for g(x, y, dy)")
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if first.shape != second.shape:
+        return False
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def jax_platform(text: str) -> tuple[str, int]:

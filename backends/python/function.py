@@ -10,7 +10,6 @@ from typing import Any
 
 from parity.backend import Array, Backend, Call, Failed, Function, Kernel, Unsupported, name_of
 from parity.errors import unknown
-from parity.layout import Layout
 
 from ..host import is_sticky
 from .arrays import FRAMEWORKS, NO_SECOND, Arrays
@@ -23,7 +22,7 @@ class FunctionBackend(Backend):
     """`function(x)` forward and `gradient(x, y, dy)`, on arrays of the type graded."""
 
     catalogued = False
-    second_derivatives = converts = mixes_types = True
+    second_derivatives = converts = mixes_types = varies_params = True
 
     def __init__(
         self,
@@ -73,7 +72,7 @@ class FunctionBackend(Backend):
         derivative = self._derivatives.get(call.direction)
         if call.direction == "second" and self._derivatives["gradient"] and not derivative:
             raise Unsupported(NO_SECOND)
-        run = _kernel(arrays, call, self._function, derivative)
+        run = _kernel(arrays, call, self._function, derivative, self)
         if self._arrays is None and len(set(errors.values())) > 1:
             run = _telling(run, errors)
         function = self._function if call.direction == "forward" else derivative
@@ -95,7 +94,7 @@ class FunctionBackend(Backend):
             try:
                 arrays = kind(self._device)
                 first = first or arrays
-                _kernel(arrays, forward, self._function, None)(**copy.deepcopy(given))
+                _kernel(arrays, forward, self._function, None, self)(**copy.deepcopy(given))
             except Exception as error:
                 if is_sticky(error):
                     raise
@@ -128,24 +127,27 @@ def _telling(run: Function, errors: Mapping[str, str]) -> Function:
 
 
 def _kernel(
-    arrays: Arrays, call: Call, function: Function, derivative: Function | None
+    arrays: Arrays, call: Call, function: Function, derivative: Function | None, backend: Backend
 ) -> Function:
     """On the harness's own arrays."""
     at = call.inputs.index(call.wrt) if call.inputs else 0
 
     def run(**named: Any) -> Any:
         given = [named[name] for name in call.inputs or ["x"] if name in named]
-        if "up" in named and call.cotangents and derivative is None:
-            # A fused backward pass may leave each factor's gradient in its place.
-            given = [Layout.of(array).place(array) for array in given]
         mixed = call.is_mixed(given)
         with arrays.setting(call):
             tensors = [arrays.given(array, call) for array in given]
             upstream = [arrays.given(named[name], call) for name in call.cotangents]
             params = named_arguments(function, call, len(tensors))
 
+            def interleave() -> None:
+                if backend.interleaves:
+                    other = call.rounded(0.37 * call.widened(given[0]) + 0.5)
+                    function(arrays.given(other, call), *map(arrays.copy, tensors[1:]), **params)
+
             def forward(varied: Any) -> Any:
                 got = function(*tensors[:at], varied, *tensors[at + 1 :], **params)
+                interleave()
                 return tuple(_flattened(got)) if call.outputs[1:] else got
 
             dy = tuple(upstream) if upstream[1:] else next(iter(upstream), None)
@@ -157,6 +159,7 @@ def _kernel(
                 got = autograd(forward, tensors[at], dy)
             else:
                 y = function(*map(arrays.copy, tensors), **params)
+                interleave()
                 outputs = _flattened(y) if upstream[1:] else [y]
                 _require_shapes(call, [arrays.taken(one, call, mixed) for one in outputs], named)
                 tensors += [None] * (len(call.inputs) - len(tensors))  # a state that is left out

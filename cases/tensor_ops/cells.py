@@ -18,7 +18,8 @@ from . import cell_formulas, cell_mistakes
 from .cell_formulas import WEIGHTS, Step, gru_step, lstm_step
 from .parts import bell, even
 
-_MOST_STEPS_BACK = 12  # Over more, a gradient's bound grows too wide to show anything.
+# Over more steps a gradient's bound grows too wide to show anything, unless w_hh is small.
+_MOST_STEPS_BACK, _WITH_LONG_MEMORY = 12, 70
 
 
 def _steps(tensors: Tensors, p: Params, output: str) -> Floats:
@@ -83,7 +84,8 @@ def _cell(name: str, step: Step, gates: int, state: str) -> TensorOp:
     def shortened(fmt: Format, p: Params) -> Iterator[Sample]:
         for sample in _golden(gates, state, fmt, p):
             time = int(sample.params.get("batch_first", p.batch_first))
-            x = sample.first.take(range(min(_MOST_STEPS_BACK, sample.first.shape[time])), time)
+            most = _WITH_LONG_MEMORY if sample.name == "memory" else _MOST_STEPS_BACK
+            x = sample.first.take(range(min(most, sample.first.shape[time])), time)
             about = sample.about if x.size == sample.first.size else f"the start of {sample.about}"
             yield replace(sample, about=about, tensors={**sample.tensors, "x": x})
 

@@ -93,6 +93,7 @@ def _unit(name: str, gate: Op, formulas: dict[str, Any], **facts: Any) -> Op:
         position=_gate_inputs,
         samples=partial(_golden, gate),
         objection=_objection,
+        has_rows=False,
         affected=_affected,
         built_on=(gate.name,),
         part=Part(gate.name, "gate", _gate_alone, _from_gate, shown=_of_the_gate),

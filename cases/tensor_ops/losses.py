@@ -31,13 +31,14 @@ def _loss(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
     x, target = _given(m, t)
     loss = (1 - target) * m.apply(SOFTPLUS, x) + target * m.apply(SOFTPLUS, -x)
     endless = np.isinf(t.x) & (t.target != (t.x > 0))
-    return {"y": m.where(~np.isnan(t.x), m.where(~endless, loss, inf), nan)}
+    loss = m.cancelled(m.where(~endless, loss, inf), np.maximum(-t.x, 0) * (1 - t.target))
+    return {"y": m.where(~np.isnan(t.x), loss, nan)}
 
 
 def _gradient(m: TensorMath, t: Any, p: Params) -> dict[str, Term]:
     x, target = _given(m, t)
     up, down = (m.stored(m.apply(SIGMOID, side)) for side in (x, -x))
-    dx = m.given(t.dy) * ((1 - target) * up - target * down)
+    dx = m.given(t.dy) * m.cancelled((1 - target) * up - target * down, t.target)
     return {"dx": m.where(~np.isnan(t.x), dx, nan)}
 
 
@@ -148,6 +149,7 @@ BCE = TensorOp(
     samples=_golden,
     objection=_objection,
     undefined=_undefined,
+    has_rows=False,
     affected=lambda extreme, t, p: extreme["x"] | extreme.get("dy", False),
     built_on=("softplus", "logsigmoid", "sigmoid"),
     mistakes=_mistakes,

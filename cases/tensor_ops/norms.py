@@ -16,7 +16,7 @@ from parity.core.signature import Role, Signature, Tensor
 from parity.core.tensor_op import TensorMath, TensorOp, Term
 
 from . import norm_mistakes
-from .parts import RSQRT, bell, even, not_finite, summed, wide_rows
+from .parts import RSQRT, bell, even, not_finite, summed, summed_rows
 
 
 def _centres(p: Params) -> bool:
@@ -76,7 +76,7 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
 
     for width in (33, 1, 8, 4099):
         yield sample(f"width-{width}", f"3 rows of {width:,}", bell("rows", 3, width))
-    yield from (sample(*rows) for rows in wide_rows("rows"))
+    yield from (sample(*rows) for rows in summed_rows("rows"))
     x = bell("scaled", 4, 40)
     yield sample("near-eps", "rows whose mean square is about eps", x * p.eps**0.5)
     yield sample("zeros", "rows of zeros among others", x * np.array([[0], [1], [0], [9]]))

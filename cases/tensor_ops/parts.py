@@ -59,6 +59,15 @@ def wide_rows(seed: str) -> Iterator[tuple[str, str, Floats]]:
         yield f"width-{width}", f"2 rows of {width:,}", np.resize(bell(seed, 1009), (2, width))
 
 
+def summed_rows(seed: str) -> Iterator[tuple[str, str, Floats]]:
+    """Those, and odd widths. A value that a sum leaves out must be large to show in 16 bits."""
+    yield from wide_rows(seed)
+    for width in (263, 4103):
+        heavy = np.arange(width) == np.array([[0], [width - 1]])
+        x = np.where(heavy, width**0.5 / 2, np.resize(bell(seed, 1009), (2, width)))
+        yield f"ends-{width}", f"rows of {width:,} whose first or last value is large", x
+
+
 def landmarks(activation: Op, fmt: Format) -> Floats:
     """Its own special inputs, and those at which kernels branch or exp gives out."""
     own = activation.instance()

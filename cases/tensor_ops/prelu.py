@@ -99,6 +99,7 @@ ACTIVATIONS = (
         at_kink=lambda t, p, output: output == "dx" and t["x"] == 0,
         samples=_golden,
         objection=_objection,
+        has_rows=False,
         affected=_affected,
         built_on=("prelu",),
         mistakes=_mistakes,

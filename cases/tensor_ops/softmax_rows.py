@@ -12,7 +12,7 @@ from parity.core.format import Floats, Format, Mask
 from parity.core.instance import Params
 from parity.core.sample import Sample
 
-from .parts import along, bell, even, wide_rows
+from .parts import along, bell, even, summed_rows
 
 
 def valid(rows: Floats, lengths: Any, axis: int) -> Mask:
@@ -60,7 +60,11 @@ def golden_masked(fmt: Format, p: Params) -> Iterator[Sample]:
 
 
 def _long_rows(fmt: Format) -> Iterator[tuple[str, str, Floats]]:
-    yield from ((name, about, 2 * x) for name, about, x in wide_rows("logits"))
+    yield from ((name, about, 2 * x) for name, about, x in summed_rows("logits"))
+    for width, run in ((4096, 2048), (33_000, 32_768)):
+        places, x = np.arange(width), np.resize(bell("runs", 1009), (2, width))
+        x = np.where([places >= run, places < width - run], x, -inf)
+        yield f"minus-inf-{run}", f"rows of {width:,} that begin or end with {run:,} of -inf", x
     level = min(1e7, fmt.largest / 2)
     rows = np.array([[-level], [level]]) + fmt.ulp(level) * np.array([0, 0, 0, -1, -2])
     yield "level", f"logits at {level:,g} and its opposite, a float or two apart", rows

@@ -13,6 +13,9 @@ _VECTORS = Scope()
 Targets = frozenset[str]
 """Families of instruction sets or devices."""
 
+# The revision that brought each family: an older file cannot say whether a kernel refuses it.
+_FIRST_TRIED = {"types": 3, "history": 3}
+
 Key = tuple[str, CellKey]
 """A backend's label, and a cell."""
 
@@ -78,7 +81,10 @@ class Coverage:
     A family's name stands for all of its calls."""
 
     def expects_refusal(self, call: str) -> bool:
-        return self.refuses is None or not self.refuses.isdisjoint((call, call.split("/")[-2]))
+        family = call.split("/")[-2]
+        if self.refuses is None or self.revision < _FIRST_TRIED.get(family, 0):
+            return True
+        return not self.refuses.isdisjoint((call, family))
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,6 @@ _LINE = re.compile(r'("(?:[^"\\]|\\.)*"|[^\s"]\S*)\s+([^#]*)(?:#(.*))?')
 _OPTION = re.compile("[^:=]*=")  # A quantised type has a colon first.
 _FIELDS = ("x", "ulp", "abs", "witness")
 _SYMPTOMS = {symptom.word: symptom.usual for symptom in Symptom if symptom}
-_FIRST_TRIED = {"types": 3}  # An older file cannot say which of these a kernel refuses.
 _COVERAGE = {"on", "without", "checks", "refuses", "conditions"}
 
 
@@ -106,7 +105,6 @@ def _coverage(options: dict[str, str], only: Targets) -> Coverage:
     on, without, refuses = (_targets(options.get(key, "")) for key in ("on", "without", "refuses"))
     if not re.fullmatch("[0-9]{1,4}", revision := options.get("checks", "1")):
         raise UsageError(f"checks={revision} is not a revision, such as {REVISION}")
-    refuses |= {family for family, since in _FIRST_TRIED.items() if int(revision) < since}
     known = int(revision) > 1 and "conditions" not in options
     return Coverage(only or on, not only, without, int(revision), refuses if known else None)
 

@@ -8,9 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from parity.core.format import Mask
+from parity.core.grades import Symptom
+from parity.core.impact import MINOR
 from parity.core.results import UNSUPPORTED, Result
 from parity.core.scope import REVISION, Scope
-from parity.core.summary import bin_of
+from parity.core.summary import Tallies, bin_of
 
 from .entries import Baseline, Coverage, Entry, Key, Targets
 from .regions import entries_for
@@ -78,7 +81,7 @@ def _entries(
     holds = [set(old.only or seen or targets) - (targets if complete else set()) for old in before]
     for result in ran:
         failing, target = result.scopes[scope].summary.failing, result.provenance.target
-        unexplained = np.ones(failing.size, bool)
+        unexplained = ~_tolerated(failing, scope, result)
         for old, own in zip(before, holds, strict=False):
             applies = old.swept and not swept and target in (old.only or [target])
             if applies and has_symptom(old, failing):
@@ -103,6 +106,17 @@ def _entries(
         for entry, own in zip(entries, holds, strict=True)
         if own
     )
+
+
+def _tolerated(failing: Tallies, scope: Scope, result: Result) -> Mask:
+    """The tallies that lie in no finding that could fail the run."""
+    tolerated = np.ones(failing.size, bool)
+    for finding in result.findings:
+        if finding.scope == scope and not finding.is_tolerated(result.fail_on or MINOR):
+            low, high = bin_of(finding.region)
+            inside = (failing["bin"] >= low) & (failing["bin"] <= high) | bool(scope.case)
+            tolerated &= ~(inside & np.isin(failing["symptom"], Symptom.forms(finding.symptom)))
+    return tolerated
 
 
 def _similar(old: Entry, new: Entry) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from parity.core.grades import Symptom
+from parity.core.impact import MINOR, TOLERATED
 from parity.core.results import Finding
 from parity.core.rule import Rule
 
@@ -24,6 +25,8 @@ Waiting = Mapping[int, Finding]
 Named = Iterator[tuple[int, Cause]]
 Explainer = Callable[[Waiting], Named]
 
+_NEVER_TOLERATED = ("variant", "constant")
+"""It is another function, however near."""
 _TRUNCATION = Cause(
     "truncation",
     "its results are cut towards zero, not rounded, which biases every sum of them",
@@ -45,7 +48,9 @@ def explained(rule: Rule, findings: Sequence[Finding], *explainers: Explainer) -
     done, waiting = list(findings), {n: f for n, f in enumerate(findings) if not f.when}
     for explainer in (truncated, *explainers):
         for number, cause in explainer(waiting) if waiting else ():
-            done[number] = replace(waiting.pop(number), **cause._asdict())
+            done[number] = finding = replace(waiting.pop(number), **cause._asdict())
+            if cause.cause in _NEVER_TOLERATED and finding.impact == TOLERATED:
+                done[number] = replace(finding, worst=replace(finding.worst, impact=MINOR))
             if not waiting:
                 break
     return done

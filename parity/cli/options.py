@@ -43,6 +43,9 @@ _SHARED = {
         metavar="forward|gradient|second",
         help="Repeatable. [default: forward and gradient]",
     ),
+    "frozen": _option(
+        list[str], metavar="NAME", help="An input, such as weight, that needs no gradient."
+    ),
     "inputs": _option(
         str, metavar="FILE", help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text."
     ),
@@ -57,8 +60,8 @@ _SHARED = {
     "jobs": _option(int, "-j", "--jobs", metavar="N", help="Use N cores. [default: all]"),
     "fail_on": _option(
         str,
-        metavar="imprecise|wrong|serious",
-        help="The mildest finding that fails. [default: imprecise]",
+        metavar="minor|imprecise|wrong|serious",
+        help="What fails. minor, the default, is all that is worse than the usual formula.",
     ),
     "max_change": _option(
         str, metavar="R", help="Fail if an output moves by over R times its largest value."
@@ -93,7 +96,7 @@ _SHARED = {
     "everything": _option(bool, "--all", help="Print every finding and every result."),
 }
 
-CELLS = ("activation", "dtype", "out_dtype", "direction")
+CELLS = ("activation", "dtype", "out_dtype", "direction", "frozen")
 TOLERANCES = ("max_ulp", "ignore_below", "as_good_as", "contract", "ulps", "rtol", "atol")
 CONTRACT = ("fail_on", "range", *TOLERANCES)
 BASELINE = ("baseline", "save_baseline", "strict")

@@ -15,7 +15,9 @@ def check(plan: Plan, command: str = "check", *, suggest: bool = False) -> Resul
         require_named(plan)
     else:
         plan.add_captured()
-    found = plan.results(command, results=tuple(run.check(plan)))
+        plan.vary_params()
+    results = (result for result in run.check(plan) if not plan.is_built_in(result))
+    found = plan.results(command, results=tuple(results))
     if suggest:
         found = with_suggestions(plan, found)
     return with_reproducers(plan, plan.baselines.saved(found, complete=plan.is_complete))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from parity.backend import Array, Call
+from parity.errors import UsageError
 
 from .format import FLOAT32, FORMATS, Floats, Format
 from .instance import Instance, Params
@@ -19,6 +22,7 @@ from .tensor_op import TensorOp
 
 CALL_LENGTH = 1 << 14
 """Of a plain vector's calls: short enough that a slow kernel gives signs of life."""
+_FACTORS = Fraction(5, 2), Fraction(1, 8)
 
 
 @dataclass(frozen=True, order=True)
@@ -49,6 +53,8 @@ class Cell:
     graph: str = field(default="", repr=False)
     """How a model spells the op, for `Call.graph`."""
     other_output: Format | None = None
+    varies: Instance | None = field(default=None, repr=False)
+    """The one that was asked for, if this has another value for one of its parameters."""
 
     @cached_property
     def key(self) -> CellKey:
@@ -85,6 +91,16 @@ class Cell:
     @property
     def cotangents(self) -> tuple[str, ...]:
         return () if self.direction == "forward" else self.instance.op.signature.cotangents
+
+    def with_other_params(self) -> Iterator[Cell]:
+        """An element-wise op's, one at a time. A tensor op's samples vary their own."""
+        instance = self.instance
+        given = {name: str(value) for name, value in instance.values}
+        for name, value in instance.values if instance.op.elementwise else ():
+            for factor in () if name in (*instance.changed, *instance.op.optional) else _FACTORS:
+                with suppress(UsageError):  # It may define no function.
+                    other = instance.op.instance({**given, name: str(factor * (value or 1))})
+                    yield replace(self, instance=other, varies=instance)
 
     def params(self, sample: Sample) -> Params:
         return Params(**{**self.instance.arguments, **sample.params})
@@ -138,7 +154,7 @@ class Cell:
             graph=self.graph,
         )
         if sample.is_vector:
-            return call
+            return replace(call, attributes=self.varies.arguments) if self.varies else call
         changed: Mapping[str, Any] = {name: arguments[name] for name in self.instance.changed}
         batched = sample.batch.axes if sample.batch else ()
         return replace(

@@ -67,6 +67,8 @@ class Condition:
     """An element-wise op's, repeated likewise."""
     widened: tuple[tuple[str, str], ...] = ()
     """The tensors that are handed over in float32, each with the type that it had."""
+    interleaved: bool = False
+    """Another forward pass follows its own, before any backward pass."""
     builds_on: tuple[str, ...] = ()
     """The families whose faults would show here too."""
     tag: str = ""

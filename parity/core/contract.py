@@ -11,14 +11,14 @@ from parity.errors import UsageError, unknown
 
 from .format import Floats
 from .grades import GRADES
-from .impact import SERIOUS
+from .impact import MINOR, SERIOUS
 from .limits import Interval, Limits
 
 if TYPE_CHECKING:
     from .cell import Cell
     from .sample import Sample
 
-FAIL_ON = (*GRADES[1:], SERIOUS)
+FAIL_ON = (MINOR, *GRADES[1:], SERIOUS)
 AMOUNTS = ("ulps", "rtol", "atol", "max_ulp", "ignore_below")
 
 ALLOWANCES = (("ulps",), ("rtol", "atol"), ("max_ulp",), ("as_good_as",), ("contract",))

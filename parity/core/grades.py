@@ -17,6 +17,7 @@ GRADES = ("accurate", "imprecise", "wrong")
 
 # An imprecise output within this many allowances may come and go with the CPU.
 MARGINAL_ALLOWANCES = 2
+IMPRECISE_ALLOWANCES = 4
 
 
 class Symptom(enum.IntEnum):
@@ -102,7 +103,9 @@ class Graded:
     ordinary: Mask
     """Whether all the inputs that it depends on are."""
     scale: NDArray[np.float32]
-    """abs(dy), where that has been divided out of a gradient; else 1."""
+    """Sets errors against 1: abs(dy) if that was divided out, over the size of outputs around."""
+    tolerable: Floats
+    """The largest error that the default verdict lets pass here. Negative if none is."""
 
     @property
     def severity(self) -> NDArray[np.uint8]:
@@ -123,13 +126,17 @@ class Graded:
 
     @property
     def impact(self) -> NDArray[np.uint8]:
-        """Each output's index in IMPACTS."""
-        impact = np.zeros(self.x.shape, np.uint8)
-        if (wrong := self.severity == 2).any():
-            with np.errstate(all="ignore"):
-                error, truth = (v[wrong] * self.scale[wrong] for v in (self.absolute, self.truth))
-                past_an_end = self.symptom[wrong] == Symptom.OUT_OF_RANGE
-                impact[wrong] = impact_of_wrong(error, truth, past_an_end, self.ordinary[wrong])
+        """Each output's index in IMPACTS, or 0 if it is accurate."""
+        impact = (self.failing & ~(self.absolute <= self.tolerable)).astype(np.uint8)
+        if not impact.any():
+            return impact
+        with np.errstate(all="ignore"):
+            # Among small outputs, an error that is only imprecise can be as large as they are.
+            gross = (self.scale > 1) & (self.absolute > IMPRECISE_ALLOWANCES * self.allowance)
+            wrong = (impact > 0) & ((self.severity == 2) | gross)
+            error, truth = (v[wrong] * self.scale[wrong] for v in (self.absolute, self.truth))
+            past_an_end = self.symptom[wrong] == Symptom.OUT_OF_RANGE
+            impact[wrong] = impact_of_wrong(error, truth, past_an_end, self.ordinary[wrong])
         return impact
 
     @property
@@ -156,7 +163,7 @@ class Graded:
 
     @classmethod
     def none(cls) -> Graded:
-        return cls(*(np.zeros(0, kind) for kind in "dddBHddddB?f"))
+        return cls(*(np.zeros(0, kind) for kind in "dddBHddddB?fd"))
 
     @classmethod
     def join(cls, parts: Sequence[Graded]) -> Graded:
@@ -172,7 +179,7 @@ class Graded:
 
     def spoil(self, symptom: Symptom) -> None:
         """Make these the outputs of a call that is at fault as a whole."""
-        self.symptom[:], self.notes[:] = symptom, 0
+        self.symptom[:], self.notes[:], self.tolerable[:] = symptom, 0, -1
         self.ulps[:] = self.absolute[:] = np.inf
         self.ordinary[:] = self.ordinary.all()
         if symptom.usual == Symptom.CALL_FAILED:
@@ -182,5 +189,6 @@ class Graded:
         """Take the grades of another reading of the parameters, where those are better."""
         other.reading[:] = reading
         other.notes[:] |= int(Note.PARAMETER_ROUNDED)
+        self.tolerable[at[other.failing & (other.impact == 0)]] = np.inf
         better = other.severity < self.severity[at]
         self[at[better]] = other[better]

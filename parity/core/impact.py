@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from .format import Floats, Format, Mask
 
-IMPACTS = MINOR, EDGE, SERIOUS = ("minor", "edge", "serious")
+IMPACTS = TOLERATED, MINOR, EDGE, SERIOUS = ("tolerated", "minor", "edge", "serious")
 
 LARGEST_ORDINARY = 1e4
+NEGLIGIBLE = 2.0**-119
+"""About 1e-36: what silu loses where its gate is flushed."""
 _NOTICEABLE = 1e-4
 
 
@@ -33,4 +35,4 @@ def impact_of_wrong(error: Any, truth: Any, past_an_end: Any, ordinary: Any) -> 
     Passing a hard end counts however slight it is: a log or a root downstream makes a NaN of it.
     """
     grave = past_an_end | np.isinf(error) | (error > noticeable(truth))
-    return np.where(grave, np.where(ordinary, 2, 1), 0).astype(np.uint8)
+    return np.where(grave, np.where(ordinary, 3, 2), 1).astype(np.uint8)

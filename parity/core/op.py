@@ -50,6 +50,8 @@ class Curve:
     """It only picks among x and constants, so it has no rounding to be allowed."""
     stable: tuple[str, ...] = ()
     """The directions whose formulas tests hold to Arb in float64, so that they need no bound."""
+    usual: Mapping[str, Formula] = field(default_factory=dict)
+    """By direction, the formula that kernels are usually written in, if it loses more."""
     is_step: bool = False
     """Models use it inside a norm or a loss, and not as an activation."""
 

@@ -46,9 +46,8 @@ class Rule:
 
     @property
     def is_exact(self) -> bool:
-        return (
-            self.contract.is_default and self.instance.op.curve.selects and not self.cell.converts
-        )
+        """A function that selects has nothing to round, unless its output has another type."""
+        return self.contract.is_default and self.instance.op.curve.selects and self.out is self.fmt
 
     @property
     def is_fine(self) -> bool:

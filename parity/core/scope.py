@@ -19,6 +19,7 @@ FAMILIES = {
     "large": "position",
     "lanes": "position",
     "types": "unknown",
+    "history": "unknown",
     "upstream": "unknown",
     "input": "unknown",
 }

@@ -40,6 +40,9 @@ class TensorMath(Protocol):
     def stored(self, x: Term, scale: float = 0) -> Term:
         """x, which a kernel may keep in the graded type, and get by a sum of size `scale`."""
 
+    def cancelled(self, x: Term, size: Any) -> Term:
+        """x, which the usual formula gets as a difference of terms of that size."""
+
     def where(self, mask: Mask, x: Term, otherwise: float) -> Term:
         """x under `mask`. Elsewhere `otherwise`, which a kernel must give exactly."""
 
@@ -82,6 +85,8 @@ class TensorOp(Op):
     """The places of a gradient's output at which it jumps, so that either side is sound."""
     may_vanish: bool = False
     """Though it is never negative, sound kernels round a small result to zero."""
+    has_rows: bool = True
+    """False if each output stands alone, so that its neighbours set no scale for its error."""
     affected: Callable[[Mapping[str, Mask], Tensors, Params], Mask] | None = None
     """From a mask of each input's extreme values, the outputs that depend on one. By default,
     all those of its row of the batch."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from parity import baseline
 from parity.baseline.standing import WORSE_FACTOR
 from parity.core.contract import Contract
-from parity.core.impact import MINOR
+from parity.core.impact import MINOR, TOLERATED
 from parity.core.limits import Limits, contains, read_limits
 from parity.core.results import KNOWN, Result, Results
 from parity.core.rule import Rule
@@ -97,6 +97,20 @@ class Baselines:
             words += found[0].contract
         return f"{start}, run `{shlex.join([*words, *saving])}`"
 
+    def without_tolerated_news(self, found: Results) -> Results:
+        """What is tolerated needs no entry, so it is not NEW for want of one."""
+
+        def settled(result: Result) -> Result:
+            findings = (
+                replace(f, standing=None)
+                if f.standing != KNOWN and found.tolerates(f, result)
+                else f
+                for f in result.findings
+            )
+            return replace(result, findings=tuple(findings))
+
+        return found.with_results(list(map(settled, found.results))) if self._known else found
+
     def _is_older(self, result: Result) -> bool:
         """For a cell that it lacks, by its other cells."""
         graded = self._known.graded if self._known else {}
@@ -111,7 +125,9 @@ class Baselines:
         sizes = (entry.absolute for entry in known.entries.get(key, ()))
         largest = WORSE_FACTOR * max((size for size in sizes if size < math.inf), default=-1)
         findings = (
-            replace(f, standing=KNOWN) if f.impact == MINOR and f.worst.absolute <= largest else f
+            replace(f, standing=KNOWN)
+            if f.impact in (TOLERATED, MINOR) and f.worst.absolute <= largest
+            else f
             for f in result.findings
         )
         return replace(result, findings=tuple(findings))

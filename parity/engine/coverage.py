@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from parity.core.cell import Cell, CellKey
-from parity.core.op import SECOND
+from parity.core.op import SECOND, kind_of
 from parity.core.outcome import UNSUPPORTED, Outcome
-from parity.core.results import Results
+from parity.core.results import Result, Results
 from parity.layout import VECTOR
 from parity.runners.runner import Runner
 
@@ -30,8 +30,20 @@ def stand_ins(spec: Spec, cell: CellKey, cells: Iterable[CellKey]) -> list[CellK
     return [other for other in cells if not spec.typed or other.dtype == cell.dtype]
 
 
+def implied_by(spec: Spec, cell: Cell, *, asked: bool) -> Cell | None:
+    """A user's kernel that gives dx owes every gradient, and one that runs owes those `asked`."""
+    if spec.backend.catalogued or spec.store or kind_of(cell.direction) != "gradient":
+        return None
+    if asked:
+        return replace(cell, direction="forward")
+    return None if cell.direction == "gradient" else replace(cell, direction="gradient")
+
+
 def with_required(
-    specs: Sequence[Spec], found: Results, owed: Container[tuple[str, CellKey]]
+    specs: Sequence[Spec],
+    found: Results,
+    owed: Container[tuple[str, CellKey]],
+    implied: Mapping[tuple[str, CellKey], Cell],
 ) -> Results:
     """Nothing can stand in for the backends' cells that are `owed`."""
     by_text, results = {spec.text: spec for spec in specs}, list(found.results)
@@ -41,7 +53,17 @@ def with_required(
             others = stand_ins(by_text[result.given], result.cell, graded[result.given])
             required = others == [] or (result.given, result.cell) in owed
             results[index] = replace(result, required=required)
+            other = implied.get((result.given, result.cell))
+            if other and other.key in graded[result.given]:
+                results[index] = as_required(result)
     return found.with_results(results)
+
+
+def as_required(result: Result) -> Result:
+    """A derivative that another cell implies."""
+    name = result.cell.direction.partition("_")[2]
+    advice = f"; if it needs none, say --frozen {name}" if name else ""
+    return replace(result, required=True, reason=result.reason.removesuffix(advice) + advice)
 
 
 def tried(spec: Spec, runner: Runner, cell: Cell) -> Outcome:

@@ -147,6 +147,8 @@ class Examination:
             results[index] = replace(result, findings=tuple(named[: len(result.findings)]))
             rest = named[len(result.findings) :]
             mismatches += [replace(m, finding=f) for m, f in zip(own, rest, strict=True)]
+        fail_on = self._rule.contract.fail_on
+        mismatches = [m for m in mismatches if not m.finding.is_tolerated(fail_on)]
         mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
         return Comparison((results[0], results[1]), tuple(mismatches), disputes.both_off)
 

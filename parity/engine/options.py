@@ -23,7 +23,7 @@ _LONGEST_TIMEOUT, _MOST_JOBS = 1e6, 1024
 
 PathLike = str | os.PathLike[str]
 _KINDS: dict[str, tuple[Any, str]] = {
-    "direction": (str | list | tuple, "a string"),
+    **dict.fromkeys(("direction", "frozen"), (str | list | tuple, "a string")),
     **dict.fromkeys(("fail_on", "contract", "arrays", "device"), (str, "a string")),
     **dict.fromkeys(("baseline", "save_baseline", "repro"), (str | os.PathLike, "a path")),
     **dict.fromkeys(AMOUNTS, (Real | str, "a number")),
@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     dtype: object
     out_dtype: object
     direction: str | Sequence[str] | None
+    frozen: str | Sequence[str] | None
     inputs: PathLike | ArrayLike | Mapping[str, ArrayLike] | None
     fail_on: str
     baseline: PathLike | None

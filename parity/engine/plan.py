@@ -14,7 +14,8 @@ from parity.core.contract import Contract
 from parity.core.dtypes import find_format
 from parity.core.format import Format
 from parity.core.op import DIRECTIONS
-from parity.core.results import CellKey, Results
+from parity.core.outcome import UNSUPPORTED
+from parity.core.results import CellKey, Result, Results
 from parity.core.rule import Rule
 from parity.errors import UsageError
 from parity.io import files
@@ -24,9 +25,9 @@ from parity.recordings.captured import Captured
 from parity.recordings.outputs import OutputsFile
 
 from .baselines import Baselines
-from .coverage import with_required
+from .coverage import implied_by, with_required
 from .options import Options, checked, contract_of, listed, path_of
-from .selection import Selection, read_directions
+from .selection import Selection, read_directions, without_frozen
 from .session import Session
 from .sources import Sources
 from .spec import BackendLike, Spec, read_spec
@@ -58,6 +59,8 @@ class Plan:
         self.contracts: dict[str, Contract] = {}
         self.owed: set[tuple[str, CellKey]] = set()
         """The cells that a backend was asked for by name, and its contract says nothing of."""
+        self.implied: dict[tuple[str, CellKey], Cell] = {}
+        """The derivatives that a user's kernel must have, if it has this other cell."""
         self._own: dict[str, dict[Rule, None]] = {}
         for spec in self.specs:
             try:
@@ -99,8 +102,11 @@ class Plan:
             and not (_types(options) or spec.store)
         ):
             rules = list(dict.fromkeys(own for rule in rules for own in _as_captured(rule, inputs)))
+        rules = without_frozen(rules, listed(options.get("frozen")))
         self._own[spec.text] = dict.fromkeys(rules)
         for rule in rules:
+            if other := implied_by(spec, rule.cell, asked=bool(listed(options.get("direction")))):
+                self.implied[spec.text, rule.key] = other
             rule.interval  # noqa: B018 (A range that holds no input is refused before any work.)
             if rule.gap and spec.named and rule.direction == (directions or DIRECTIONS)[0]:
                 self.owed.add((spec.text, rule.key))
@@ -123,6 +129,23 @@ class Plan:
         self._own[store.label] = dict.fromkeys(rules)
         self.rules = list(dict.fromkeys([*self.rules, *rules]))
         self.baselines = Baselines(self.specs, self.contract, self.contracts, self._options)
+
+    def vary_params(self) -> None:
+        """A user's function that takes a parameter is graded at other values of it too."""
+        for spec in self.specs:
+            if spec.backend.varies_params and self.is_complete and self.tries_conditions(spec):
+                own = self._own[spec.text]
+                keys = {rule.key for rule in own}
+                for rule in [rule for rule in own if not rule.gap]:
+                    cells = (c for c in rule.cell.with_other_params() if c.key not in keys)
+                    own |= dict.fromkeys(replace(rule, cell=cell) for cell in cells)
+        self.rules = list({rule: None for own in self._own.values() for rule in own})
+
+    def is_built_in(self, result: Result) -> bool:
+        """Whether it only says that a function does not take the parameter that was varied."""
+        if result.status != UNSUPPORTED or result.lost:
+            return False
+        return any(r.cell.varies and r.key == result.cell for r in self._own[result.given])
 
     def require_plain_types(self, command: str) -> None:
         if rule := next((rule for rule in self.rules if rule.cell.converts), None):
@@ -189,7 +212,8 @@ class Plan:
             conditions=all(map(self.tries_conditions, self.specs))
             and not all(spec.store for spec in self.specs),
         )
-        found = with_required(self.specs, replace(terms, **fields), self.owed)
+        found = with_required(self.specs, replace(terms, **fields), self.owed, self.implied)
+        found = self.baselines.without_tolerated_news(found)
         advice = self.baselines.advice(found)
         return replace(found, remarks=(*found.remarks, advice)) if advice else found
 

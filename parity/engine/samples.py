@@ -12,6 +12,7 @@ import numpy as np
 from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
+from parity.core.condition import Condition
 from parity.core.format import Floats
 from parity.core.instance import Params
 from parity.core.limits import Interval, inside
@@ -44,7 +45,7 @@ def golden_samples(
         )
         yield cell.vector(np.concatenate([golden, extra.view(fmt.dtype)]))
         return
-    probe = None
+    probe, narrowest = None, list[Sample]()
     for sample in op.samples(fmt, Params(**arguments)):
         # A parameter that the user has set holds in every sample.
         if all(sample.params.get(k, arguments[k]) == arguments[k] for k in instance.changed):
@@ -53,6 +54,11 @@ def golden_samples(
             yield (prepared := cell.prepared(own))
             if probe is None and (within or sample.name in (op.probes or [sample.name])):
                 probe = prepared
+            if prepared.batch and not (sample.params or sample.cuts):
+                narrowest = [min([*narrowest, prepared], key=lambda one: one.first.size / one.rows)]
+    for sample in narrowest:
+        one_row = Condition("length", "", (1,), np.zeros(1, np.intp))(sample)
+        yield cell.completed(replace(one_row, name="smallest", about="one row of the narrowest"))
     if probe and cell.direction != "forward":
         yield from _with_other_upstreams(cell, probe)
 

@@ -27,6 +27,14 @@ def read_directions(given: object) -> list[str]:
     return [] if asked == ["both"] or set(asked) == set(DIRECTIONS) else asked
 
 
+def without_frozen(rules: list[Rule], frozen: Sequence[str]) -> list[Rule]:
+    """A frozen input has no gradient to grade."""
+    ops = registry.activations().values() if frozen else ()
+    known = [name for op in ops for name in op.inputs[1:] if f"gradient_{name}" in op.directions]
+    require_known("input to freeze", frozen, dict.fromkeys([*known, "up"]))
+    return [rule for rule in rules if rule.direction.partition("_")[2] not in frozen]
+
+
 @dataclass(frozen=True)
 class Selection:
     """Whatever is empty was left to its default."""

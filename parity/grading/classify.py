@@ -9,15 +9,15 @@ import numpy as np
 
 from parity.core.dtypes import E4M3
 from parity.core.format import FLOAT64, Floats, Indices, Mask
-from parity.core.grades import Graded, Note, Symptom
+from parity.core.grades import IMPRECISE_ALLOWANCES, Graded, Note, Symptom
 from parity.core.rule import Rule
 from parity.oracle import BySlope, Expected
 
-IMPRECISE_ALLOWANCES = 4
 SATURATED = 0.25
 """Of the largest value: a finite output for a truth that overflows is usually above this."""
 VAST = 2.0**60
 """An allowance of so many ULP is compared as an absolute error."""
+_MAY_BE_TOLERATED = (Symptom.DIGITS_LOST, Symptom.FAR_OFF, Symptom.NAN, Symptom.INFINITE)
 
 
 @np.errstate(all="ignore")
@@ -57,7 +57,7 @@ def measured(expected: Expected, got: Floats, at: Indices) -> Graded:
         absolute = np.where(finite, np.minimum(absolute, FLOAT64.largest), none)
     symptom, reading = np.zeros((2, at.size), np.uint8)
     errors, notes = (ulps, absolute, *expected.allowance_for(got, at)), np.zeros(at.size, np.uint16)
-    inputs = expected.ordinary[at], np.ones(at.size, np.float32)
+    inputs = expected.ordinary[at], np.ones(at.size, np.float32), np.full(at.size, -1.0)
     return Graded(expected.x[at], got, truth.value, symptom, notes, *errors, reading, *inputs)
 
 
@@ -90,6 +90,11 @@ def _excused(expected: Expected, got: Floats, at: Indices, flushes: bool) -> Gra
             assert excuse.like is not None
             fits |= ~_excused(excuse.like, outputs, np.full(own.size, place), flushes).failing
         graded.excuse(own[fits], excuse.note)
+    if (failing := np.flatnonzero(symptom)).size:
+        graded.scale[failing] = 1 / expected.size_around(at[failing])
+        own = failing[np.isin(symptom[failing], _MAY_BE_TOLERATED) & ~stray[failing]]
+        if own.size and not rule.contract.tolerance_flags:
+            graded.tolerable[own] = expected.tolerable(at[own])
     return graded
 
 

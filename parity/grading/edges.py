@@ -9,12 +9,12 @@ from __future__ import annotations
 import numpy as np
 
 from parity.core.format import Floats
-from parity.core.grades import MARGINAL_ALLOWANCES
+from parity.core.grades import IMPRECISE_ALLOWANCES, MARGINAL_ALLOWANCES
 from parity.core.rule import Rule
 from parity.oracle import BySlope, Expected
 from parity.oracle.slope import around_kinks
 
-from .classify import IMPRECISE_ALLOWANCES, SATURATED
+from .classify import SATURATED
 
 
 def error_edges(expected: Expected) -> Floats:

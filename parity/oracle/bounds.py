@@ -13,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity.core.format import Floats, Format, Mask
+from parity.core.impact import NEGLIGIBLE
 from parity.core.op import Op
 
+from . import usual
 from .bounded import Bounded, parts_of
 from .terms import Plain
 
@@ -66,6 +68,9 @@ class Bounds:
             more = np.where(np.abs(x.value) > self._fmt.largest, _OVERFLOWED, more)
         return Bounded(x.value, x.error + more, self._working)
 
+    def cancelled(self, x: Bounded, size: Any) -> Bounded:
+        return x
+
     def where(self, mask: Mask, x: Bounded, otherwise: float) -> Bounded:
         value, error = np.where(mask, x.value, otherwise), np.where(mask, x.error, 0.0)
         return Bounded(value, error, self._working)
@@ -116,6 +121,22 @@ class Bounds:
             drift = np.abs(errors.sum(-1, keepdims=True))
             lost = np.maximum(lost, np.maximum(drift, _norm(np.abs(errors) * repeats)) / 2)
         return lost
+
+
+class UsualBounds(Bounds):
+    """With each activation in its usual formula."""
+
+    def apply(self, activation: Op, x: Bounded, direction: str = "forward") -> Bounded:
+        y = super().apply(activation, x, direction)
+        lost = usual.loss(activation, direction, activation.defaults, x.value, y.value, self._fmt)
+        flushed = np.minimum(np.abs(y.value), NEGLIGIBLE)
+        return y.like(y.value, y.error + (lost + flushed) / self.weight)
+
+    def cancelled(self, x: Bounded, size: Any) -> Bounded:
+        lost = np.minimum(
+            np.where(np.isfinite(size), self._working.ulp(size), np.inf), 2 * np.abs(x.value)
+        )
+        return x.like(x.value, x.error + lost / self.weight)
 
 
 def _norm(values: Floats) -> Floats:

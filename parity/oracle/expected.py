@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity.core.format import FORMATS, Floats, Indices, Mask
-from parity.core.grades import Note
+from parity.core.grades import IMPRECISE_ALLOWANCES, Note
+from parity.core.impact import NEGLIGIBLE
 from parity.core.results import Place
 from parity.core.rule import Rule
 from parity.core.sample import Sample
@@ -20,6 +21,8 @@ from parity.core.summary import bin_of
 
 from . import promises
 from .truth import Truth
+
+_SMALL_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,19 @@ class Expected:
             absolute, ulps = np.where(got < self.truth.value[at], below[:, at], above[:, at])
             return absolute, ulps
         return absolute[at], ulps[at]
+
+    @np.errstate(all="ignore")
+    def tolerable(self, at: Indices) -> Floats:
+        """The errors that are no worse than the usual formula's, or too small to matter."""
+        rule, allowance = self.rule, self.allowance[0][at]
+        most = allowance + _SMALL_FACTOR * self._usual_loss(at)
+        if rule.out.bits >= 32 and rule.steps.bits >= 32 and not rule.out.is_integer:
+            most = np.maximum(most, IMPRECISE_ALLOWANCES * allowance)
+        return np.fmax(most, NEGLIGIBLE)
+
+    def size_around(self, at: Indices) -> Floats:
+        """Of the outputs that each is used beside, up to 1."""
+        return np.ones(at.size)
 
     @cached_property
     def rounded(self) -> Floats:
@@ -177,6 +193,10 @@ class Expected:
         else:
             return self._lost()
         return absolute, absolute / truth.ulp
+
+    def _usual_loss(self, at: Indices) -> Floats:
+        """Beyond the allowance."""
+        raise NotImplementedError
 
     def _lost(self) -> tuple[Floats, Floats]:
         floats, truth = self.rule.floats(self.rule.out), self.truth

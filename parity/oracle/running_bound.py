@@ -24,12 +24,14 @@ from parity.core.sample import Sample, Tensors
 from parity.core.tensor_op import Term
 
 from .balls import TIGHT_BITS, Evaluator, Uncertified
-from .bounds import Bounds
+from .bounds import Bounds, UsualBounds
 from .certified import DIGITS
 from .expected import Excuse, Expected
 from .terms import Certified, Plain
 from .truth import Truth
 
+_SMALLEST_SIZE = 1e-8
+"""A row of smaller outputs is a tail, or has cancelled, and sets no scale."""
 _PRECISIONS = (192, 1536, 6144)
 _FAR_BELOW_FLOATS = arb((1, -1200))
 
@@ -111,6 +113,10 @@ class ByRunningBound(Expected):
             return np.zeros(at.size, bool)
         return super().needs_sign(at) & ~self.may_flush(self.truth.value[at], self.allowance[0][at])
 
+    def size_around(self, at: Indices) -> Floats:
+        sizes: Floats = self._sizes[at] if self._op.has_rows else np.ones(at.size)
+        return sizes
+
     def needs_zero(self, at: Any) -> Mask:
         needs: Mask = (self.truth.move[at] == 0) & (self.truth.value[at] == 0)
         return needs
@@ -149,12 +155,41 @@ class ByRunningBound(Expected):
             self._readings[reading] = ByRunningBound(rule, self.sample, lasting=self._lasting)
         return self._readings.get(reading, self)
 
+    def _usual_loss(self, at: Indices) -> Floats:
+        lost: Floats = self._usual_losses[at]
+        return lost
+
+    @cached_property
+    def _usual_losses(self) -> Floats:
+        def more() -> Floats:
+            (_, least), (_, most) = map(self._through, (Bounds, UsualBounds))
+            return np.where(
+                np.isfinite(least), np.nan_to_num(most - least, nan=np.inf, posinf=np.inf), 0
+            )
+
+        key = "usual", self.sample
+        return cache.kept(self.rule.cell, key, more) if self._lasting else more()
+
+    @cached_property
+    def _sizes(self) -> Floats:
+        """The largest in each output's row."""
+        size = np.nan_to_num(np.abs(self.truth.value) + self.allowance[0], nan=0)
+        rows = self.sample.shaped(size).items()
+        most = self.flat(
+            {k: np.atleast_1d(v).max(-1, keepdims=v.ndim > 0, initial=0) for k, v in rows}
+        )
+        return np.where(most > _SMALLEST_SIZE, np.minimum(most, 1), 1)
+
+    def _through(self, kind: type[Bounds]) -> tuple[Mapping[str, Term], Floats]:
+        rule = self.rule
+        bounds = kind(rule.steps, coarse=bool(rule.contract.as_good_as))
+        outputs = evaluate(rule.cell, self.tensors, self.sample.params, bounds)
+        return outputs, bounds.weight * self.flat({k: term.error for k, term in outputs.items()})
+
     def _bounded(self) -> tuple[Floats, Floats | float, Floats]:
         """The value, offset and move. float64 serves the narrower types, and Arb float64 itself."""
         rule = self.rule
-        bounds = Bounds(rule.steps, coarse=bool(rule.contract.as_good_as))
-        outputs = evaluate(rule.cell, self.tensors, self.sample.params, bounds)
-        move = bounds.weight * self.flat({name: term.error for name, term in outputs.items()})
+        outputs, move = self._through(Bounds)
         if rule.out.bits < 64:
             return self.flat({name: term.value for name, term in outputs.items()}), 0.0, move
         with Evaluator(rule.instance), np.errstate(all="ignore"):

@@ -15,6 +15,7 @@ from parity.core.impact import is_ordinary
 from parity.core.rule import Rule
 from parity.core.sample import Sample
 
+from . import usual
 from .certified import digits
 from .expected import Excuse, Expected
 from .truth import Truth, truth_in
@@ -100,6 +101,11 @@ class BySlope(Expected):
                 yield Excuse(
                     Note.KINK, near, (like.truth.value.min(), like.truth.value.max()), like=like
                 )
+
+    def _usual_loss(self, at: Indices) -> Floats:
+        rule, instance = self.rule, self.rule.instance
+        numbers = self.x[at], self.truth.value[at], rule.steps
+        return usual.loss(instance.op, rule.direction, dict(instance.values), *numbers)
 
     def _lost(self) -> tuple[Floats, Floats]:
         rule, out = self.rule, self.rule.out

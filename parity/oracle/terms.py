@@ -38,6 +38,9 @@ class Plain:
     def stored(self, x: Term, scale: float = 0) -> Term:
         return x
 
+    def cancelled(self, x: Term, size: Any) -> Term:
+        return x
+
     def where(self, mask: Mask, x: Term, otherwise: float) -> Term:
         return np.where(mask, x, otherwise)
 

@@ -14,10 +14,11 @@ import pytest
 from parity.backend import Failed
 from parity.commands import timing
 from parity.core import registry
+from parity.core.outcome import UNSUPPORTED
 from parity.core.results import Result
 from parity.core.rule import Rule
 from parity.engine import jobs
-from parity.engine.coverage import stand_ins, tried
+from parity.engine.coverage import as_required, stand_ins, tried
 from parity.engine.matrix import project_plan
 from parity.engine.plan import Plan
 from parity.engine.run import check_cell
@@ -40,6 +41,7 @@ def _plan(config: pytest.Config) -> Plan:
         try:
             required = [*(require or ()), *(backends or ())]
             config.stash[_PLAN] = project_plan(project, backends or (), (), required)
+            config.stash[_PLAN].vary_params()
         except UsageError as error:
             pytest.fail(f"{project.file}: {error}", pytrace=False)
     return config.stash[_PLAN]
@@ -118,16 +120,21 @@ def test_cell(
     plan, result = _plan(pytestconfig), parity_graded(spec, rule)
     if isinstance(result, UsageError):
         pytest.fail(str(result), pytrace=False)
+    if plan.is_built_in(result):
+        pytest.skip(result.reason)
     results = plan.results("check", results=(result,))
     (result,) = results.results
     if result.required and _has_other_cell(plan, parity_sessions.of(spec), spec, rule):
         result = replace(result, required=False)
+    other = plan.implied.get((spec.text, rule.key)) if result.status == UNSUPPORTED else None
+    if other and not tried(spec, parity_sessions.of(spec).runners[0], other).status:
+        results = results.with_results([result := as_required(result)])
     outcome = results.outcome(result)
     if outcome in ("failed", "error"):
         pytest.fail(registry.load("reports", "terminal")(results), pytrace=False)
     if outcome == "skipped":
         pytest.skip(f"{spec.text} is {result.status}: {result.reason}")
-    if outcome == "tolerated":
+    if outcome == "tolerated" and results.found:
         reasons = (f"{f.grade}: {f.reason or f.worst.remark}" for f in result.findings)
         raise pytest.xfail.Exception("; ".join(dict.fromkeys(reasons)), pytrace=False)
 

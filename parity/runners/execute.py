@@ -111,10 +111,14 @@ def execute(loaded: Loaded, work: Work, report: Report = lambda index: None) -> 
 def _varied(loaded: Loaded, work: Variations, index: int, sample: Sample) -> Outcome:
     if work.conditions[index].widened and not loaded.backend.mixes_types:
         raise Unsupported("it takes one type for all its tensors")
-    if sample.repeats > 1:
-        outcome = _large_call(loaded, sample)
-    else:
-        outcome = _call(loaded, sample, sample.tensors, sample.outputs)
+    loaded.backend.interleaves = work.conditions[index].interleaved
+    try:
+        if sample.repeats > 1:
+            outcome = _large_call(loaded, sample)
+        else:
+            outcome = _call(loaded, sample, sample.tensors, sample.outputs)
+    finally:
+        loaded.backend.interleaves = False
     return outcome.with_outputs(work.changes(index, outcome.flat))
 
 
@@ -164,6 +168,8 @@ def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: Mapping[str, S
 
     changed = [name for name in arrays if not _same(arrays[name], given[name])]
     in_place = [name for name in changed if any(_same(arrays[name], y) for y in outputs.values())]
+    if loaded.call.cotangents:  # The caller of a backward pass still holds the inputs.
+        in_place = [name for name in in_place if name in loaded.call.cotangents]
     for name, layout in sample.layouts.items():
         if name in arrays and _has_spoilt_gaps(arrays[name], layout):
             changed, in_place = sorted({*changed, name}), [own for own in in_place if own != name]

@@ -9,7 +9,7 @@ const standings = (cell) => [...(cell.fails ? ["failing"] : []), ...(cell.flags 
 const FILTERS = {
   backend: { of: (cell) => [cell.backend] },
   activation: { of: (cell) => [opOf(cell), cell.activation], offered: sorted(distinct(opOf)) },
-  impact: { of: (cell) => cell.impacts ?? [], offered: ["serious", "edge", "minor"] },
+  impact: { of: (cell) => cell.impacts ?? [], offered: ["serious", "edge", "minor", "tolerated"] },
   grade: { of: (cell) => [cell.status], offered: Object.keys(SIGNS) },
   standing: { of: standings },
   dtype: { of: (cell) => [cell.dtype] },

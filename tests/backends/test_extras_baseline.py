@@ -17,4 +17,4 @@ def test_the_baseline_knows_its_findings(need, backend):
     need(backend)
     names = ["softplus", "silu", "softmax"]
     found = parity.check(backend, names, direction="forward", conditions=False, baseline=BASELINE)
-    assert {finding.standing for finding in found.findings} == {"KNOWN"}
+    assert {finding.standing for _, finding in found.found} == {"KNOWN"}

@@ -34,6 +34,8 @@ WEIGHTS = {
     "rms_norm": ["weight"],
     "layer_norm": ["weight", "bias"],
     "prelu_per_channel": ["weight"],
+    "lstm": ["w_ih", "w_hh", "b_ih", "b_hh", "h0", "c0"],
+    "gru": ["w_ih", "w_hh", "b_ih", "b_hh", "h0"],
 }
 LACKING = {
     "ort-dnnl": "log_softmax lstm gru rms_norm layer_norm cross_entropy prelu_per_channel",
@@ -80,11 +82,12 @@ def test_list_prints_the_pinned_matrix(cli, need, backend):
     assert {(name, way) for name, dtype, way in tensor_ops if dtype == "float32"} == {
         (name, way)
         for name in TENSOR_OPS - lacking
-        for way in (FORWARD if name in ("lstm", "gru") else directions)
+        for way in (FORWARD if name in ("lstm", "gru") and backend == "onednn" else directions)
     } | {
         (name, f"gradient_{weight}")
         for name in (WEIGHTS.keys() - lacking if directions == BOTH else ())
         for weight in WEIGHTS[name]
+        if backend != "onednn" or name not in ("lstm", "gru")
     }
     assert found - tensor_ops == {
         (name, dtype, direction)

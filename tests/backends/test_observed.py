@@ -62,7 +62,8 @@ def test_an_observed_output_gets_its_grade_and_its_input_is_golden(row):
 def test_eval_gives_that_grade_on_the_real_library(cli, need, row):
     backend, name, dtype, direction, x, got, _, grade = row
     need(backend)
-    run = cli("eval", name, x, "-b", backend, "-d", dtype, "--direction", direction, "--json", "-")
+    words = "-d", dtype, "--direction", direction, "--fail-on=imprecise"
+    run = cli("eval", name, x, "-b", backend, *words, "--json", "-")
     (value,) = run.json["values"]
     here, seen = float(value["got"]), FORMATS[dtype].read(got)
     if here != seen and not (math.isnan(here) and math.isnan(seen)):

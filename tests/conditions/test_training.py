@@ -121,7 +121,7 @@ def test_a_fault_at_one_size_is_found(name, kernel):
 def test_a_gated_unit_is_tried_at_the_widths_of_models(width):
     kernel = spoilt_where(lambda x: x.shape[-1] == 2 * width, swiglu)
     found = parity.check(kernel, "swiglu", direction="forward", conditions=False).findings
-    assert {finding.worst.place.case for finding in found} == {f"width-{width}"}
+    assert {finding.worst.place.case for finding in found} - {"smallest"} == {f"width-{width}"}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -14,7 +14,7 @@ def test_the_table_is_green(cli, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
     run = cli("check", "--json=-")
     assert (run.status, run.json["baseline"]) == (0, None)
-    assert {result["status"] for result in run.json["results"]} == {"accurate"}
+    assert {f["impact"] for r in run.json["results"] for f in r["findings"]} == {"tolerated"}
 
 
 @pytest.mark.parametrize(

@@ -201,9 +201,9 @@ def test_instruction_sets_share_a_label_and_what_they_do_not_share_is_limited(tm
         pytest.skip("this CPU has no AVX2")
     entries = [e for own in baseline.read(tmp_path / "b").entries.values() for e in own]
     assert {entry.only for entry in entries} == {frozenset(t) for t in ([], ["pre_avx2"], ["avx2"])}
-    assert standings(parity.check(both, ["softplus", "gelu", "silu"], baseline=tmp_path / "b")) == [
-        "KNOWN"
-    ]
+    found = parity.check(both, ["softplus", "gelu", "silu"], baseline=tmp_path / "b")
+    assert {finding.standing for _, finding in found.found} == {"KNOWN"}
+    assert None in {finding.standing for _, finding in found.tolerated} <= {"KNOWN", None}
 
 
 def test_saving_on_one_cpu_keeps_what_is_known_of_another(tmp_path, need):
@@ -216,9 +216,10 @@ def test_saving_on_one_cpu_keeps_what_is_known_of_another(tmp_path, need):
     assert (tmp_path / "in turn").read_text() == (tmp_path / "together").read_text()
 
 
-def test_a_baseline_saved_on_windows_reads_the_same(path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_baseline_saved_on_windows_reads_the_same(path, encoding):
     expected = baseline.read(path)
-    path.write_bytes(path.read_text().replace("\n", " \r\n\r\n").encode("utf-8-sig"))
+    path.write_bytes(path.read_text().replace("\n", " \r\n\r\n").encode(encoding))
     assert baseline.read(path) == expected
 
 

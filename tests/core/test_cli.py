@@ -71,7 +71,7 @@ def test_eval_runs_a_full_vector_unless_given_a_length(cli, kernel_file):
         ("check numpy -a sofplus", "did you mean 'softplus'"),
         ("check numpy -d flaot16", "did you mean 'float16'"),
         ("check numpy --direction gradiant", "did you mean 'gradient'"),
-        ("check numpy --fail-on accurate", "choose from imprecise, wrong"),
+        ("check numpy --fail-on accurate", "choose from minor, imprecise"),
         ("check onednn:iza=avx2", "did you mean 'isa'"),
         ("check onednn:isa=avx3", "unknown instruction set"),
         ("check torch-cuda:device=gpu", "not a GPU's index"),

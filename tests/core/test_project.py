@@ -37,14 +37,14 @@ def test_the_matrix_is_found_from_a_subfolder_but_stays_out_of_a_named_file(repo
     (repository / "tests/test_own.py").write_text("def test_own(): assert True")
     assert (
         counts(run_pytest(repository / "tests", "-m", "parity", "-k", "relu and forward"))
-        == "1 passed, 8 deselected"
+        == "1 passed, 12 deselected"
     )
     assert counts(run_pytest(repository, "tests/test_own.py")) == "1 passed"
 
 
 def test_pytest_fails_on_an_absent_backend_that_is_required(repository):
     done = run_pytest(repository, "-m", "parity", "-k", "ort", "--parity-require", "ort")
-    assert counts(done) == "2 failed, 6 deselected"
+    assert counts(done) == "2 failed, 10 deselected"
 
 
 def test_a_required_backend_is_looked_for_even_when_other_paths_are_named(repository):
@@ -90,7 +90,7 @@ def test_unconfigured_the_plug_in_collects_nothing_and_imports_nothing_heavy(tmp
 
 def test_pytest_benchmarks_timings_stand_beside_the_errors(cli, repository):
     done = run_pytest(repository, "-m", "parity_speed", "--benchmark-json", "timings.json")
-    assert counts(done) == "4 passed, 4 skipped, 8 deselected"
+    assert counts(done) == "4 passed, 8 skipped, 12 deselected"
     results = cli("report", "--out", "out", "--timings", "timings.json", "--json", "-").json[
         "results"
     ]

@@ -266,15 +266,22 @@ def test_a_softmax_that_an_older_baseline_lacks_still_fails(written, tmp_path):
 
 def test_the_effect_decides_if_a_limit_is_given(written):
     path, x = written("y = Gelu(x)"), {"x": np.linspace(-6, 2, 64).reshape(8, 8)}
-    terms = [{}, {"max_change": 1e-3}, {"fail_on": "serious"}, {"max_change": 1e-12}]
+    terms = [
+        {"fail_on": "imprecise"},
+        {"max_change": 1e-3},
+        {"fail_on": "serious"},
+        {"max_change": 1e-12},
+    ]
     terms.append({"max_change": 1e-3, "fail_on": "imprecise"})
     assert [parity.audit(path, inputs=x, **own).exit_status for own in terms] == [1, 0, 0, 1, 1]
 
 
 def test_a_baseline_saved_on_some_inputs_holds_on_others(written, tmp_path):
     path, known = written("y = Gelu(x)"), tmp_path / "known.txt"
-    parity.audit(path, inputs=np.abs(X), save_baseline=known)
-    found = parity.audit(path, inputs=np.linspace(-13, 0, 800).reshape(-1, 8), baseline=known)
+    parity.audit(path, inputs=np.abs(X), save_baseline=known, fail_on="imprecise")
+    found = parity.audit(
+        path, inputs=np.linspace(-13, 0, 800).reshape(-1, 8), baseline=known, fail_on="imprecise"
+    )
     assert (found.exit_status, {f.standing for f in found.findings}) == (0, {"KNOWN"})
 
 

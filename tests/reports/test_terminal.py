@@ -18,6 +18,8 @@ def test_one_cell_begins_with_its_verdict_and_shows_both_errors():
         return np.where(x == 2, np.float32(2.5), np.maximum(x, 0))
 
     lines = render(parity.compare("numpy", kernel, "relu", direction="forward")).splitlines()
+    assert lines[0].endswith("; forward only")
+    del lines[:2]
     assert lines[0] == "MISMATCH  relu float32 forward: kernel is wrong, numpy is accurate"
     assert [line.split() for line in lines[2:4]] == [
         ["x", "true", "numpy", "kernel"],
@@ -78,7 +80,7 @@ def test_one_fault_is_told_once_and_the_gravest_first(need):
     assert {result.cell.activation for result, _ in first.members} == set(names[3:])
     assert "serious" not in {fault.impact for fault in rest}
     assert sum(len(fault.members) for fault in (first, *rest)) == len(found.findings)
-    assert "onednn softplus(-" in render(found).splitlines()[3]
+    assert "onednn softplus(-" in render(found).partition("1 serious fault:\n")[2].splitlines()[0]
 
 
 def test_faults_of_two_causes_in_one_cell_stay_apart():

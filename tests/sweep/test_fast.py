@@ -181,8 +181,8 @@ def test_a_serious_error_is_not_hidden_by_a_larger_minor_one():
     got[100] *= np.float32(1 + 1.02e-4)
     got[101:] *= np.float32(1 + 0.98e-4)
     (tally,) = fast.summarise(rule, span, lambda span: [got]).failing
-    assert tally["by_absolute"]["impact"] == 0
-    assert (tally["by_impact"]["impact"], tally["by_impact"]["x"]) == (2, inputs(span)[100])
+    assert tally["by_absolute"]["impact"] == 1
+    assert (tally["by_impact"]["impact"], tally["by_impact"]["x"]) == (3, inputs(span)[100])
 
 
 @pytest.mark.parametrize(("name", "x"), [("gelu", -5), ("softplus", 0.3), ("tanh", 1e-3)])

@@ -213,7 +213,9 @@ def test_a_faulty_loss_is_named(kernel, cause):
 def test_each_wrong_order_of_the_gates_is_named(name, true):
     orders = ["".join(order) for order in permutations(true)][1:]
     for order, result in zip(
-        orders, parity.check(list(map(cell_of, orders)), name).results, strict=True
+        orders,
+        parity.check(list(map(cell_of, orders)), name, direction="forward").results,
+        strict=True,
     ):
         assert (result.status, causes(result)) == ("wrong", {"gate_order"})
         said = {f.explanation[: 14 + 2 * len(order)] for f in result.findings if f.explanation}

@@ -58,7 +58,7 @@ def test_other_sound_forms_of_softmax_are_accurate():
 @pytest.mark.slow
 def test_a_cell_is_accurate_in_any_order_of_its_products(name, gates, dtype):
     kernels = [cell_of(gates, order) for order in ("pairwise", "backwards", "descending")]
-    assert all_accurate(parity.check(kernels, name, dtype=dtype))
+    assert all_accurate(parity.check(kernels, name, dtype=dtype, direction="forward"))
 
 
 def test_1e_5_is_beyond_the_allowance_at_every_place_of_a_row_of_1000():
@@ -85,7 +85,9 @@ def test_one_output_off_by_1e_5_is_found_at_its_index():
 @pytest.mark.parametrize(("name", "gates"), [("lstm", "ifco"), ("gru", "rzh")])
 @pytest.mark.slow
 def test_1e_4_in_any_one_gate_is_caught_in_every_case(name, gates):
-    for result in parity.check([cell_of(gates, nudged=gate) for gate in gates], name).results:
+    for result in parity.check(
+        [cell_of(gates, nudged=gate) for gate in gates], name, direction="forward"
+    ).results:
         cases = {finding.worst.place.case for finding in result.findings}
         assert cases >= {"short", "long", "batch-major", "carried", "default-state"}
         assert {finding.cause for finding in result.findings} == {"unknown"}

@@ -100,8 +100,11 @@ class _Tally:
         differ = (verdicts != verdicts[:, :, :1]).any(axis=(0, 2))
         # The largest error may be minor beside its own truth, and another not beside its own.
         rows = graded[np.arange(groups.size * shown).reshape(groups.size, shown)]
-        minor = (rows.severity[:, 0] == 2) & ~rows.impact[:, WORST:].all(axis=1)
+        minor = (rows.severity[:, 0] == 2) & (rows.impact[:, WORST:] == 1).any(axis=1)
         differ |= minor & (rows.absolute.max(axis=1) > noticeable(rows.truth).min(axis=1))
+        # Likewise it may be tolerated at its own input, and a smaller one not at another.
+        tolerated = rows.failing[:, 0] & (rows.impact[:, WORST:] == 0).any(axis=1)
+        differ |= tolerated & (rows.absolute.max(axis=1) > rows.tolerable.min(axis=1))
         self.disputed += groups["piece"][differ].tolist()
 
         counts = np.ones(x.size, np.int64)

@@ -30,14 +30,19 @@ _FIRST = np.dtype(
 
 def packed(tallies: Tallies) -> dict[str, Any]:
     data = zlib.compress(tallies.astype(_STORED).tobytes())
-    return {"columns": 2, "tallies": base64.b64encode(data).decode()}
+    return {"columns": 3, "tallies": base64.b64encode(data).decode()}
 
 
 def unpacked(record: Mapping[str, Any]) -> Tallies:
     data = zlib.decompress(base64.b64decode(record["tallies"]))
-    if not is_older(record):
-        return np.frombuffer(data, {2: _STORED}[record["columns"]]).astype(TALLY)
-    return _migrated(np.frombuffer(data, _FIRST))
+    if is_older(record):
+        return _migrated(np.frombuffer(data, _FIRST))
+    tallies = np.frombuffer(data, _STORED).astype(TALLY)
+    for name in ("by_ulps", "by_absolute", "by_impact"):  # In layout 2, minor is 0.
+        tallies[name]["impact"] += (tallies["symptom"] != 0) & {2: True, 3: False}[
+            record["columns"]
+        ]
+    return tallies
 
 
 def is_older(record: Mapping[str, Any]) -> bool:
@@ -51,7 +56,7 @@ def is_in_doubt(migrated: Tallies, fmt: Format) -> bool:
     """
     wrong = migrated[migrated["symptom"] > Symptom.DIGITS_LOST]
     worst, ends = wrong["by_impact"], np.abs([wrong["low"], wrong["high"]])
-    masking = (worst["impact"] == 0) & (worst["absolute"] > noticeable(0))
+    masking = (worst["impact"] == 1) & (worst["absolute"] > noticeable(0))
     bordering = (ends > LARGEST_ORDINARY).any(axis=0) & is_ordinary(fmt, ends).any(axis=0)
     return bool((masking | bordering).any())
 
@@ -69,7 +74,7 @@ def _migrated(old: Tallies) -> Tallies:
         for column, _ in _FIRST_OUTPUT:
             new[name][column] = own[column]
         impact = impact_of_wrong(own["absolute"], own["got"], past_an_end, ordinary)
-        new[name]["impact"] = np.where(old["symptom"] > Symptom.DIGITS_LOST, impact, 0)
+        new[name]["impact"] = np.where(old["symptom"] > Symptom.DIGITS_LOST, impact, old["symptom"])
         measured = (own["ulps"] >= 0) & (own["ulps"] < np.inf)
         share = np.where(measured, own["ulps"] / np.maximum(own["allowed"], 0.5), -1)
         new["used"] = np.fmax(new["used"], share)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from parity.core.grades import Symptom
-from parity.core.impact import IMPACTS, MINOR, noticeable
+from parity.core.grades import GRADES, Symptom
+from parity.core.impact import IMPACTS, MINOR, SERIOUS, TOLERATED, noticeable
 from parity.core.sample import Sample
 from parity.core.scope import Scope
 
@@ -47,6 +47,13 @@ class Point:
     impact: str | None = None
     """None if it is accurate."""
     place: Place | None = None
+
+    def is_grave(self, fail_on: str) -> bool:
+        if fail_on in GRADES:
+            return GRADES.index(self.grade) >= GRADES.index(fail_on)
+        return (
+            self.impact == SERIOUS if fail_on == SERIOUS else self.impact not in (None, TOLERATED)
+        )
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,10 @@ class Finding:
     def impact(self) -> str:
         return self.worst.impact or MINOR
 
+    def is_tolerated(self, fail_on: str) -> bool:
+        """Then it is told in a line, is no mismatch, and needs no entry in a baseline."""
+        return self.impact == TOLERATED and not self.worst.is_grave(fail_on)
+
     @property
     def urgency(self) -> tuple[float, ...]:
         """Larger is listed earlier. What every call shows comes before what needs a condition.
@@ -128,7 +139,7 @@ class Finding:
         slight = self.symptom == Symptom.OUT_OF_RANGE.word and worst.absolute < noticeable(0)
         size = (0, self.count) if slight else (worst.absolute, worst.ulp)
         is_rare = bool(self.when) or 0 < max(map(abs, self.region)) < 1e-30
-        return impact, self.grade == "wrong", bool(impact) and not is_rare, *size
+        return impact, self.grade == "wrong", impact > 1 and not is_rare, *size
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from parity.backend import Provenance
 from parity.core.cell import CellKey
 from parity.core.grades import GRADES
-from parity.core.impact import SERIOUS
+from parity.core.impact import MINOR
 from parity.core.outcome import ERROR, NOT_RUN
 
 from .audit import Audit
@@ -62,7 +62,7 @@ class Results:
     results: tuple[Result, ...] = ()
     comparisons: tuple[Comparison, ...] = ()
     values: tuple[Value, ...] = ()
-    fail_on: str = "imprecise"
+    fail_on: str = MINOR
     baseline: str | None = None
     rule: tuple[str, ...] = ()
     """The flags that set a tolerance other than the default."""
@@ -90,7 +90,7 @@ class Results:
         if self.audit and self.audit.by_change_alone:
             return False
         fail_on = result.fail_on if result else None
-        return _is_grave(finding.worst, fail_on or self.fail_on) and finding.standing != KNOWN
+        return finding.worst.is_grave(fail_on or self.fail_on) and finding.standing != KNOWN
 
     def with_results(self, results: Sequence[Result], **fields: Any) -> Results:
         """The comparisons hold the same results, two by two."""
@@ -105,14 +105,26 @@ class Results:
     @property
     def found(self) -> list[tuple[Result, Finding]]:
         """What bears on the verdict, the gravest first: in a comparison, only the mismatches."""
+        return [(r, f) for r, f in self._pairs if not self.tolerates(f, r)]
+
+    @property
+    def tolerated(self) -> list[tuple[Result, Finding]]:
+        return [(r, f) for r in self.results for f in r.findings if self.tolerates(f, r)]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those `found`, and after them what a check tolerated."""
+        return [finding for _, finding in self._pairs]
+
+    @property
+    def _pairs(self) -> list[tuple[Result, Finding]]:
         pairs = [(result, finding) for result in self.results for finding in result.findings]
         if self.comparisons:
             pairs = [(c.sides[m.side], m.finding) for c in self.comparisons for m in c.mismatches]
         return sorted(pairs, key=lambda pair: pair[1].urgency, reverse=True)
 
-    @property
-    def findings(self) -> list[Finding]:
-        return [finding for _, finding in self.found]
+    def tolerates(self, finding: Finding, result: Result) -> bool:
+        return finding.is_tolerated(result.fail_on or self.fail_on)
 
     def outcome(self, result: Result) -> str:
         """As a test runner would put it: passed, tolerated, skipped, failed or error."""
@@ -146,7 +158,7 @@ class Results:
             )
             or "failed" in outcomes
             or bool(self.audit and self.audit.moves_too_far)
-            or any(value.point and _is_grave(value.point, self.fail_on) for value in self.values)
+            or any(value.point and value.point.is_grave(self.fail_on) for value in self.values)
         )
 
     @property
@@ -155,9 +167,3 @@ class Results:
 
     def __bool__(self) -> bool:
         return self.passed
-
-
-def _is_grave(point: Point, fail_on: str) -> bool:
-    if fail_on == SERIOUS:
-        return point.impact == SERIOUS
-    return GRADES.index(point.grade) >= GRADES.index(fail_on)

@@ -99,7 +99,7 @@ class Catalogue:
         if thorough:
             found += [*self._threads(), *self._upstream()]
             later += [*self._each_tensor(), *self._ranges_of_dy(), *self._kinks(), *self._sizes()]
-            later += [*self._misaligned_sizes(), *self._types()]
+            later += [*self._misaligned_sizes(), *self._types(), *self._history()]
         if thorough and self.scalar:
             found = [self._shifted(one, shift) for one in found for shift in self._shifts(one)]
         return found + later
@@ -199,6 +199,11 @@ class Catalogue:
         if weights and fmt.bits == 16 and not self._cell.converts:
             widened = tuple((name, fmt.name) for name in weights)
             yield Condition("types", "with float32 weights", None, widened=widened)
+
+    def _history(self) -> Iterator[Condition]:
+        """A model keeps each layer's output, and what it saved, while it runs the later ones."""
+        words, batch = "after another forward pass", (self.block,) if self.scalar else None
+        yield Condition("history", words, batch, self._rows, interleaved=True)
 
     def past_32_bits(self) -> list[Condition]:
         """One call of over 2^31 elements, which the worker builds by repeating this one."""

@@ -56,8 +56,9 @@ class Changes:
         lost = failing & ~np.isfinite(dy)
         graded.symptom[lost] = np.where(np.isnan(dy[lost]), Symptom.NAN_LOST, Symptom.FINITE)
         graded.ulps[lost] = graded.absolute[lost] = np.inf
+        graded.tolerable[lost] = -1
         graded.ordinary[:] &= is_ordinary(self.rule.fmt, dy)
-        graded.scale[:] = np.where(np.isfinite(dy), np.abs(dy), 1)
+        graded.scale[:] *= np.where(np.isfinite(dy), np.abs(dy), 1)
         return graded
 
     def _distinct(self) -> tuple[Indices, Indices]:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from parity.core.format import FLOAT64, Floats, Indices, Mask
 from parity.core.grades import Graded, Note, Symptom
-from parity.core.impact import IMPACTS, SERIOUS
 from parity.core.outcome import CRASHED
 from parity.core.scope import FAMILIES
 from parity.core.summary import Summary, bin_of
@@ -24,8 +23,8 @@ _FAR_WORSE = 4
 
 
 def _rank(symptom: NDArray[np.uint8], impact: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """The grade, with what is serious above the rest of what is wrong: each can be a gate."""
-    rank: NDArray[np.uint8] = np.minimum(symptom, 2) + (impact == IMPACTS.index(SERIOUS))
+    """The grade, with what is tolerated below and what is serious above: each can be a gate."""
+    rank: NDArray[np.uint8] = np.minimum(symptom, 2) + np.array([0, 2, 2, 4], np.uint8)[impact]
     return rank
 
 
@@ -135,7 +134,7 @@ class Effects(Changes):
         rounding = np.maximum(graded.allowance, 2 * self.rule.out.ulp(plain.got))
         last_bits |= self.scaled & (apart <= rounding) & (not self.rule.is_exact)
         # A large dy makes more of any error, which is no new fault.
-        rank = _rank(graded.symptom, np.where(self.scaled, 0, graded.impact))
+        rank = _rank(graded.symptom, np.where(self.scaled, graded.impact > 0, graded.impact))
         graver: Mask = (rank > _rank(plain.symptom, plain.impact)) & ~last_bits
         # Amid rounding noise, the plain output at this input may be accurate by luck alone.
         nearby, absolute = self._worst_nearby(graded.x[graver])

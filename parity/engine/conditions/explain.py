@@ -32,6 +32,7 @@ _CURES = {
     "large": "keep every count, index and offset in 64 bits",
     "lanes": "give all lanes the same constants, and let a special value change only its own",
     "types": "read each tensor in its own type, or refuse a weight of another type than the input",
+    "history": "give each call its own memory, for its output and for what it saves",
     "upstream": "multiply each element's gradient by that element's dy",
     "input": "work on a copy: a caller, or the backward pass, may still need the input",
 }
@@ -48,6 +49,7 @@ _LEFT_OUT = {
     "lanes": "in every lane",
     "rank": "at every rank",
     "types": "with float32 weights",
+    "history": "after another call",
     "upstream": "with every dy",
 }
 
