@@ -75,6 +75,10 @@ def closing(results: Results) -> list[str]:
     lines = audit.warnings(results.audit) if results.audit else []
     if results.earlier is not None and not results.changes:
         lines.append(f"Nothing changed since {since(results)}.")
+    if count := 0 if results.comparisons else len(results.tolerated):
+        lines.append(
+            f"Tolerated, as no worse than the usual formula: {text.plural(count, 'finding')}."
+        )
     return lines + [shortened(remark, 8) for remark in results.remarks]
 
 

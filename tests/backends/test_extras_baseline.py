@@ -16,5 +16,6 @@ BASELINE = Path(__file__).parents[2] / "cases/baseline.txt"
 def test_the_baseline_knows_its_findings(need, backend):
     need(backend)
     names = ["softplus", "silu", "softmax"]
-    found = parity.check(backend, names, direction="forward", conditions=False, baseline=BASELINE)
-    assert {finding.standing for _, finding in found.found} == {"KNOWN"}
+    options = {"direction": "forward", "conditions": False, "fail_on": "imprecise"}
+    found = parity.check(backend, names, baseline=BASELINE, **options)
+    assert {finding.standing for finding in found.findings} == {"KNOWN"}

@@ -23,7 +23,7 @@ def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, comma
     if "AMX" in fault and "amx_bf16" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("it takes AMX")
     quick = ["--no-conditions", "--timeout=250"] if "compile" in command else []
-    run = cli(*words, *quick, "--json=-")
+    run = cli(*words, *quick, "--fail-on=imprecise", "--json=-")
     findings = [f for result in run.json["results"][bool(quick) :] for f in result["findings"]]
     assert run.status == 1
     assert cause in {finding["cause"] for finding in findings}

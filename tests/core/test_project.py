@@ -25,7 +25,7 @@ def counts(done):
 @pytest.mark.slow
 def test_pytest_runs_the_repositorys_matrix(cli, repository, arguments):
     done = run_pytest(repository, "-m", "parity", *arguments)
-    assert (done.returncode, counts(done)) == (1, "1 failed, 3 passed, 4 skipped")
+    assert (done.returncode, counts(done)) == (1, "1 failed, 3 passed, 8 skipped")
     assert "FAILED pyproject.toml::test_cell[k.py:elu-elu-float32-forward]" in done.stdout
     cli("check", "--save-baseline", "known.txt")
     done = run_pytest(repository, "-m", "parity", *arguments)

@@ -311,10 +311,19 @@ def assert_found(results, grade, x):
     )
 
 
-@pytest.mark.parametrize(("name", "dtype", "kernel", "grade", "x"), FORWARD.values(), ids=FORWARD)
+# The usual formula, an error below 1e-36, or one within four allowances.
+TOLERATED = ("one plus erf", "x minus tanh", "tail cut, far out", "one float past the allowance")
+
+
+@pytest.mark.parametrize("fault", FORWARD)
 @pytest.mark.slow
-def test_a_faulty_kernel_is_flagged(name, dtype, kernel, grade, x):
-    assert_found(parity.check(kernel, name, dtype=dtype, direction="forward"), grade, x)
+def test_a_faulty_kernel_is_flagged(fault):
+    name, dtype, kernel, grade, x = FORWARD[fault]
+    options = {"dtype": dtype, "direction": "forward"}
+    if fault.startswith(TOLERATED) and dtype in (F32, F64):
+        assert parity.check(kernel, name, **options).passed
+        options["fail_on"] = "imprecise"
+    assert_found(parity.check(kernel, name, **options), grade, x)
 
 
 @pytest.mark.parametrize(

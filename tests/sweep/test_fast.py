@@ -104,7 +104,8 @@ def assert_same(rule, span, got, expected=None, chunk=5000, runs=1):
             yield Ramp.of(part) or part
 
     quick = fast.summarise(rule, span, outputs)
-    plain = Summary.of(grade(expected or BySlope(rule, inputs(span)), FLOAT32.unpack(got)))
+    graded = grade(expected or BySlope(rule, inputs(span)), FLOAT32.unpack(got))
+    plain = Summary.of(graded)
     where = f"{rule.key} {rule.contract} {span}"
     for column in ("bin", "symptom", "count", "low", "high", "firm_low", "firm_high"):
         np.testing.assert_array_equal(quick.tallies[column], plain.tallies[column], where + column)
@@ -122,7 +123,10 @@ def assert_same(rule, span, got, expected=None, chunk=5000, runs=1):
     part = 2 / 3 if rule.bound and rule.bound.floats else 1 / 32
     used = (summary.tallies["used"] for summary in (quick, plain))
     np.testing.assert_allclose(*used, part, 1e-5, err_msg=where + "used")
-    assert len(asked) == runs, where
+    # Errors right at the edge of what is tolerated are looked at again, one by one.
+    with np.errstate(all="ignore"):
+        at_the_edge = np.abs(graded.absolute / graded.tolerable - 1) < 1 / 16
+    assert runs <= len(asked) <= runs + at_the_edge.any(), where
     return quick
 
 
