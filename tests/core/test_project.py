@@ -29,7 +29,7 @@ def test_pytest_runs_the_repositorys_matrix(cli, repository, arguments):
     assert "FAILED pyproject.toml::test_cell[k.py:elu-elu-float32-forward]" in done.stdout
     cli("check", "--save-baseline", "known.txt")
     done = run_pytest(repository, "-m", "parity", *arguments)
-    assert (done.returncode, counts(done)) == (0, "3 passed, 4 skipped, 1 xfailed")
+    assert (done.returncode, counts(done)) == (0, "3 passed, 8 skipped, 1 xfailed")
 
 
 def test_the_matrix_is_found_from_a_subfolder_but_stays_out_of_a_named_file(repository):
