@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from parity.backend import Array, Backend, Call, Failed, Function, Kernel, Unsupported, name_of
 from parity.errors import unknown
 
@@ -142,7 +144,9 @@ def _kernel(
 
             def interleave() -> None:
                 if backend.interleaves:
-                    other = call.rounded(0.37 * call.widened(given[0]) + 0.5)
+                    # Its own last values, which lie in any range that the kernel promises.
+                    last = given[0].ravel()[given[0].size // 2 :]
+                    other = np.resize(last[::-1], given[0].shape)
                     function(arrays.given(other, call), *map(arrays.copy, tensors[1:]), **params)
 
             def forward(varied: Any) -> Any:
