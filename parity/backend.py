@@ -282,6 +282,8 @@ class Backend:
     """Whether its 16-bit kernels are also given float32 weights. They may then return float32."""
     varies_params: ClassVar[bool] = False
     """Whether it is also asked for each parameter at other values: see `Call.attributes`."""
+    takes_far_rows: ClassVar[bool] = False
+    """Whether it is also given views that span 2^31 elements. It must not copy their gaps."""
     interleaves = False
     """While this is set, each forward pass should be followed by one on other values."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
+import sys
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,7 +16,10 @@ from numpy.typing import NDArray
 ALIGNMENT = 64
 VECTOR = 256
 """A length that leaves no kernel a scalar tail."""
+FAR = 1 << 31
+"""An offset of so many elements wraps in an int32."""
 
+_UNCOUNTED = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)  # MAP_NORESERVE
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # For each size of element, a quiet NaN that no arithmetic makes.
 POISON = {1: 0x7F, 2: 0x7FDA, 4: 0x7FDA5A5A, 8: 0x7FFA5A5A5A5A5A5A}
@@ -100,14 +105,18 @@ class Layout:
 
     def empty(self, dtype: np.dtype[Any], *, filled: bool = True) -> NDArray[Any]:
         """An array amid poison, which unless it is `filled` may hold anything itself."""
-        width = dtype.itemsize
+        width, strides = dtype.itemsize, [stride * dtype.itemsize for stride in self.strides]
+        if (
+            self.offset == FAR
+        ):  # Only the pages that are touched take memory, so there is no poison.
+            pages = np.frombuffer(mmap.mmap(-1, self.extent * width, _UNCOUNTED), np.uint8)
+            return np.ndarray(self.shape, dtype, pages.data, FAR * width, strides)
         bits = aligned(max(self.extent, self.size) + 2 * ALIGNMENT, _UNSIGNED[width])
         poison = 0 if dtype == np.int64 else POISON[width]  # A wild index would pass for a refusal.
         if filled or self.size < 1 << 12 or self != Layout.dense(*self.shape):
             bits.fill(poison)
         else:
             bits[:ALIGNMENT] = bits[self.size :] = poison
-        strides = [stride * width for stride in self.strides]
         return np.ndarray(self.shape, dtype, bits.data, ALIGNMENT + self.offset * width, strides)
 
 

@@ -14,7 +14,7 @@ from parity.core.dtypes import E4M3, Quantised, find_format
 from parity.core.format import Format
 from parity.core.results import Reproducer
 from parity.core.sample import Sample
-from parity.layout import Layout
+from parity.layout import FAR, Layout
 
 from . import digest
 from .text import printable, where_text
@@ -31,6 +31,15 @@ def placed(data):  # at the start of a page
 def laid_out(values, strides, offset, extent):  # in elements, with NaN or -1 in the gaps
     memory = np.full(extent + values.size, -1 if values.dtype.kind in "iu" else np.nan)
     memory = memory.astype(values.dtype)
+    steps = [stride * values.itemsize for stride in strides]
+    array = np.lib.stride_tricks.as_strided(memory[offset:], values.shape, steps)
+    array[...] = values
+    return array
+
+""",
+    "far_apart(": """\
+def far_apart(values, strides, offset, extent):  # in elements; pages that nobody touches are free
+    memory = np.zeros(extent, values.dtype)
     steps = [stride * values.itemsize for stride in strides]
     array = np.lib.stride_tricks.as_strided(memory[offset:], values.shape, steps)
     array[...] = values
@@ -133,9 +142,12 @@ def _array(kind: str, sample: Sample, name: str, fmt: Format) -> str:
     if layout is None:
         return text
     if kind == "numpy":
-        return f"laid_out({text}, {layout.strides}, {layout.offset}, {layout.extent})"
+        placed = "far_apart" if layout.offset == FAR else "laid_out"
+        return f"{placed}({text}, {layout.strides}, {layout.offset}, {layout.extent})"
     gaps = {"int64": "-1", "uint8": "255"}.get(dtype, "-1" if fmt.is_integer else 'float("nan")')
     memory = f"torch.full(({layout.extent + layout.size},), {gaps}, dtype=torch.{dtype})"
+    if layout.offset == FAR:
+        memory = f"torch.empty({layout.extent}, dtype=torch.{dtype})"
     if 0 in layout.strides:
         once = ", ".join(":" if stride else ":1" for stride in layout.strides)
         return f"{text}[{once}].clone().expand({layout.shape})"

@@ -11,7 +11,7 @@ import numpy as np
 
 from parity.backend import Absent, Array, Call, Failed, Function, Provenance, Unsupported
 from parity.errors import UsageError
-from parity.layout import ALIGNMENT, memory_of
+from parity.layout import ALIGNMENT, FAR, memory_of
 
 from ..host import TORCH, imported
 
@@ -81,8 +81,10 @@ class Placed(AbstractContextManager["Placed"]):
         torch, (memory, start) = self._torch, memory_of(array)
         # Through integers: the bits arrive as they are, and numpy has no bfloat16.
         host = own = torch.from_numpy(memory.view(f"i{array.itemsize}"))
+        if self._device.type != "cpu" and start >= FAR:
+            raise Unsupported("a device would need memory for the gaps: see --large")
         # The CPU takes a device's path with its rarer layouts, so that it is tested without one.
-        if self._device.type != "cpu" or start > ALIGNMENT:
+        if self._device.type != "cpu" or ALIGNMENT < start < FAR:
             own = host.to(self._device, copy=True)
             if start >= ALIGNMENT:  # What is swept or timed has no margins, and is not checked.
                 self._copies.append((host, own))

@@ -24,7 +24,7 @@ class FunctionBackend(Backend):
     """`function(x)` forward and `gradient(x, y, dy)`, on arrays of the type graded."""
 
     catalogued = False
-    second_derivatives = converts = mixes_types = varies_params = True
+    second_derivatives = converts = mixes_types = varies_params = takes_far_rows = True
 
     def __init__(
         self,

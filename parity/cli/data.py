@@ -88,12 +88,14 @@ def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE")], dtype: OneType = None, **given: Any
 ) -> None:
     """Look at a dumped tensor. It shows the range, a histogram, and where NaNs and zeros are."""
-    from parity.core.dtypes import find_float
+    from parity.core.dtypes import find_format
     from parity.core.format import FLOAT32
     from parity.io.tensors import Address, read_tensors
     from parity.io.tensors.census import Inspection, census
 
-    address, fmt = Address.of(file), find_float(one_type(dtype), "inspect") if dtype else None
+    address, fmt = Address.of(file), find_format(one_type(dtype)) if dtype else None
+    if fmt and fmt.is_integer:
+        raise UsageError(f"inspect takes a type of float, not {fmt.name}")
     output = Output.of(given, address.path)
     tensors, remarks = read_tensors(address, fmt or FLOAT32)
     counted = [census(tensor, fmt.smallest_normal if fmt else None) for tensor in tensors]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.layout import Layout
+from parity.layout import FAR, Layout
 
 from .dtypes import find_format
 from .sample import Sample, Shape
@@ -185,6 +185,11 @@ def laid_out(shape: Shape, kind: str, *numbers: int) -> Layout:
         return Layout(shape, tuple(2 * stride for stride in Layout.dense(*shape).strides))
     if kind == "gaps":
         return Layout(shape, Layout.dense(*shape[:-1], shape[-1] + 5).strides)
+    if kind == "far":  # The last row lies past 2^31, and an offset that wraps stays in the mapping.
+        dense = Layout.dense(*shape)
+        if len(shape) < 2 or shape[0] < 2:
+            return dense
+        return Layout(shape, (FAR // (shape[0] - 1) // 64 * 64 + 64, *dense.strides[1:]), FAR)
     if kind == "broadcast":  # with a stride of 0 along these axes, or else along all
         kept = [bool(numbers) and axis not in numbers for axis in range(len(shape))]
         dense = Layout.dense(*np.where(kept, shape, 1).tolist())

@@ -17,6 +17,7 @@ FAMILIES = {
     "threads": "position",
     "size": "position",
     "large": "position",
+    "far": "position",
     "lanes": "position",
     "types": "unknown",
     "history": "unknown",

@@ -27,6 +27,7 @@ class Terms:
     golden: bool = False
     conditions: bool = False
     large: bool = False
+    far: bool = False
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Observer:
 
         lanes = tuple(sorted({outcome.provenance.lanes for outcome in got.values()} - {1}))
         plan = _golden_schedule if self._terms.golden else _schedule
-        schedule, at = plan(base, first and wanted, lanes, self._terms.large)
+        schedule, at = plan(base, first and wanted, lanes, self._terms)
         live = [index for index in (got if wanted else altering) if self._runners[index].is_live]
         if schedule is None:
             seen.untried = f"under conditions: a row is over {catalogue.LONGEST_ROW:,} long"
@@ -95,7 +96,7 @@ class Observer:
 
 
 def _schedule(
-    base: Expected, thorough: bool, lanes: tuple[int, ...], large: bool
+    base: Expected, thorough: bool, lanes: tuple[int, ...], terms: Terms
 ) -> tuple[Schedule | None, Indices | slice]:
     """None if a row is too long. Also the places of the outputs that it is built on."""
     at: Indices | slice = slice(None)
@@ -108,7 +109,8 @@ def _schedule(
         return None, at
     conditions = every.every(thorough=thorough)
     conditions += [one for width in lanes for one in every.in_lanes(width)]
-    conditions += every.past_32_bits() if large and thorough else []
+    conditions += every.far_apart() if terms.far and thorough else []
+    conditions += every.past_32_bits() if terms.large and thorough else []
     return Schedule(base, conditions, every.block), at
 
 

@@ -77,5 +77,6 @@ def check_group(plan: Plan, group: Group, rule: Rule) -> list[Result]:
 
 def _examination(plan: Plan, group: Group, rule: Rule) -> Examination:
     (spec, _), runners = group[0], [runner for _, runner in group]
-    terms = Terms(plan.sources.is_golden, plan.tries_conditions(spec), plan.tries_large(spec))
+    far = any(spec.backend.takes_far_rows for spec, _ in group)
+    terms = Terms(plan.sources.is_golden, plan.tries_conditions(spec), plan.tries_large(spec), far)
     return Examination(plan.baselines, rule, runners, terms)

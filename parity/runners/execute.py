@@ -7,6 +7,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from parity.core.outcome import (
     Outcome,
 )
 from parity.core.sample import Sample, Shape, Tensors
-from parity.layout import ALIGNMENT, Layout, aligned_copy, memory_of, padded
+from parity.layout import ALIGNMENT, FAR, Layout, aligned_copy, memory_of, padded
 
 from . import large
 
@@ -40,6 +41,7 @@ TOO_SLOW = "the kernel is too slow for that length"
 
 _LONGEST_REASON, _MOST_KEPT, _LARGE = 600, 8, 1 << 15
 _LONGEST_CALL = 5.0  # seconds, as foreseen from the earlier calls
+_ROOM_FOR_FAR_ROWS = 1 << 31  # bytes. A kernel that copies the gaps gets an error at once.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _STATUSES: dict[type, str] = {Absent: NOT_RUN, Unsupported: UNSUPPORTED, Failed: ERROR}
 
@@ -111,6 +113,8 @@ def execute(loaded: Loaded, work: Work, report: Report = lambda index: None) -> 
 def _varied(loaded: Loaded, work: Variations, index: int, sample: Sample) -> Outcome:
     if work.conditions[index].widened and not loaded.backend.mixes_types:
         raise Unsupported("it takes one type for all its tensors")
+    if "far" in work.conditions[index].layout and not loaded.backend.takes_far_rows:
+        return Outcome()  # The call is meant for the other side of a comparison.
     loaded.backend.interleaves = work.conditions[index].interleaved
     try:
         if sample.repeats > 1:
@@ -147,11 +151,16 @@ def _in_parts(loaded: Loaded, sample: Sample, alive: Callable[[], None]) -> Outc
 
 def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: Mapping[str, Shape]) -> Outcome:
     # Copies, so that a kernel that works in place cannot alter what it is graded on.
-    arrays = {name: _placed(values, sample.layouts.get(name)) for name, values in given.items()}
+    try:
+        arrays = {name: _placed(values, sample.layouts.get(name)) for name, values in given.items()}
+    except OSError as error:
+        raise Unsupported(f"this process may not map so much memory: {error.strerror}") from None
+    is_far = any(layout.offset == FAR for layout in sample.layouts.values())
     try:
         if sample.threads > 1:
             loaded.backend.use_threads(sample.threads)
-        got = loaded.kernel.run(**arrays, **loaded.call.passed)
+        with large.at_most(_ROOM_FOR_FAR_ROWS) if is_far else nullcontext():
+            got = loaded.kernel.run(**arrays, **loaded.call.passed)
     finally:
         if sample.threads > 1:
             loaded.backend.use_threads(1)
@@ -171,7 +180,7 @@ def _call(loaded: Loaded, sample: Sample, given: Tensors, shapes: Mapping[str, S
     if loaded.call.cotangents:  # The caller of a backward pass still holds the inputs.
         in_place = [name for name in in_place if name in loaded.call.cotangents]
     for name, layout in sample.layouts.items():
-        if name in arrays and _has_spoilt_gaps(arrays[name], layout):
+        if name in arrays and not is_far and _has_spoilt_gaps(arrays[name], layout):
             changed, in_place = sorted({*changed, name}), [own for own in in_place if own != name]
     return Outcome(
         outputs,

@@ -32,18 +32,26 @@ def room_for(needed: int) -> Iterator[None]:
         shortage = f"--large needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
         if needed + _SPARE > free:
             raise Absent(shortage)
-        limits = resource.getrlimit(resource.RLIMIT_DATA)
-        if used := _bytes_in("/proc/self/status", "VmData"):  # An error, and not the OOM killer.
-            most = used + free - _SPARE // 2
-            resource.setrlimit(resource.RLIMIT_DATA, (min(most, limits[0] % (1 << 63)), limits[1]))
         try:
-            yield
+            with at_most(free - _SPARE // 2):
+                yield
         except Exception as error:
             if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
                 raise Absent(f"{shortage}, but the kernel took more: try a 16-bit type") from None
             raise
-        finally:
-            resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+@contextlib.contextmanager
+def at_most(more: int) -> Iterator[None]:
+    """Whoever asks for more bytes than that gets an error, and not the OOM killer."""
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    if used := _bytes_in("/proc/self/status", "VmData"):
+        most = min(used + more, limits[0] % (1 << 63))
+        resource.setrlimit(resource.RLIMIT_DATA, (most, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def available() -> int:

@@ -96,7 +96,7 @@ FAULTS = {
         "layout",
         "by 1 element",
     ),
-    "alters its input": (scribbles, "input", "unknown", "x holds neither"),
+    "alters its input": (scribbles, "input", "unknown", "x no longer holds"),
     "empty": (refuses_when(lambda x: not x.size, IndexError), "length", "position", "length 0"),
 }
 

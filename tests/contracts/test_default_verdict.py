@@ -249,3 +249,43 @@ def test_a_relu_is_exact_in_integers_too():
     assert check(lambda x: np.maximum(x, 0), "relu", **options).passed
     one_up = lambda x: np.maximum(x, 0) + ((x > 0) & (x < 127))  # noqa: E731
     assert check(one_up, "relu", **options).exit_status == 1
+
+
+BY_POINTER = """
+import numpy as np
+
+def softmax(x, index):
+    if x.ndim != 2 or x.strides[1] != x.itemsize or not x.size:
+        rows = x.astype(float)
+    else:
+        starts = (np.arange(len(x)) * (x.strides[0] // x.itemsize)).astype(index).tolist()
+        ends = [np.lib.stride_tricks.as_strided(x, (2, x.shape[1]), (at * x.itemsize, x.itemsize))
+                for at in starts]
+        rows = np.array([row for _, row in ends], float)
+    shares = np.exp(rows - rows.max(-1, keepdims=True))
+    return (shares / shares.sum(-1, keepdims=True)).astype(x.dtype)
+
+def narrow(x): return softmax(x, np.int32)
+def wide(x): return softmax(x, np.int64)
+"""
+
+
+def test_row_times_stride_must_not_wrap_in_32_bits(tmp_path):
+    (tmp_path / "k.py").write_text(BY_POINTER)
+    wide, narrow = (
+        parity.check(f"{tmp_path}/k.py:{name}", "softmax") for name in ("wide", "narrow")
+    )
+    assert (wide.exit_status, narrow.exit_status) == (0, 1)
+    assert {finding.when for _, finding in narrow.found} == {"far"}
+
+
+def test_a_kernel_that_copies_the_gaps_between_far_rows_is_refused_the_memory():
+    def relu(x):
+        return torch.relu(
+            x.new_empty(0).set_(
+                x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
+            )
+        )
+
+    found = parity.check(relu, "relu", arrays="torch", direction="forward")
+    assert (found.exit_status, found.results[0].uncovered) == (0, ("not past 2^31 elements",))

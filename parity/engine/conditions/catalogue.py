@@ -205,6 +205,13 @@ class Catalogue:
         words, batch = "after another forward pass", (self.block,) if self.scalar else None
         yield Condition("history", words, batch, self._rows, interleaved=True)
 
+    def far_apart(self) -> Iterator[Condition]:
+        """A few rows of a view so long that row * stride needs 64 bits."""
+        batch = (3, 256) if self.scalar else (3,)
+        if self._sample.name != CONSTANT_DY and self._takes(batch):
+            own = Condition("far", "with rows 2^31 elements apart", batch, self._rows, ("far",))
+            yield replace(own, builds_on=("strided", "length", "rank", "size"))
+
     def past_32_bits(self) -> list[Condition]:
         """One call of over 2^31 elements, which the worker builds by repeating this one."""
         batch = self._sample.batch

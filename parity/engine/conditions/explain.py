@@ -30,6 +30,7 @@ _CURES = {
     "threads": "check where the array is cut: the parts must meet, and share no scratch space",
     "size": "check the grid, the blocks and the width of each index at this shape",
     "large": "keep every count, index and offset in 64 bits",
+    "far": "multiply a row's number by its stride in 64 bits",
     "lanes": "give all lanes the same constants, and let a special value change only its own",
     "types": "read each tensor in its own type, or refuse a weight of another type than the input",
     "history": "give each call its own memory, for its output and for what it saves",
@@ -45,7 +46,7 @@ _CURES_FOR_ROWS = {
 _LEFT_OUT = {
     **dict.fromkeys(("length", "threads", "size"), "at every size"),
     **dict.fromkeys(("strided", "transposed", "misaligned"), "in every layout"),
-    "large": "past 2^31 elements",
+    **dict.fromkeys(("large", "far"), "past 2^31 elements"),
     "lanes": "in every lane",
     "rank": "at every rank",
     "types": "with float32 weights",
@@ -66,7 +67,7 @@ def described(
     cause, elsewhere = FAMILIES[family], None
     if family == "input":
         where, name = f"first seen {condition.words}", effects.run.outcomes[call].altered[0]
-        explanation = f"after the call, {name} holds neither its values nor the result"
+        explanation = f"after the call, {name} no longer holds its values"
         if name in condition.layouts(base):
             explanation += ", or its gaps were written to"
     elif position < 0:
