@@ -194,9 +194,8 @@ class OpenVino(Composing):
 
     def model(self, source: str | bytes) -> LoadedModel:
         core, asked = self._names["core"], _precision(self._options)
-        compiled = core.compile_model(
-            core.read_model(source), "CPU", {_HINT: asked} if asked else {}
-        )
+        settings = {"INFERENCE_NUM_THREADS": self._threads, **({_HINT: asked} if asked else {})}
+        compiled = core.compile_model(core.read_model(source), "CPU", settings)
         hint, request = compiled.get_property(_HINT).to_string(), compiled.create_infer_request()
         if asked and hint != asked:
             raise Failed(f"precision={asked} did not take effect: OpenVINO's precision is {hint}")

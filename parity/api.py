@@ -121,8 +121,8 @@ def audit(
 ) -> Results:
     """Grade backends on the values that reach an ONNX model's activations, and show the effect.
 
-    `inputs` is a file, a folder of them, or arrays by name. Without it, inputs are made up. With
-    `max_change`, the effect decides; findings then fail only if `fail_on` or a baseline is given.
+    `inputs` is a file, a folder of them, or arrays by name. Without it, inputs are made up. The
+    effect decides. A finding fails for its grade only if `fail_on` or a baseline is given.
     """
     from parity.commands.model.audit import audit
 
@@ -158,6 +158,7 @@ def blame(
     batch_size: int | None = None,
     steps: bool = False,
     timeout: float = 600,
+    jobs: int | None = None,
     progress: bool = False,
 ) -> Blame:
     """Find the node that makes two runs of a model differ: of two files, or on two backends.
@@ -169,14 +170,15 @@ def blame(
     from parity.commands.blame.blame import Inquiry, Terms
 
     names = listed(backend)
-    narrow = find_float(dtype, "blame").name if dtype is not None else None
-    if narrow == "float64":
+    narrow = find_float(dtype, "blame") if dtype is not None else None
+    if narrow and narrow.bits == 64:
         raise UsageError("blame's type is float16 or bfloat16, not float64")
-    narrow = None if narrow == "float32" else narrow
+    narrow = narrow if narrow and narrow.bits == 16 else None
     if len(names) > 2:
         raise UsageError("blame takes at most two backends: the reference's, and the tested one")
-    checked({"timeout": timeout})
-    terms = Terms(names, inputs, narrow, _limit(max_change), _rows(batch_size), timeout, steps)
+    checked({"timeout": timeout, "jobs": jobs})
+    limit, rows = _limit(max_change), _rows(batch_size)
+    terms = Terms(names, inputs, narrow, limit, rows, timeout, jobs, steps)
     with Progress("reading", shown=progress) as shown, Inquiry(terms, shown) as inquiry:
         if not callable(model):
             return inquiry.of_files(Path(model), None if other is None else Path(other))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from parity.core.results import Audit, Effect, Finding, Result, Results, Use
 from .text import plural, region_text
 
 _MOST_NAMES = 3
-_EFFECT = ["backend", "output", "moves by", "of up to", "changed", "new argmax"]
+_EFFECT = ["backend", "output", "moves by", "scale", "changed", "new argmax"]
 _USE = ["", "values", "runs as", "layer"]
 
 Table = tuple[str, list[list[str]]]
@@ -18,37 +19,59 @@ Table = tuple[str, list[list[str]]]
 
 
 def headline(results: Results, audit: Audit) -> str:
+    """What decides the verdict comes first."""
     kinds = Counter(use.activation.partition(":eps")[0] for use in audit.uses)
-    if not kinds:
-        return f"{audit.file} has no activation that is recognised"
-    inputs = "made-up inputs" if audit.made_up else "these inputs"
     has = ", ".join(f"{count} {name}" for name, count in kinds.items())
-    parts = [f"{audit.file} ({has}), on {inputs}"]
-    for runtime in dict.fromkeys(effect.runtime for effect in audit.effects if effect.runtime):
-        whole = [effect for effect in audit.effects if effect.runtime == runtime]
-        parts.append(f"untouched on {runtime}, {_in_brief(whole)}")
-    if audit.max_change is not None:
-        parts.append(f"{audit.max_change:g} of an output's size is allowed")
+    parts = [f"could not measure the effect: {why}" for why in audit.unmeasured]
+    for use in audit.near_misses[:1]:
+        others = f", as {plural(len(audit.near_misses) - 1, 'more place')}" * bool(
+            audit.near_misses[1:]
+        )
+        how = use.cure or f"{use.off:.1e} off"
+        parts.append(f"{use.layer} is nearly {use.activation}, but {how}{others}")
+    failing = ((r, f) for r, f in results.found if results.fails(f, r))
+    for backend, name in dict.fromkeys((r.backend, r.cell.activation) for r, _ in failing):
+        parts.append(f"{backend} gets {name} wrong")
+    if effects := audit.too_far or audit.effects:
+        worst = max(effects, key=lambda effect: effect.relative)
+        how = (
+            f"{worst.backend} on {worst.runtime}"
+            if worst.runtime
+            else f"{worst.backend}'s activations"
+        )
+        parts.append(
+            f"with {how}, {movement(worst, audit.max_change)}"
+            if worst.relative
+            else "no output changes"
+        )
     for backend in dict.fromkeys(result.given for result in results.results):
         own = [result for result in results.results if result.given == backend]
-        grades = Counter(finding.grade for result in own for finding in result.findings)
-        found = " and ".join(f"{grades[g]} {g}" for g in ("wrong", "imprecise") if grades[g])
-        noun = "findings" if grades.total() > 1 else "finding"
-        words = f"reaches {found or 'no'} {noun} of {backend}"
-        if effects := [effect for effect in audit.effects if effect.backend == backend]:
-            words += f", by whose activations alone {_in_brief(effects)}"
         if ungraded := " and ".join(sorted({r.status for r in own if not r.graded})):
-            partly = f"{words}; {backend} is partly {ungraded}"
-            words = partly if any(r.graded for r in own) else f"{backend} is {ungraded}"
-        parts.append(words)
-    return "; ".join(parts)
+            parts.append(f"{backend} is {'partly ' * any(r.graded for r in own)}{ungraded}")
+    inputs = "made-up inputs" if audit.made_up else "these inputs"
+    has = has or "no activation that is recognised"
+    return f"{audit.file} ({has}), on {inputs}: {'; '.join(parts) or 'nothing was graded'}"
+
+
+def movement(effect: Effect, limit: float | None) -> str:
+    if effect.reshaped:
+        return f"{effect.output} changes its shape"
+    if effect.discrete:
+        ties = f", apart from {plural(effect.ties, 'near tie')}" if effect.ties else ""
+        count = f"{effect.changed - effect.ties:,} of {effect.values:,}"
+        return f"{count} values of {effect.output} change{ties}"
+    if not effect.finite:
+        return f"{effect.output} becomes NaN or inf"
+    allowed = "" if limit is None else f", where {limit:g} is allowed"
+    return f"{effect.output} moves by {effect.relative:.2g} of its scale{allowed}"
 
 
 def advice(results: Results) -> str:
-    is_slight = results.exit_status == 1 and all(f.impact != "serious" for f in results.findings)
-    if not (results.audit and is_slight and results.audit.max_change is None) or results.baseline:
-        return ""
-    return "no finding is serious: --max-change 1e-3 or --fail-on serious makes a milder gate"
+    if results.audit and any("GPU" in effect.backend for effect in results.audit.too_far):
+        return (
+            f"`parity blame {shlex.quote(results.audit.file)}` names the nodes to keep in float32"
+        )
+    return ""
 
 
 def reach(finding: Finding, result: Result) -> str:
@@ -69,7 +92,7 @@ def unreached(result: Result) -> str:
     return _some(words, "; ")
 
 
-def tables(audit: Audit) -> list[Table]:
+def tables(audit: Audit, everything: bool = True) -> list[Table]:
     effects = list(map(_effect_row, audit.effects))
     uses = [[u.activation, _range(u), _runs(u), u.layer] for u in audit.uses]
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -78,7 +101,9 @@ def tables(audit: Audit) -> list[Table]:
     others = [[kinds, _some(names, most=1), reason] for (kinds, reason), names in groups.items()]
     every = {
         "Effect on the outputs, against correctly rounded activations": [_EFFECT, *effects],
-        "Activations, and what the untouched model runs for each": [_USE, *uses],
+        "Activations, and what the untouched model runs for each": [_USE, *uses]
+        if everything
+        else [],
         "Not graded": [["operators", "nodes", "why"], *others],
     }
     return [(title, rows) for title, rows in every.items() if len(rows) > 1]
@@ -106,18 +131,11 @@ def _effect_row(e: Effect) -> list[str]:
     ]
 
 
-def _in_brief(effects: Sequence[Effect]) -> str:
-    if not any(effect.changed or effect.reshaped for effect in effects):
-        return "no output changes"
-    worst = max(effects, key=lambda effect: (effect.reshaped, effect.max_change))
-    if worst.reshaped or worst.max_change == float("inf"):
-        return f"{worst.output} changes {_change(worst)}"
-    return f"the outputs move by up to {_change(worst)}"
-
-
 def _change(effect: Effect) -> str:
     if effect.reshaped:
         return "in shape"
+    if effect.ties and effect.ties == effect.changed:
+        return "near ties"
     return "to NaN or inf" if effect.max_change == float("inf") else f"{effect.max_change:.2g}"
 
 

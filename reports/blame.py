@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from parity.core.results import Blame, Culprit, Moved, Survival
+from parity.core.results import Blame, Culprit, Effect, Survival
 
 from . import json, text
+from .audit import movement
 from .text import flat, paragraph, plural
 
 _MOST_OUTPUTS, _MOST_CULPRITS, _MOST_NAMES, _MOST_TENSORS = 4, 4, 3, 3
@@ -25,7 +26,7 @@ def render(blame: Blame, everything: bool = False) -> str:
     sections.append(flat(text.table(some(outputs, 1 + _MOST_OUTPUTS))))
     for number, culprit in enumerate(some(list(blame.culprits), _MOST_CULPRITS), 1):
         lines = paragraph(f"{number}. ", title(culprit))
-        for label, words in details(culprit, None if everything else _MOST_NAMES):
+        for label, words in details(blame, culprit, None if everything else _MOST_NAMES):
             lines += paragraph(f"   {label:<8}", words)
         sections.append(lines)
     if blame.survival:
@@ -52,17 +53,24 @@ def headline(blame: Blame) -> str:
     first, second = (f"{run.model} on {run.backend}" for run in (blame.reference, blame.tested))
     if blame.not_finite:
         return f"the reference, {first}, gives NaN or inf in {_some(blame.not_finite, _MOST_NAMES)}"
-    worst = max(blame.outputs, key=lambda output: output.relative)
-    how = f"moves by {worst.relative:.2g} of its size, where {blame.max_change:g} is allowed"
-    if worst.max_change == math.inf:
-        how = "stops being finite, or changes its shape"
-    return f"{worst.name} {how}: {second}, against {first}"
+    worst = max(blame.outputs, key=lambda o: (o.exceeds(blame.max_change), o.relative))
+    how = movement(worst, blame.max_change)
+    if blame.survival and blame.moves_too_far:
+        how = f"the model does not survive {blame.survival.dtype}: {how}"
+    elif blame.exit_status == 1 and not blame.moves_too_far:
+        other = next(culprit for culprit in blame.culprits if culprit.another_function)
+        how = f"{title(other)} is another function than the reference's, though {how}"
+    return f"{how}: {second}, against {first}"
 
 
 def output_rows(blame: Blame) -> Table:
-    worst = sorted(blame.outputs, key=lambda output: -output.relative)
-    rows = [[o.name, f"{o.max_change:.3g}", f"{o.scale:.3g}", f"{o.relative:.2g}"] for o in worst]
-    return [["output", "moves by", "of up to", "share"], *rows]
+    rows = [
+        [o.name, f"{o.changed:,} changed", f"{o.values:,} values", f"{o.relative:.2g}"]
+        if o.discrete
+        else [o.name, f"{o.max_change:.3g}", f"{o.scale:.3g}", f"{o.relative:.2g}"]
+        for o in sorted(blame.outputs, key=lambda output: -output.relative)
+    ]
+    return [["output", "moves by", "scale", "share"], *rows]
 
 
 def title(culprit: Culprit) -> str:
@@ -70,19 +78,21 @@ def title(culprit: Culprit) -> str:
     return f"{culprit.activation or culprit.operator} at {''.join(culprit.nodes[:1])}{places}"
 
 
-def details(culprit: Culprit, most: int | None) -> list[tuple[str, str]]:
+def details(blame: Blame, culprit: Culprit, most: int | None) -> list[tuple[str, str]]:
     proof = []
     if culprit.effect is not None:
-        moves = (
-            "makes an output NaN or inf"
-            if culprit.effect == math.inf
-            else f"moves an output by {culprit.effect:.2g} of its size"
-        )
+        moves = f"moves an output by {culprit.effect:.2g} of its scale"
+        if max(blame.outputs, key=lambda output: output.relative).discrete:
+            moves = f"changes {text.share(min(culprit.effect, 1))} of an output's values"
+        elif culprit.effect == math.inf:
+            moves = "makes an output NaN or inf"
         proof.append(f"alone it {moves}")
     if culprit.removes is not None:
         repair = (
             "that setting"
             if culprit.operator == "the whole model"
+            else "that cure"
+            if culprit.cause == "fusion"
             else "the reference's output in its place"
         )
         proof.append(f"{repair} removes {text.share(culprit.removes)} of the change")
@@ -151,7 +161,7 @@ def render_json(blame: Blame) -> str:
         if hasattr(value, "__dataclass_fields__"):
             fields = {name: plain(own) for name, own in vars(value).items()}
             return fields | (
-                {"finite": value.max_change < math.inf} if isinstance(value, Moved) else {}
+                {"name": value.name, "finite": value.finite} if isinstance(value, Effect) else {}
             )
         return None if isinstance(value, float) and not math.isfinite(value) else value
 

@@ -32,7 +32,10 @@ def render(blame: Blame) -> str:
             *words.remarks(blame),
         ],
         culprits=[
-            (words.title(c), [*words.details(c, 1), ("nodes", ", ".join(c.nodes[:_MOST_NAMES]))])
+            (
+                words.title(c),
+                [*words.details(blame, c, 1), ("nodes", ", ".join(c.nodes[:_MOST_NAMES]))],
+            )
             for c in blame.culprits[:_MOST_NAMES]
         ],
         tables=tables,

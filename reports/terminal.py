@@ -37,6 +37,15 @@ def _drafts(results: Results, everything: bool) -> Iterator[tuple[Sections, int]
         yield [_headline(results), *_values(results.values), _ungraded(results)], 0
         return
     blocks = _blocks(results, everything)
+    if results.audit and not everything:  # Its findings matter only if they fail, or may explain.
+        moving = {effect.backend for effect in results.audit.too_far}
+        blocks = [
+            b
+            for b in blocks
+            if any(
+                b.sides[0].given in moving or results.fails(r.finding, b.sides[0]) for r in b.rows
+            )
+        ]
     # Where there is one cell and nothing to add, its heading is the verdict.
     alone = len(results.comparisons or results.results) == 1 and len(blocks) == 1
     plain = not (results.baseline or results.limits or results.audit)
@@ -74,7 +83,7 @@ def _of_model(results: Results, which: slice, everything: bool) -> list[list[str
     if results.audit is None:
         return []
     sections = [] if which.start else [paragraph("", w) for w in audit.warnings(results.audit)]
-    for title, rows in audit.tables(results.audit)[which]:
+    for title, rows in audit.tables(results.audit, everything)[which]:
         shown = rows if everything else rows[: 1 + _MOST_ROWS]
         sections.append([title, *flat(text.table(shown))])
         if left_out := len(rows) - len(shown):

@@ -7,6 +7,7 @@ import os
 import tempfile
 import textwrap
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -154,6 +155,7 @@ class Ort(Composing):
         return Script(setup + _source(call))
 
     def __init__(self, options: Mapping[str, str]) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The import itself would start it.
         self._ort = onnxruntime = imported("onnxruntime")
         onnxruntime.set_default_logger_severity(_FATAL)
         onnxruntime.disable_telemetry_events()
@@ -174,14 +176,16 @@ class Ort(Composing):
         self._threads = count
 
     def model(self, source: str | bytes) -> LoadedModel:
-        options, nodes = self._options(threads=0), list[Any]()
+        options, nodes = self._options(self._threads), list[Any]()
         options.enable_cpu_mem_arena = False  # It would keep its peak.
         if isinstance(source, bytes):
             folder = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(folder, os.getcwd())
-        scratch = tempfile.TemporaryDirectory()
         options.enable_profiling = isinstance(source, str) and self.provider != Ort.provider
-        options.profile_file_prefix = str(Path(scratch.name, "profile"))
+        scratch = ExitStack()
+        if options.enable_profiling:
+            own = scratch.enter_context(tempfile.TemporaryDirectory())
+            options.profile_file_prefix = str(Path(own, "profile"))
         session = self._started(source, options)
         names = [output.name for output in session.get_outputs()]
 

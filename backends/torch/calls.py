@@ -12,7 +12,7 @@ import numpy as np
 from parity.backend import Array, Provenance
 from parity.errors import UsageError
 
-from .capture import Namer, activation_of, as_array, follow_paths, imported_torch
+from .capture import Namer, activation_of, as_array, follow_paths, imported_torch, spelled_out
 
 Ends = dict[str, str]
 
@@ -37,13 +37,16 @@ class Recorder(Namer, Protocol):
     ) -> None:
         """One function made these tensors of those."""
 
+    def spelled_out(self, activation: str, start: str, end: str) -> None:
+        """The calls from one tensor to the other make this activation."""
+
 
 def trace(module: Any, inputs: Any, recorder: Recorder) -> tuple[Ends, Ends, Provenance]:
     """Runs it once. Returns the names of its inputs and outputs, by keyword or by place."""
     torch = imported_torch()
     from torch.utils import _pytree, weak
 
-    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    parts = list(module.modules()) if isinstance(module, torch.nn.Module) else []
     if any(p.training and (getattr(p, "p", 0) or hasattr(p, "running_mean")) for p in parts):
         raise UsageError("the module is in training mode, with dropout or batch norm: call .eval()")
     inputs = _pytree.tree_map_only(
@@ -88,19 +91,36 @@ def trace(module: Any, inputs: Any, recorder: Recorder) -> tuple[Ends, Ends, Pro
             if made := [t for t in made if in_place or t not in names]:
                 activation = activation_of(recorder, func, args[1:], kwargs)
                 own = function.strip("_")
+                numbers = [n for n in (*args, *kwargs.values()) if isinstance(n, float)]
                 recorder.call(
                     own,
                     paths[-1],
                     read,
                     list(map(kept, made)),
                     activation,
-                    _settings(own, args, kwargs),
+                    {**_settings(own, args, kwargs), "numbers": numbers},
                 )
             return got
+
+    def follow(stack: ExitStack, part: Any, activation: str) -> None:
+        starts: list[Any] = []
+
+        def leave(_: Any, inputs: Any, y: Any) -> None:
+            if (start := starts.pop()) and torch.is_tensor(y) and names.get(y, start) != start:
+                recorder.spelled_out(activation, start, names[y])
+
+        def enter(_: Any, inputs: Any) -> None:
+            starts.append(len(inputs) == 1 and torch.is_tensor(inputs[0]) and names.get(inputs[0]))
+
+        stack.enter_context(part.register_forward_pre_hook(enter))
+        stack.enter_context(part.register_forward_hook(leave))
 
     given = ends(kwargs or args, kept)
     with ExitStack() as stack:
         paths = follow_paths(stack, module)
+        for part in parts:
+            if activation := spelled_out(recorder, torch, part):
+                follow(stack, part, activation)
         with torch.no_grad(), Calls():
             result = module(*args, **kwargs)
     return (

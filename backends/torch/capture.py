@@ -90,7 +90,7 @@ def watch(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], witness
     with ExitStack() as stack:
         paths = follow_paths(stack, module)
         for part in module.modules() if isinstance(module, torch.nn.Module) else ():
-            if spelled := _spelled_out(witness, torch, part):
+            if spelled := spelled_out(witness, torch, part):
                 follow(stack, part, spelled)
         with torch.no_grad(), Calls():
             module(*args, **kwargs)
@@ -148,7 +148,7 @@ def activation_of(
     return witness.named(name, given)
 
 
-def _spelled_out(witness: Witness, torch: Any, part: Any) -> str | None:
+def spelled_out(witness: Namer, torch: Any, part: Any) -> str | None:
     """The activation that a module without weights computes, as GPT-2's own GELU does."""
     if type(part).__module__.startswith("torch.nn.") or part.state_dict() or list(part.children()):
         return None

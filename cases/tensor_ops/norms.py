@@ -84,6 +84,8 @@ def _golden(fmt: Format, p: Params) -> Iterator[Sample]:
     yield sample("large-mean", "values near 100", x + 100)
     yield sample("larger-mean", "values near 3,000", 16 * x + 3000)
     yield sample("outlier", "one channel 2,000 times the rest", x + 2000 * (np.arange(40) == 7))
+    gains = np.resize([1e-4, -1.5, 0, 0.7, -1e-2, 30], 40) - getattr(p, "offset", 0)
+    yield sample("weights", "weights that are tiny, zero, negative and large", x, weight=gains)
     # A weight's gradient sums over the rows, so no condition can repeat them.
     for rows in (1, 2, 17, 64, 129, 300):
         yield sample(f"rows-{rows}", f"{rows} rows of 12", bell("batch", rows, 12))

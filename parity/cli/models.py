@@ -1,5 +1,7 @@
 """The commands that take an ONNX model."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +23,7 @@ BatchSize = Annotated[
 
 
 @command()
-@shared("backend", "activation", "max_change", *CONTRACT, *BASELINE, "timeout", *OUTPUTS)
+@shared("backend", "activation", "max_change", *CONTRACT, *BASELINE, "timeout", "jobs", *OUTPUTS)
 def model(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
     inputs: Inputs = None,
@@ -33,11 +35,12 @@ def model(
 
     given |= {"inputs": inputs, "batch_size": batch_size}
     output = Output.of(given, file, *paths_in_use(given, given.get("backend", [])))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to remove its files
     output.conclude(api.audit(file, progress=True, **given))
 
 
 @command()
-@shared("backend", "max_change", *OUTPUTS)
+@shared("backend", "max_change", "jobs", *OUTPUTS)
 def blame(
     files: Annotated[list[Path], typer.Argument(metavar="A.onnx [B.onnx]")],
     inputs: Inputs = None,

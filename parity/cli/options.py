@@ -64,7 +64,7 @@ _SHARED = {
         help="What fails. minor, the default, is all that is worse than the usual formula.",
     ),
     "max_change": _option(
-        str, metavar="R", help="Fail if an output moves by over R times its largest value."
+        str, metavar="R", help="Fail if an output moves by over R times its scale."
     ),
     "range": _option(str, metavar="LOW:HIGH", help="Only these inputs, both ends included."),
     "max_ulp": _option(str, metavar="N", help="Allow N ULP of the truth, and no more."),

@@ -19,11 +19,11 @@ from parity.io import files
 from parity.io.tensors.inputs import OUTPUT, WAS_BFLOAT16
 from parity.oracle import identifying
 
-_NEARLY = 0.02  # A formula with a mistyped constant is still meant as that activation.
-
 
 class Namer:
     """Names the activations that a framework's watcher sees."""
+
+    nearly = 0.02  # A formula with a mistyped constant is still meant as that activation.
 
     def named(self, name: str, params: Mapping[str, Any]) -> str | None:
         try:
@@ -44,7 +44,7 @@ class Namer:
             return None
         numbers = [(float(FLOAT32.round(value)), FLOAT32) for value in y[:3]]  # a slope, and bounds
         likeness = identifying.nearest(x, y, FLOAT32, numbers)
-        return likeness.instance.name if likeness.holds or likeness.distance < _NEARLY else None
+        return likeness.instance.name if likeness.holds or likeness.distance < self.nearly else None
 
 
 class _Witness(Namer):

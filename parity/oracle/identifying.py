@@ -21,7 +21,7 @@ from . import vectorised
 _MOST_NUMBERS, _TIE = 8, 1e-13
 _CANCELLED = 1e-14  # what float64 leaves of a tail such as 1 + erf(x)
 # What constants of each type can move a function by. gelu and gelu_tanh are 4.7e-4 apart.
-_TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 4e-6, "float64": 4e-6}
+TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 4e-6, "float64": 4e-6}
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,23 @@ def nearest(
         _with_numbers(list(filter(_is_tunable, every)), numbers),
     ):
         for instance in instances:
-            one = _likeness(instance, x, y, _TOLERANCES[fmt.name])
+            one = _likeness(instance, x, y, TOLERANCES[fmt.name])
             if not best or (not one.holds, one.distance + _TIE) < (not best.holds, best.distance):
                 best = one
         if best and best.holds:
             break
     assert best is not None
     return best
+
+
+def is_another(instance: Instance, x: Floats, y: Floats, fmt: Format) -> bool:
+    """Whether it differs by more than constants in `fmt`, or a good polynomial, would make it."""
+    kept = (np.isfinite(y) | (np.abs(x) < 30)) & (np.abs(x) < fmt.largest / 2)
+    x, y, params = x[kept], y[kept], dict(instance.values)
+    t, slope = (vectorised.formula(instance.op, way, x, params) for way in ("forward", "gradient"))
+    with np.errstate(all="ignore"):
+        room = TOLERANCES[fmt.name] * (np.abs(t) + np.abs(x * slope)) + TOLERANCES["float32"]
+        return bool((np.abs(y - t) > room).any())
 
 
 def _is_tunable(activation: Op) -> bool:

@@ -16,6 +16,7 @@ from . import vectorised
 from .bounded import Bounded, parts_of
 
 _LIBRARY_ULPS = 2
+_ERF_ULPS = 5  # With AVX-512, PyTorch's own gelu has an erf that is off by twice as many.
 
 
 @np.errstate(all="ignore")
@@ -58,7 +59,8 @@ class _Step(Bounded):
         moved = np.fmax(
             *(abs(function(self.value + side * self.error) - value) for side in (-1, 1))
         )
-        own = _rounding(value, _LIBRARY_ULPS * self.working.ulp(value))
+        ulps = _ERF_ULPS if function is vectorised.erf else _LIBRARY_ULPS
+        own = _rounding(value, ulps * self.working.ulp(value))
         return self.rounded(value, moved + own)
 
 

@@ -24,22 +24,24 @@ class Models:
     def answer(self, header: Mapping[str, Any], arrays: Iterator[Array]) -> tuple[Any, list[Array]]:
         slot = header["slot"]
         try:
+            self._backend.use_threads(header["threads"])
             if "folder" in header:
                 self._slots.pop(slot, None)
                 os.chdir(header["folder"])
-                self._slots[slot] = self._backend.model(header["file"] or next(arrays).tobytes())
-                return {}, []
+                model = self._backend.model(header["file"] or next(arrays).tobytes())
+                self._slots[slot] = model
+                return {"narrowing": model.narrowing and asdict(model.narrowing)}, []
             if "names" in header:
                 got = self._slots[slot].run(dict(zip(header["names"], arrays)))  # noqa: B905
                 return {"names": list(got)}, list(map(as_array, got.values()))
             if "drop" in header:
                 self._slots.pop(slot, None)
                 return {}, []
-            model = self._slots[slot]
-            narrowing = model.narrowing and asdict(model.narrowing)
-            return {"provenance": asdict(model.provenance()), "narrowing": narrowing}, []
+            return {"provenance": asdict(self._slots[slot].provenance())}, []
         except Exception as error:  # A runtime's exceptions share no base of their own.
             return {"error": in_brief(error)}, []
+        finally:
+            self._backend.use_threads(1)
 
 
 def in_brief(error: Exception) -> str:

@@ -36,7 +36,8 @@ def exact(function):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", STOCK)
 def test_torch_passes(name, dtype):
-    found = check(STOCK[name], name, dtype=dtype, arrays="torch")
+    with torch.backends.mkldnn.flags(enabled=False):  # With AVX-512, oneDNN's gelu does fail.
+        found = check(STOCK[name], name, dtype=dtype, arrays="torch")
     assert found.passed
     assert all(result.graded for result in found.results)
 

@@ -1,6 +1,12 @@
+import importlib.util
+import sys
+from pathlib import Path
+
 import onnx
 import pytest
 from onnx import parser
+
+from parity.engine.spec import Spec
 
 HEADER = '<ir_version: 9, opset_import: ["" : {opset}, "com.microsoft" : 1, "own" : 1]>'
 
@@ -19,3 +25,14 @@ def written(tmp_path):
         return tmp_path / "m.onnx"
 
     return write
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    """One of faulty_runtimes.py, as a backend."""
+    spec = importlib.util.spec_from_file_location(
+        "faulty", Path(__file__).with_name("faulty_runtimes.py")
+    )
+    monkeypatch.setitem(sys.modules, "faulty", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return lambda name: Spec(name, name, getattr(module, name), {})

@@ -22,7 +22,9 @@ def test_a_finding_has_its_layers_and_share_and_the_others_are_unreached(
     need("onednn")
     written(TWO_LAYERS)
     np.save(tmp_path / "x.npy", X)
-    run = cli("model", "m.onnx", "--inputs", "x.npy", "-b", "onednn", "-b", "numpy", "--json", "-")
+    run = cli(
+        "model", "m.onnx", "--inputs", "x.npy", "-bonednn", "-bnumpy", "--json=-", "--fail-on=wrong"
+    )
     first, second = run.json["activations"]
     assert (first["activation"], first["nodes"], list(map(float, first["range"]))) == (
         "softplus",
@@ -49,7 +51,7 @@ def test_the_reports_give_the_verdict_first_and_say_that_inputs_are_made_up(cli,
     written(TWO_LAYERS)
     run = cli("model", "m.onnx", "-b", "numpy", "--html", "m.html", "--json", "m.json")
     assert (run.status, run.err, "MADE UP" in run.out) == (0, "", True)
-    assert run.out.startswith("PASS  m.onnx (2 softplus), on made-up inputs; untouched on ort, the")
+    assert run.out.startswith("PASS  m.onnx (2 softplus), on made-up inputs")
     page = (tmp_path / "m.html").read_text()
     assert page.index("PASS</h1>") < page.index("MADE UP") < page.index("Effect on the outputs")
     assert cli("report", "--from", "m.json", "--out", "again").status == 0
@@ -221,7 +223,7 @@ def test_nothing_graded_is_no_pass(written, need):
     assert parity.audit(written("y = Neg(x)")).exit_status == 2
     need("onednn")
     found = parity.audit(written("y = Softsign(x)"), "onednn")
-    assert (found.exit_status, found.audit.effects) == (2, ())
+    assert (found.exit_status, [e.runtime for e in found.audit.effects]) == (2, ["ort"])
 
 
 def test_memory_does_not_grow_with_the_batches(written, tmp_path):
@@ -291,4 +293,4 @@ def test_a_float16_model_does_not_overflow_at_our_own_cuts(written):
         y = Div(s, h)"""
     found = parity.audit(written(body, signature), inputs=X)
     assert {use.dtype for use in found.audit.uses} == {"float16"}
-    assert [(e.scale, e.max_change < 0.02) for e in found.audit.effects[:1]] == [(20, True)]
+    assert [effect.exceeds(0.02) for effect in found.audit.effects] == [False, False, True]

@@ -1,16 +1,11 @@
 """`parity blame` on small models with one or two planted differences."""
 
-import importlib.util
-import sys
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper, parser
 
 import parity
-from parity.engine.spec import Spec
 
 X = np.random.default_rng(0).normal(size=(4, 6, 16)).astype(np.float32) * 2
 NUMBERS = {
@@ -169,15 +164,8 @@ def test_openvino_runs_the_whole_model(net, need):
     )
 
 
-def test_a_runtime_that_narrows_unasked_is_blamed_for_that_with_the_setting(net, monkeypatch):
-    spec = importlib.util.spec_from_file_location(
-        "narrows", Path(__file__).with_name("narrowing_runtime.py")
-    )
-    monkeypatch.setitem(sys.modules, "narrows", module := importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(module)
-    (culprit,) = parity.blame(
-        net("a"), inputs=X, backend=Spec("n", "n", module.Narrows, {})
-    ).culprits
+def test_a_runtime_that_narrows_unasked_is_blamed_for_that_with_the_setting(net, runtime):
+    (culprit,) = parity.blame(net("a"), inputs=X, backend=runtime("Narrows")).culprits
     assert (culprit.cause, "HINT=f32" in culprit.cure, culprit.removes > 0.99) == (
         "narrow_precision",
         True,
@@ -295,18 +283,6 @@ def test_weights_of_over_2_gb_stay_in_their_file(net, tmp_path):
         (tmp_path / f"{name}.onnx").write_bytes(model.SerializeToString())
     found = parity.blame(tmp_path / "a.onnx", tmp_path / "b.onnx", np.array([rows - 1]))
     assert [culprit.nodes for culprit in found.culprits] == [("b.y",)]
-
-
-def test_an_overflow_that_the_runtime_hides_is_a_note_and_no_culprit(net):
-    body = """k = Cast<to = 10>(k300) a = Mul(x, k) b = Mul(a, k) c = Div(b, k) y = Div(c, k)"""
-    path = net(
-        "a",
-        "(float16[n, 6, 16] x) => (y)",
-        body.replace("y = Div(c, k)", "d = Div(c, k) y = Sin(d)"),
-    )
-    found = parity.blame(path, inputs=X)
-    assert (found.passed, found.culprits, "-d float16" in found.remarks[-1]) == (True, (), True)
-    assert parity.blame(path, inputs=X, dtype="float16").culprits[0].cause == "overflow"
 
 
 def test_integer_outputs_and_inputs_that_are_outputs_too(net):

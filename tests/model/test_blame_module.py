@@ -73,3 +73,22 @@ def test_a_faithful_export_passes_and_no_hook_is_left(module, exported):
 def test_dropout_in_training_is_refused(module, exported):
     with pytest.raises(parity.UsageError, match=r"call \.eval"):
         parity.blame(nn.Sequential(module, nn.Dropout()), exported(), X)
+
+
+def test_a_wrong_eps_is_told_with_the_references(module, exported):
+    (culprit,) = parity.blame(module, exported(("1.norm", "eps", 1e-4)), X).culprits
+    assert (culprit.cure, "0.0001" in culprit.explanation) == ("make it 1e-05", True)
+
+
+def test_a_modules_near_tie_may_go_either_way(tmp_path):
+    class Pick(nn.Module):
+        offset = 0.0
+
+        def forward(self, x):
+            return ((x + self.offset) * 2 - 2 * self.offset).argmax(-1)
+
+    x, port = 0.5 + X.round() * 2.0**-23, Pick()
+    port.offset = 3.3
+    torch.onnx.export(port, (x,), tmp_path / "net.onnx", dynamo=False)
+    (effect,) = (found := parity.blame(Pick(), tmp_path / "net.onnx", x)).outputs
+    assert (found.passed, effect.ties > 0) == (True, True)

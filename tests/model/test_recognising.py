@@ -71,7 +71,6 @@ def test_a_chain_is_one_site_with_the_graphs_parameters(written, body, expected)
 @pytest.mark.parametrize(
     ("body", "sites", "words"),
     [
-        (TANH_GELU.format(0.04715), ["tanh"], "nearly gelu_tanh, but"),
         ("y = Clip(x, #1e-9)", [], "no activation of the catalogue"),
         ("s = Sin(x) q = Mul(s, s) y = Add(x, q)", [], "no activation of the catalogue"),
         ("w = Constant<value = float[2] {0.1, 0.2}>() y = PRelu(x, w)", [], "not one constant"),

@@ -1,303 +1,250 @@
-"""Runs the untouched models for the verdict, and then looks inside them for the reason."""
+"""Runs the whole models for the verdict, and then looks inside them for the reason."""
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
-
 from parity.backend import Narrowing
-from parity.commands.model import graphs
+from parity.commands.model import graphs, verdict
 from parity.commands.model.feeds import Feeds, names_in
-from parity.commands.model.hosted import Hosted, Tensors, runs_models
-from parity.commands.model.loading import Model, load
-from parity.commands.model.made_up import made_up
-from parity.commands.model.precision import HALF, widened
+from parity.commands.model.flow import Flow
+from parity.commands.model.hosted import Host, Tensors, Whole
+from parity.commands.model.loading import Model, coarsest, load
+from parity.commands.model.precision import Rounding, widened
 from parity.commands.model.signature import expected_inputs
-from parity.commands.model.types import types_of
-from parity.core.results import Blame, Culprit, Moved, Run
-from parity.engine.spec import Spec, read_spec
+from parity.commands.model.tracing import Graph
+from parity.commands.model.values import Sketch, Stored
+from parity.commands.model.verdict import NEGLIGIBLE, Effects, Ties, change_of
+from parity.core.format import BFLOAT16, Format, Mask
+from parity.core.results import Blame, Culprit, Effect, Run
+from parity.engine.spec import read_spec
 from parity.errors import UsageError
 from parity.io.progress import Progress
-from parity.runners.runner import Runner
 
-from . import confirming, narrowing, outputs
-from .flow import Flow
+from . import confirming
 from .judging import Judge
-from .module import Recorded, paired
-from .tracing import Graph
-from .values import Sketch, Stored
+from .module import Recorded
+from .narrowing import Case, Narrowed
 
-_LIMITS = {None: 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+Way = tuple[Whole | Recorded, Whole]
+"""A reference, and what is tested against it."""
 
 
 @dataclass(frozen=True)
 class Terms:
     backends: Sequence[str]
     inputs: Any
-    dtype: str | None
+    fmt: Format | None
     max_change: float | None
     batch_size: int | None
     timeout: float
+    jobs: int | None
     steps: bool
     """Whether the error along the graph is wanted even if there is nothing to explain."""
-
-    @property
-    def limit(self) -> float:
-        return _LIMITS[self.dtype] if self.max_change is None else self.max_change
-
-
-class _Side:
-    """A model on a backend. The file runs as it stands, unless a `change` is made to it."""
-
-    def __init__(self, model: Model, spec: Spec, runner: Runner, change: Any = None) -> None:
-        self.model, self.spec, self.runner, self.change = model, spec, runner, change
-        self.inputs, proto = expected_inputs(model.proto.graph), None
-        if change:
-            (proto := ModelProto()).CopyFrom(model.proto)
-        self._hosted = Hosted(runner, model, change(proto) if change else None, "whole")
-        self.narrowing: Narrowing | None = None
-        self.described: Run | None = None
-
-    def fed(self, batch: Tensors) -> Tensors:
-        for one in self.inputs:
-            if not one.fits(shape := batch[one.name].shape):
-                raise UsageError(
-                    f"the inputs do not correspond: {self.model.path} takes {one}, "
-                    f"and is given the shape {list(shape)}"
-                )
-        return {one.name: batch[one.name].astype(one.dtype, copy=False) for one in self.inputs}
-
-    def __call__(self, batch: Tensors) -> Tensors:
-        got = self._hosted(self.fed(batch))
-        if self.described is None:
-            ran, self.narrowing = self._hosted.ran()
-            self.described = Run(str(self.model.path), self.spec.text, ran)
-        return {name: got[name] for name in graphs.outputs(self.model.proto.graph)}
-
-    def opened(self) -> Graph:
-        self._hosted.close()
-        return Graph(self.model, self.runner, self.change)
 
 
 class Inquiry(ExitStack):
     """Leaving the context ends the workers, and removes the stored tensors."""
 
+    _ties: Callable[[Mask, str, Tensors], int]
+    _limit: float
+
     def __init__(self, terms: Terms, progress: Progress) -> None:
         super().__init__()
         self._terms, self._progress = terms, progress
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
-        self._remarks: list[str] = []
+        self._batches: list[Callable[[], Tensors]] = []
 
     def of_files(self, first: Path, second: Path | None) -> Blame:
-        terms = self._terms
-        names = list(terms.backends) or ["ort"]
+        terms, names = self._terms, list(self._terms.backends) or ["ort"]
         is_alone = len(names) == 1 and second is None
-        specs = list(
-            map(read_spec, ["ort:opt=none", *names] if is_alone else [names[0], names[-1]])
-        )
-        runners = list(map(self._started, specs))
+        hosts = [
+            self._started(name) for name in ("ort:opt=none" if is_alone else names[0], names[-1])
+        ]
         fed = names_in(terms.inputs) if terms.inputs is not None else ()
-        models = [load(first, fed)]
-        models.append(load(second, fed) if second else models[0])
+        model = load(first, fed, terms.jobs)
+        other = load(second, fed, terms.jobs) if second else model
         for kind, read in (("inputs", _input_names), ("outputs", graphs.outputs)):
-            outputs.require_same_names(kind, {str(m.path): read(m.proto.graph) for m in models})
-        is_half = is_alone and HALF in types_of(models[0].proto.graph).values()
-        reference = _Side(models[0], specs[0], runners[0], widened if is_half else None)
-        feeds = Feeds(reference.inputs, terms.inputs, terms.batch_size)
-        batches = (
-            [made_up(models[0].proto.graph, reference.inputs)] if terms.inputs is None else feeds
+            _require_same_names(kind, {str(m.path): read(m.proto.graph) for m in (model, other)})
+        fmt = terms.fmt or coarsest([model.fmt, other.fmt])
+        self._ties = Ties(model, lambda: self._started("ort:opt=none"), fmt).among
+        self._limit = (
+            verdict.limit_for(model, fmt) if terms.max_change is None else terms.max_change
         )
-        if terms.dtype:
-            found = self._in_16_bits(
-                reference, models[1], specs[1], runners[1], batches, terms.dtype
+        if is_alone or terms.fmt:
+            reference = _in_float32(hosts[0], model)
+            tested = (
+                [hosts[1].rounding(other, terms.fmt)] if terms.fmt else _runs(hosts[1], other, fmt)
             )
+            ways = [(reference, one) for one in tested]
         else:
-            tested = _Side(models[1], specs[1], runners[1])
-            found, worst = self._compared(reference, tested, batches)
-            with self._looking():
-                found = self._explained(found, reference, tested, worst)
-        return replace(
-            found,
-            made_up=terms.inputs is None and bool(reference.inputs),
-            remarks=(*feeds.remarks, *self._remarks),
-        )
+            ways = list(zip(_runs(hosts[0], model, fmt), _runs(hosts[1], other, fmt), strict=True))
+        feeds = Feeds(model, terms.inputs, terms.batch_size)
+        found = self._answered(ways, feeds, feeds.suspected)
+        return replace(found, made_up=feeds.made_up, remarks=(*feeds.remarks, *found.remarks))
 
     def of_module(self, module: Any, path: Path) -> Blame:
-        terms, values = self._terms, Stored(self._folder / "reference")
-        spec = read_spec(next(iter(terms.backends), "ort"))
-        runner = self._started(spec)
-        tested, recorded = _Side(load(path), spec, runner), Recorded(module, terms.inputs, values)
-        graph = tested.model.proto.graph
-        given = paired("inputs", _input_names(graph), recorded.inputs, str(path))
-        made = paired("outputs", graphs.outputs(graph), recorded.outputs, str(path))
-        batch, expected = recorded.arrays(given), recorded.arrays(made)
-        outputs.require_same_shapes(expected, got := tested(batch))
-        assert tested.described is not None
-        reference = Run(type(module).__name__, "torch", recorded.ran)
-        moved, spoilt = tuple(outputs.moved(expected, got)), tuple(outputs.not_finite(expected))
-        found = Blame(reference, tested.described, moved, terms.limit, not_finite=spoilt)
-        with self._looking():
-            if self._is_wanted(found):
-                flow, case = recorded.flow(list(made.values())), (batch, expected)
-                found = self._judged(
-                    found,
-                    flow,
-                    values,
-                    tested,
-                    case,
-                    given | made,
-                    outputs.change_of(expected, got),
-                )
-        return replace(found, remarks=tuple(self._remarks))
+        terms, host = self._terms, self._started(next(iter(self._terms.backends), "ort"))
+        model = load(path, threads=terms.jobs)
+        recorded = Recorded(module, terms.inputs, model, Stored(self))
+        fmt = coarsest([model.fmt, recorded.flow.fmt(recorded.flow.outputs)])
+        ties = Ties(model, lambda: self._started("ort:opt=none"), fmt)
 
-    def _started(self, spec: Spec) -> Runner:
-        if not runs_models(spec):
-            raise UsageError(
-                f"{spec.text} runs no whole model: blame takes ort, ort-dnnl or openvino"
-            )
-        runner = spec.start(self._terms.timeout)
-        self.callback(runner.close)
-        return runner
+        def among(changed: Mask, name: str, feeds: Tensors) -> int:
+            """The export's ties are the module's, if the floats that decide them are."""
+            floats = ties.deciding(name, feeds).values()
+            is_alike = all(recorded.has(array, 4 * ties.noise) for array in floats)
+            return ties.among(changed, name, feeds) if is_alike else 0
 
-    def _compared(
-        self, reference: _Side, tested: _Side, batches: Iterable[Tensors]
-    ) -> tuple[Blame, narrowing.Case]:
-        """The verdict, and the batch that moves most."""
-        every: dict[str, Moved] = {}
-        worst, most, spoilt = None, -1.0, dict[str, None]()
-        for number, batch in enumerate(batches):
-            self._progress.doing = f"batch {number + 1:,}"
-            expected, got = reference(batch), tested(batch)
-            if reference.model.path != tested.model.path:
-                outputs.require_same_shapes(expected, got)
-            spoilt |= dict.fromkeys(outputs.not_finite(expected))
-            for one in (moved := outputs.moved(expected, got)):
-                old = every.get(one.name, one)
-                every[one.name] = Moved(
-                    one.name, max(old.max_change, one.max_change), max(old.scale, one.scale)
-                )
-            if (
-                any(array.size for array in expected.values())
-                and (change := max(one.relative for one in moved)) > most
-            ):
-                worst, most = (batch, expected), change
-        if not (worst and reference.described and tested.described):
+        self._ties = among
+        self._limit = (
+            verdict.limit_for(model, fmt) if terms.max_change is None else terms.max_change
+        )
+        ways = [(recorded, one) for one in _runs(host, model, fmt)]
+        return self._answered(ways, [ways[0][1].fed(recorded.batch)], nullcontext)
+
+    def _started(self, name: str) -> Host:
+        return Host.started(read_spec(name), self, self._terms.timeout)
+
+    def _answered(
+        self,
+        ways: Sequence[Way],
+        batches: Iterable[Tensors],
+        suspected: Callable[[], AbstractContextManager[None]],
+    ) -> Blame:
+        """The way and the batch that move most give the verdict, and are then explained."""
+        every, spoilt, kept = [Effects() for _ in ways], dict[str, None](), Stored(self)
+        worst: tuple[tuple[bool, bool, float], int, Case] | None = None
+        for count, batch in enumerate(batches):
+            self._progress.doing = f"batch {count + 1:,}"
+            for number, (reference, tested) in enumerate(ways):
+                tested.fed(batch)
+                with suspected():
+                    expected = reference(batch)
+                got = tested(batch)
+                if reference.model is not tested.model:
+                    _require_same_shapes(expected, got)
+                spoilt |= dict.fromkeys(verdict.undefined(expected))
+                effects = every[number].add(batch, expected, got, self._ties)
+                fails = any(effect.exceeds(self._limit) for effect in effects)
+                rank = fails, fails and _rounds(tested), max(effect.relative for effect in effects)
+                if any(a.size for a in expected.values()) and (not worst or rank > worst[0]):
+                    worst = rank, number, (batch, expected)
+            if _rounds(ways[-1][1]):
+                self._batches.append(kept.added(batch))
+        if worst is None:
             raise UsageError("the outputs hold no values on these inputs, so nothing was compared")
-        return Blame(
-            reference.described,
-            tested.described,
-            tuple(every.values()),
-            self._terms.limit,
+        _, number, case = worst
+        found = Blame(
+            _described(ways[number][0]),
+            _described(ways[number][1], self._terms.fmt),
+            every[number].found,
+            self._limit,
             not_finite=tuple(spoilt),
-        ), worst
-
-    def _is_wanted(self, found: Blame) -> bool:
-        has_moved = any(one.relative > outputs.NEGLIGIBLE for one in found.outputs)
-        return not found.not_finite and (has_moved or not found.passed or self._terms.steps)
-
-    @contextmanager
-    def _looking(self) -> Iterator[None]:
-        """The verdict stands even if a runtime refuses a part of the model."""
+            same_functions=self._terms.max_change is None,
+        )
         self._progress.doing = "looking for the cause"
         try:
-            yield
-        except (UsageError, OSError) as error:
-            self._remarks.append(f"the search for a culprit failed: {error}")
+            return found if spoilt else self._explained(found, ways[number], case)
+        except (UsageError, OSError) as error:  # A runtime may refuse a part of the model.
+            words = f"the search for a culprit failed: {error}"
+            if found.same_functions and found.passed:
+                words += "; with --max-change, the outputs alone decide"
+            return replace(found, searched=False, remarks=(words,))
 
-    def _explained(
-        self, found: Blame, reference: _Side, tested: _Side, case: narrowing.Case
-    ) -> Blame:
-        if not self._is_wanted(found):
-            return found
-        (batch, expected), sides = case, [reference, tested]
-        change = outputs.change_of(expected, tested(batch))
-        for number, side in enumerate(sides):
-            if own := side.narrowing:
-                key, value = own.option
-                spec = replace(side.spec, options={**side.spec.options, key: value})
-                sides[number] = _Side(side.model, spec, self._started(spec), side.change)
-                expected = sides[0](batch)
-                before, change = change, outputs.change_of(expected, sides[1](batch))
-                culprit = _of_narrowing(side.spec.text, own, before, change)
+    def _effects(self, case: Case, got: Tensors) -> list[Effect]:
+        return Effects().add(*case, got, self._ties)
+
+    def _explained(self, found: Blame, way: Way, case: Case) -> Blame:
+        """Mistakes are looked for in float32, where rounding hides none."""
+        (reference, tested), batch, is_failure = way, case[0], found.moves_too_far
+        sides = list(way)
+        for at, side in enumerate(sides if _rounds(tested) or not is_failure else ()):
+            if isinstance(side, Whole) and (side.model.narrow or _rounds(side)):
+                sides[at] = _in_float32(side.host, side.model, "wide")
+        wide = batch, sides[0](batch)
+        change = change_of(wide[1], got := sides[1](batch))
+        is_failure &= any(effect.exceeds(self._limit) for effect in self._effects(wide, got))
+        for at, side in enumerate(sides):
+            if isinstance(side, Whole) and (own := side.narrowing):
+                sides[at] = Whole(side.host.without(own), side.model, side.change)
+                wide = batch, sides[0](batch)
+                before, change = change, change_of(wide[1], sides[1](batch))
+                culprit = _of_narrowing(side.host.spec.text, own, before, change)
                 found = replace(found, culprits=(*found.culprits, culprit))
-        if found.culprits and change <= outputs.NEGLIGIBLE * 10 and not self._terms.steps:
-            return found
-        graph, values = sides[0].opened(), Stored(self._folder / "reference")
-        feeds = sides[0].fed(batch)
-        for name, array in chain(feeds.items(), graph.traced(feeds)):
-            values[name], graph.sketches[name] = array, Sketch.of(array)
-        ends = {name: name for name in (*feeds, *expected)}
-        return self._judged(found, graph, values, sides[1], (batch, expected), ends, change)
-
-    def _judged(
-        self,
-        found: Blame,
-        reference: Flow,
-        values: Stored,
-        tested: _Side,
-        case: narrowing.Case,
-        ends: dict[str, str],
-        change: float,
-    ) -> Blame:
-        own = Stored(self._folder / "tested")
-        judge = Judge(reference, values, tested.opened(), tested.fed(case[0]), ends, own)
-        culprits = found.culprits
-        if change > min(outputs.NEGLIGIBLE, self._terms.limit):
-            culprits += tuple(confirming.culprits(judge, case[1], change, self._terms.limit))
-        if judge.hides_overflow:
-            self._remarks.append(
-                f"{tested.spec.text} computes some float16 nodes in float32, which hides an "
-                "overflow that a device would meet: see -d float16"
-            )
-        return replace(found, culprits=culprits, steps=judge.steps())
-
-    def _in_16_bits(
-        self,
-        reference: _Side,
-        model: Model,
-        spec: Spec,
-        runner: Runner,
-        batches: Iterable[Tensors],
-        dtype: str,
-    ) -> Blame:
-        model = narrowing.with_casts(model, dtype)
-        narrowing.require_rounding(runner, model, dtype)
-        tested = _Side(model, spec, runner, partial(narrowing.narrowed, dtype=dtype))
-        narrowed, kept = narrowing.Narrowed(model, reference.runner, runner, dtype), list[Stored]()
-
-        def measured() -> Iterator[Tensors]:
-            for batch in batches:
-                narrowed.measure(tested.fed(batch))
-                kept.append(stored := Stored(self._folder / f"batch {len(kept)}"))
-                for name, array in batch.items():
-                    stored[name] = array
-                yield batch
-
-        def cases() -> Iterator[narrowing.Case]:
-            return ((tested.fed(batch), reference(batch)) for batch in map(dict, kept))
-
-        found, (batch, expected) = self._compared(reference, tested, measured())
-        found = replace(
-            found, tested=replace(found.tested, backend=f"{spec.text}, rounded to {dtype}")
-        )
-        with self._looking():
-            if not found.not_finite:
-                worst = tested.fed(batch), expected
-                survival, culprits = narrowed.survival(
-                    cases, worst, found.max_change, fails=not found.passed
-                )
-                found = replace(
-                    found, survival=survival, culprits=tuple(culprits), steps=narrowed.steps
-                )
+                is_failure &= change > self._limit
+        is_port = reference.model is not tested.model and found.same_functions
+        has_moved = change > NEGLIGIBLE * (10 if found.culprits else 1)
+        if is_port or has_moved or is_failure or (self._terms.steps and not self._terms.fmt):
+            judge = self._judge(sides[0], sides[1], wide)
+            culprits = confirming.culprits(judge, wide[1], change, self._limit, fails=is_failure)
+            found = replace(found, culprits=(*found.culprits, *culprits), steps=judge.steps())
+        if self._terms.fmt or (_rounds(tested) and found.moves_too_far and not is_failure):
+            found = self._in_16_bits(found, way, case)
         return found
+
+    def _judge(self, reference: Whole | Recorded, tested: Whole | Recorded, case: Case) -> Judge:
+        assert isinstance(tested, Whole)
+        tested.close()
+        if isinstance(reference, Recorded):
+            flow: Flow = reference.flow
+            values, ends = reference.values, reference.ends
+        else:
+            feeds, values = reference.fed(case[0]), Stored(self)
+            flow = graph = Graph(reference.model, reference.host, reference.change)
+            for name, array in chain(feeds.items(), graph.traced(feeds)):
+                values[name], graph.sketches[name] = array, Sketch.of(array)
+            ends = {name: name for name in (*feeds, *case[1])}
+        own = Graph(tested.model, tested.host, tested.change)
+        return Judge(flow, values, own, tested.fed(case[0]), ends, Stored(self))
+
+    def _in_16_bits(self, found: Blame, way: Way, worst: Case) -> Blame:
+        reference, tested = way
+        narrowed = Narrowed(tested, self._terms.fmt or tested.model.fmt)
+        for batch in self._batches:
+            narrowed.measure(tested.fed(batch()))
+
+        def cases() -> Iterator[Case]:
+            return ((own, reference(own)) for own in (batch() for batch in self._batches))
+
+        def moved(case: Case, got: Tensors) -> float:
+            return max(
+                1 if e.discrete and e.relative else e.relative for e in self._effects(case, got)
+            )
+
+        survival, culprits = narrowed.survival(
+            cases, worst, moved, self._limit, fails=found.moves_too_far
+        )
+        return replace(
+            found, survival=survival, culprits=(*found.culprits, *culprits), steps=narrowed.steps
+        )
+
+
+def _runs(host: Host, model: Model, fmt: Format) -> list[Whole]:
+    """The file as it stands, which no CPU runtime takes in bfloat16; and in its declared types."""
+    untouched = [] if fmt is BFLOAT16 and model.narrow else [Whole(host, model)]
+    if fmt.bits > 16 or (fmt is BFLOAT16 and untouched):
+        return untouched
+    return [*untouched, host.rounding(model) if model.narrow else untouched[0]]
+
+
+def _in_float32(host: Host, model: Model, slot: str = "whole") -> Whole:
+    return Whole(host, model, widened if model.narrow else None, slot)
+
+
+def _rounds(side: Whole) -> bool:
+    return isinstance(side.change, Rounding)
+
+
+def _described(side: Whole | Recorded, fmt: Format | None = None) -> Run:
+    if isinstance(side, Recorded):
+        return side.run
+    how = f", rounded to {(fmt or side.model.fmt).name}" if _rounds(side) else ""
+    return Run(str(side.model.path), side.host.spec.text + how, side.ran)
 
 
 def _input_names(graph: Any) -> list[str]:
@@ -311,3 +258,21 @@ def _of_narrowing(backend: str, own: Narrowing, before: float, after: float) -> 
     return Culprit(
         tuple(own.nodes), "the whole model", "narrow_precision", words, cure, removes=removes
     )
+
+
+def _require_same_names(kind: str, sides: Mapping[str, Collection[str]]) -> None:
+    shared = set.intersection(*map(set, sides.values()))
+    own = {model: sorted(set(names) - shared) for model, names in sides.items()}
+    if only := [
+        f"only {model} has {', '.join(names[:6])}" for model, names in own.items() if names
+    ]:
+        raise UsageError(f"the models' {kind} do not correspond: {'; '.join(only)}")
+
+
+def _require_same_shapes(expected: Tensors, got: Tensors) -> None:
+    for name, array in expected.items():
+        if array.shape != got[name].shape:
+            raise UsageError(
+                f"the models' outputs do not correspond: {name} has the shape {list(array.shape)} "
+                f"in the first, and {list(got[name].shape)} in the second"
+            )

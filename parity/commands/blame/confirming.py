@@ -8,36 +8,55 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from parity.commands.model.hosted import Tensors
+from parity.commands.model.values import error
+from parity.commands.model.verdict import NEGLIGIBLE, change_of
 from parity.core.results import Culprit
 
 from . import explaining
 from .judging import Judge, Suspect
-from .outputs import NEGLIGIBLE, change_of
 
-_MOST_CONFIRMED = 8
+_MOST_CONFIRMED, _LONGEST_FUSION = 8, 16
 _TELLING = 0.25  # of the whole change
 
 
-def culprits(judge: Judge, expected: Tensors, change: float, limit: float) -> list[Culprit]:
-    """`change` is that of the untouched model from the `expected` outputs. The worst come first."""
+def culprits(
+    judge: Judge, expected: Tensors, change: float, limit: float, *, fails: bool
+) -> list[Culprit]:
+    """`change` is that of the whole model from the `expected` outputs. The worst come first."""
+    least = min(NEGLIGIBLE, limit, change if fails else 1) / 2
     alike: dict[object, list[Suspect]] = defaultdict(list)
     for suspect in judge.suspects():
-        difference = explaining.difference(judge, suspect)
-        alike[difference.operator, difference.cause, difference.explanation].append(suspect)
-    worst = sorted(alike.values(), key=lambda own: -max(suspect.error for suspect in own))
-    found = []
+        if change > 2 * least or fails or suspect.ours in judge.unlike:
+            difference = explaining.difference(judge, suspect)
+            alike[difference.operator, difference.cause, difference.explanation].append(suspect)
+
+    def weight(suspects: list[Suspect]) -> tuple[bool, float]:
+        return any(s.ours in judge.unlike for s in suspects), max(s.error for s in suspects)
+
+    worst, found = sorted(alike.values(), key=weight, reverse=True), []
     for suspects in (own for own in alike.values() if own in worst[:_MOST_CONFIRMED]):
-        effect, removes = _tried(judge, suspects, expected, change)
-        if effect > 8 * change and removes < _TELLING:  # Only our own cut makes it err so.
-            judge.hides_overflow |= any(s.error == math.inf and judge.is_half(s) for s in suspects)
-        elif effect > min(NEGLIGIBLE, limit) / 2 or removes > _TELLING:
+        (effect, removes), is_unlike = (
+            _tried(judge, suspects, expected, change),
+            weight(suspects)[0],
+        )
+        is_artefact = (
+            effect > 8 * change and removes < _TELLING
+        )  # Only our own cut makes it err so.
+        if is_unlike or (not is_artefact and (effect > least or removes > _TELLING)):
+            culprit = explaining.culprit(judge, suspects)
+            if culprit.cause == "narrow_precision" and not (fails or is_unlike):
+                continue  # A conversion rounds its weights.
+            is_shown = effect > least and culprit.cause in explaining.MISTAKES
+            is_shown = is_shown and judge.is_steady(max(suspects, key=lambda one: one.error))
             found.append(
-                replace(explaining.culprit(judge, suspects), effect=effect, removes=removes)
+                replace(
+                    culprit, effect=effect, removes=removes, another_function=is_unlike or is_shown
+                )
             )
     explained = any(
         (c.effect or 0) >= _TELLING * change or (c.removes or 0) > _TELLING for c in found
     )
-    if change > limit and not explained and judge.errors:
+    if fails and not explained and judge.errors:
         culprit = _bisected(judge, expected, change)
         found += [] if any(culprit.nodes[0] in other.nodes for other in found) else [culprit]
     return sorted(found, key=lambda culprit: -(culprit.effect or 0))
@@ -69,14 +88,18 @@ def _bisected(judge: Judge, expected: Tensors, change: float) -> Culprit:
     """
     names = list(judge.errors)
 
-    def left(count: int) -> float:
+    def cut(count: int) -> Tensors:
         rest = {one for node in judge.tested.nodes for one in node.output} - set(names[:count])
+        readers = judge.tested.readers
         live = (
             n
             for n in names[:count]
-            if n in expected or any(r.output[0] in rest for r in judge.tested.readers[n])
+            if n in expected or any(r.output[0] in rest for r in readers[n])
         )
-        values = {name: judge.right(name) for name in live}
+        return {name: judge.right(name) for name in live}
+
+    def left(count: int) -> float:
+        values = cut(count)
         return change_of(expected, judge.tested.replacing(judge.feeds, values)(values))
 
     low, high, before, after = 0, len(names), change, 0.0
@@ -90,9 +113,14 @@ def _bisected(judge: Judge, expected: Tensors, change: float) -> Culprit:
     effect, removes = _tried(judge, [suspect], expected, change)
     culprit = replace(explaining.culprit(judge, [suspect]), effect=effect, removes=removes)
     if before - after < _TELLING * change:
-        return explaining.spread(culprit, half=judge.is_half(suspect))
-    return (
-        culprit
-        if effect >= _TELLING * change
-        else explaining.fused(culprit, judge.tested.runner.text)
-    )
+        return explaining.spread(culprit, half=judge.fmt(suspect).bits == 16)
+    if effect >= _TELLING * change:
+        return culprit
+    # The cut broke a fusion. What is wrong is the first tensor that the uncut nodes get wrong.
+    given = judge.feeds | cut(low)
+    for name in names[low : low + _LONGEST_FUSION]:
+        nodes = judge.tested.segment(name, given)
+        got = judge.tested.part(nodes, [name], given)(given)[name]
+        if error(judge.right(name), got) > 8 * max(judge.errors[name], NEGLIGIBLE):
+            return explaining.fused(judge, nodes, names[low], share_removed(before, after))
+    return explaining.fused(judge, suspect.nodes, names[low], share_removed(before, after))

@@ -55,7 +55,7 @@ def graded(judge: Judge, suspect: Suspect, culprit: Culprit) -> Culprit:
     )
     errors = [result.max_abs or 0 if result.findings else -1 for result in (tested, expected)]
     at_fault = expected if errors[1] > errors[0] else tested
-    if not at_fault.findings:
+    if not at_fault.findings or culprit.cause == "opset":
         return culprit
     finding = at_fault.findings[0]
     evidence = finding.explanation or finding.worst.remark

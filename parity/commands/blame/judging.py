@@ -12,15 +12,19 @@ from onnx import NodeProto
 
 from parity.backend import Array
 from parity.commands.model import graphs
+from parity.commands.model.chains import Chain
+from parity.commands.model.flow import Flow
 from parity.commands.model.hosted import Tensors
+from parity.commands.model.loading import coarsest
+from parity.commands.model.tracing import Graph
+from parity.commands.model.values import Sketch, Stored, error
+from parity.core.format import Format
 from parity.core.results import Step
+from parity.oracle import identifying
 
-from .flow import Flow
 from .matching import Matching
-from .tracing import Graph
-from .values import Sketch, Stored, error
 
-_NOISE, _NOISE_IN_FLOAT16 = 2e-5, 1e-2
+_NOISE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # In 16 bits, of rounded weights.
 _MOST_ROUNDS = 4
 
 
@@ -53,8 +57,8 @@ class Judge:
         self.own = own
         """What each node that differs at all makes of the reference's inputs."""
         self.errors: dict[str, float] = {}
-        self.hides_overflow = False
-        """A float16 tensor overflows only when it is looked at."""
+        self.unlike: set[str] = set()
+        """Those that end an activation or a norm which is another function than the reference's."""
         self._sampled: dict[str, float] = {}
         self._wholes: Tensors = {}
         for name, array in chain(feeds.items(), tested.traced(feeds)):
@@ -88,14 +92,20 @@ class Judge:
             if matching and (suspects := self.suspects()):
                 refuted |= self._false_pairs(suspects)
                 matching.extend(sketches)
+        self.unlike = set(filter(self._is_unlike, self.errors)) if matching else set()
 
     def right(self, name: str) -> Array:
         """The reference's value for a tested tensor."""
         return self.tested.sketches[name].fitted(self.values[self.pairs[name]])
 
     def suspects(self) -> list[Suspect]:
-        found = [self.suspect(name) for name, error in self.errors.items() if error > _NOISE]
-        return [one for one in found if one.error > _NOISE_IN_FLOAT16 or not self.is_half(one)]
+        odd = (
+            name
+            for name, error in self.errors.items()
+            if error > _NOISE["float32"] or name in self.unlike
+        )
+        found = map(self.suspect, odd)
+        return [s for s in found if s.error > _NOISE[self.fmt(s).name] or s.ours in self.unlike]
 
     def suspect(self, name: str) -> Suspect:
         def known(flow: Flow) -> set[str]:
@@ -115,10 +125,24 @@ class Judge:
             )
         return Suspect(name, theirs, nodes, counterparts, sources, self.errors[name])
 
-    def is_half(self, suspect: Suspect) -> bool:
-        names = (name for node in suspect.nodes for name in (*node.input, *node.output))
-        sketches = (*map(self.tested.sketch, names), self.reference.sketches[suspect.theirs])
-        return any(sketch and sketch.dtype == np.float16 for sketch in sketches)
+    def fmt(self, suspect: Suspect) -> Format:
+        """The coarsest type that either side declares for it."""
+        sides = (self.tested, suspect.nodes), (self.reference, suspect.counterparts)
+        return coarsest(flow.fmt((*n.input, *n.output)) for flow, nodes in sides for n in nodes)
+
+    def error_with(self, suspect: Suspect, others: Tensors) -> float:
+        """Its error on the reference's inputs, with `others` in place of some tensors."""
+        return error(self.values[suspect.theirs], self._rerun(suspect, others))
+
+    def is_steady(self, suspect: Suspect) -> bool:
+        """Whether its error far exceeds what rounding its inputs otherwise does to it."""
+        random, step = np.random.default_rng(0), self.fmt(suspect).epsilon
+        floats = {k: v for k in suspect.sources if (v := self.right(k)).dtype.kind == "f"}
+        moved = {
+            k: (v * random.choice([1 - step, 1 + step], v.shape)).astype(v.dtype)
+            for k, v in floats.items()
+        }
+        return 8 * error(self._rerun(suspect, {}), self._rerun(suspect, moved)) < suspect.error
 
     def steps(self) -> tuple[Step, ...]:
         return tuple(
@@ -152,7 +176,8 @@ class Judge:
         found, names = set(), [suspect.ours for suspect in suspects]
         for number, name in enumerate(names):
             if wrong := [one for one in suspects[number].sources if one in names]:
-                found |= set(wrong) if self._cancels(suspects[number], wrong) else set()
+                left = self.error_with(suspects[number], {k: self.own[k] for k in wrong})
+                found |= set(wrong) if left < suspects[number].error / 8 else set()
             if self._accumulated(name) < self._sampled[name] / 8:
                 before = {one for node in self.tested.segment(name, ()) for one in node.output}
                 if earlier := [one for one in names[:number] if one in before]:
@@ -163,14 +188,54 @@ class Judge:
                     found |= (after & before) - {name, *self.tested.outputs}
         return found
 
-    def _cancels(self, suspect: Suspect, wrong: list[str]) -> bool:
-        """Whether it is nearly right when it reads what the `wrong` nodes make."""
-        reads = (name for node in suspect.nodes for name in graphs.reads(node))
-        wholes = {name: self._wholes[name] for name in reads if name in self._wholes}
-        given = {k: self.own[k] if k in wrong else self.right(k) for k in suspect.sources}
-        given |= {k: v for k, v in wholes.items() if not any(k in n.output for n in suspect.nodes)}
-        got = self.tested.part(suspect.nodes, [suspect.ours], given)(given)[suspect.ours]
-        return error(self.values[suspect.theirs], got) < suspect.error / 8
+    def _rerun(self, suspect: Suspect, others: Tensors) -> Array:
+        made = {name for node in suspect.nodes for name in node.output}
+        reads = {name for node in suspect.nodes for name in graphs.reads(node)} - made
+        given = {name: self._wholes[name] for name in reads & self._wholes.keys()}
+        given |= {name: self.right(name) for name in suspect.sources} | others
+        return self.tested.part(suspect.nodes, [suspect.ours], given)(given)[suspect.ours]
+
+    def _are_paired(self, ours: str, theirs: str) -> bool:
+        origin = self.reference.origin
+        return ours in self.pairs and origin(self.pairs[ours]) == origin(theirs)
+
+    def _is_unlike(self, ours: str) -> bool:
+        """By the graphs alone, so also where these inputs do not show it."""
+        theirs = self.reference.origin(self.pairs[ours])
+        mine, yours = self.tested.groups.get(ours), self.reference.groups.get(theirs)
+        if not (mine or yours):
+            return False
+        fmt = self.fmt(self.suspect(ours))
+        if (
+            mine
+            and yours
+            and "eps" in mine.instance.arguments
+            and mine.instance.op is yours.instance.op
+        ):
+            has, due = (group.instance.arguments["eps"] for group in (mine, yours))
+            # A conversion to float16 lifts what is below its subnormals.
+            room = 2 * fmt.epsilon * due + 2 * fmt.smallest + 1e-6 * due
+            return self._are_paired(mine.start, yours.start) and bool(abs(has - due) > room)
+        if yours and yours.instance.op.elementwise:
+            own = [c for c in self.tested.chains(ours) if self._are_paired(c.start, yours.start)]
+            return _spell_none(own, self.reference, yours.start, fmt)
+        if mine and mine.instance.op.elementwise:
+            own = [
+                c for c in self.reference.chains(theirs) if self._are_paired(mine.start, c.start)
+            ]
+            return _spell_none(own, self.tested, mine.start, fmt)
+        return False
+
+
+def _spell_none(chains: list[Chain], flow: Flow, start: str, fmt: Format) -> bool:
+    """Of the activations of that tensor. Two of them may be equal here, and so wrongly paired."""
+    own = [
+        g.instance for g in flow.groups.values() if g.start == start and g.instance.op.elementwise
+    ]
+    numbers = [float(value) for instance in own for _, value in instance.values]
+    x = identifying.probes([*numbers, *(value for one in chains for value, _ in one.numbers)])
+    pairs = [(instance, one(x)) for instance in own for one in chains]
+    return bool(pairs) and all(identifying.is_another(instance, x, y, fmt) for instance, y in pairs)
 
 
 def _key(sketch: Sketch) -> tuple[int, bytes]:

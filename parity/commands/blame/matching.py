@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto
 
+from parity.backend import Array
 from parity.commands.model import graphs
-
-from .flow import Flow
-from .values import Sketch
+from parity.commands.model.flow import Flow
+from parity.commands.model.values import Sketch
 
 Pairs = Iterator[tuple[str, str]]
 """A tested tensor, and the reference's."""
@@ -66,11 +66,11 @@ class Matching:
             inputs = [self.pairs.get(name, "") for name in self._ours.operands(node)[0]]
             if node.output[0] in self.pairs or not all(inputs):
                 continue
-            order = sorted if _kind(node) in _COMMUTATIVE else list
+            order = sorted if kind_of(node) in _COMMUTATIVE else list
             twins = [
                 other
                 for other in self._theirs.readers[theirs]
-                if _kind(other) == _kind(node)
+                if kind_of(other) == kind_of(node)
                 and order(self._theirs.operands(other)[0]) == order(inputs)
             ]
             alike = [other for other in twins if self._agree(node, other)]
@@ -86,9 +86,13 @@ class Matching:
         node, other = self._ours.makers.get(ours), self._theirs.makers.get(theirs)
         if node is None:
             return
-        if other and _kind(node) == _kind(other) and (self._is_lenient or self._agree(node, other)):
+        if (
+            other
+            and kind_of(node) == kind_of(other)
+            and (self._is_lenient or self._agree(node, other))
+        ):
             mine, yours = self._ours.operands(node)[0], self._theirs.operands(other)[0]
-            orders = [yours, yours[::-1]] if _kind(node) in _COMMUTATIVE else [yours]
+            orders = [yours, yours[::-1]] if kind_of(node) in _COMMUTATIVE else [yours]
             if len(mine) == len(yours):
                 best = max(orders, key=lambda order: sum(map(self._likeness, mine, order)))
                 # Operands that are unlike, as in (x * a) * b and (x * b) * a, are no pairs.
@@ -104,7 +108,7 @@ class Matching:
         if ours in self.pairs:
             return 4 * (self.pairs[ours] == theirs)
         node, other = self._ours.makers.get(ours), self._theirs.makers.get(theirs)
-        if not (node and other and _kind(node) == _kind(other)):
+        if not (node and other and kind_of(node) == kind_of(other)):
             return int(self._distance(ours, theirs) < _LIKE_VALUES)
         return 1 + self._agree(node, other) + (self._distance(ours, theirs) < _LIKE_VALUES)
 
@@ -121,8 +125,8 @@ class Matching:
         if other.output[0] in self._claimed:
             return False
         sides = (self._ours, node), (self._theirs, other)
-        ours, theirs = ({*map(_kind, flow.readers[own.output[0]])} for flow, own in sides)
-        return ours == theirs or _kind(node) not in (*_COMMUTATIVE, "sub", "div")
+        ours, theirs = ({*map(kind_of, flow.readers[own.output[0]])} for flow, own in sides)
+        return ours == theirs or kind_of(node) not in (*_COMMUTATIVE, "sub", "div")
 
     def _passes_on(self, node: NodeProto) -> bool:
         ends = [self._ours.sketches.get(name) for name in (*node.input[:1], node.output[0])]
@@ -171,20 +175,22 @@ def are_equal(one: Sketch | None, other: Sketch | None) -> bool:
         return False
     if np.array_equal(one.sample, other.sample):
         return True
-    is_half = np.float16 in (one.dtype, other.dtype)
-    return one.is_float and np.allclose(
-        one.sample, other.sample, *((1e-3, 6e-8) if is_half else (1e-6, 0))
-    )
+    return one.is_float and is_rounded(one.sample, other.sample, max(one.rounding, other.rounding))
 
 
-def _kind(node: NodeProto) -> str:
+def is_rounded(one: Array, other: Array, share: float) -> bool:
+    """A conversion to float16 may also lift what is below its subnormals."""
+    return np.allclose(one, other, share, 1.2e-7 if share > 1e-6 else 0, equal_nan=True)
+
+
+def kind_of(node: NodeProto) -> str:
     """As much of an operator's name as ONNX and torch share."""
     return str(node.op_type.lower().replace("_", "").removesuffix("alization"))
 
 
 def _is_one(first: Sketch, second: Sketch) -> bool:
     """By the size and the extremes, which no transposition changes."""
-    tolerance = 1e-3 if np.float16 in (first.dtype, second.dtype) else 0
+    tolerance = max(first.rounding, second.rounding)
     ends = zip(first.sample[-2:], second.sample[-2:], strict=True)
     return first.size == second.size and all(abs(a - b) <= tolerance * abs(a) for a, b in ends)
 

@@ -3,38 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from onnx import NodeProto, helper
 
 from parity.backend import Array
 from parity.commands.capture import Namer
+from parity.commands.model import graphs
+from parity.commands.model.flow import Flow
 from parity.commands.model.groups import Group, norm
 from parity.commands.model.hosted import Tensors
+from parity.commands.model.loading import Model
+from parity.commands.model.signature import expected_inputs
+from parity.commands.model.values import Sketch, Stored, error
 from parity.core import registry
+from parity.core.results import Run
 from parity.errors import UsageError
-
-from .flow import Flow
-from .values import Sketch, Stored
 
 
 class Recorded(Namer):
     """What a framework's tracer reports. A node's name is the path of the module that made it."""
 
-    def __init__(self, module: Any, inputs: Any, values: Stored) -> None:
-        self._values, self._nodes, self._groups = values, list[NodeProto](), list[Group]()
+    model = None
+    nearly = 0.0  # A reference with a mistyped constant is no op of the catalogue.
+
+    def __init__(self, module: Any, inputs: Any, export: Model, values: Stored) -> None:
+        self.values, self._nodes, self._groups = values, list[NodeProto](), list[Group]()
         self._sketches: dict[str, Sketch] = {}
         self._constants: dict[str, Callable[[], Array]] = {}
-        self.inputs: dict[str, str]
-        self.outputs: dict[str, str]
-        """Our name for each, by its keyword or its place."""
-        self.inputs, self.outputs, self.ran = registry.load("watchers", "torch-calls")(
-            module, inputs, self
+        given, made, ran = registry.load("watchers", "torch-calls")(module, inputs, self)
+        graph, self.run = export.proto.graph, Run(type(module).__name__, "torch", ran)
+        fed = _paired("inputs", [one.name for one in expected_inputs(graph)], given, export.path)
+        self._outputs = _paired("outputs", graphs.outputs(graph), made, export.path)
+        self.ends, self.batch = fed | self._outputs, {k: values[own] for k, own in fed.items()}
+        """The export's names for its inputs and outputs, with ours."""
+        self.flow = flow = Flow(
+            self._nodes, list(self._outputs.values()), self._constants, self._groups
         )
+        kept = {*flow.makers, *given.values()}
+        flow.sketches = {name: sketch for name, sketch in self._sketches.items() if name in kept}
+
+    def __call__(self, batch: Tensors) -> Tensors:
+        """Its outputs on its one batch."""
+        return {name: self.values[own] for name, own in self._outputs.items()}
+
+    def has(self, array: Array, tolerance: float) -> bool:
+        alike = (name for name, sketch in self._sketches.items() if sketch.size == array.size)
+        return any(error(self.values[name], array) <= tolerance for name in alike)
 
     def tensor(self, array: Array) -> str:
         name = f"tensor {len(self._sketches)}"
-        self._values[name], self._sketches[name] = array, Sketch.of(array)
+        self.values[name], self._sketches[name] = array, Sketch.of(array)
         return name
 
     def constant(self, array: Callable[[], Array]) -> str:
@@ -52,6 +72,8 @@ class Recorded(Namer):
         settings: Mapping[str, Any],
     ) -> None:
         self._nodes.append(node := helper.make_node(function, inputs, outputs, path))
+        if numbers := settings["numbers"]:
+            node.attribute.append(helper.make_attribute("numbers", numbers))
         ends = [node], inputs[0] if inputs else "", outputs[0]
         if activation:
             self._groups.append(Group(registry.find_instance(activation), *ends))
@@ -65,18 +87,12 @@ class Recorded(Namer):
                 Group(norm(function, settings["eps"]), *ends, weights, settings["axis"])
             )
 
-    def flow(self, outputs: Sequence[str]) -> Flow:
-        flow = Flow(self._nodes, outputs, self._constants, self._groups)
-        flow.sketches = {
-            k: v for k, v in self._sketches.items() if k in flow.makers or k in self.inputs.values()
-        }
-        return flow
-
-    def arrays(self, ends: Mapping[str, str]) -> Tensors:
-        return {name: self._values[own] for name, own in ends.items()}
+    def spelled_out(self, activation: str, start: str, end: str) -> None:
+        nodes = graphs.needed(self._nodes, [end], [start])
+        self._groups.append(Group(registry.find_instance(activation), nodes, start, end))
 
 
-def paired(kind: str, names: Sequence[str], own: Mapping[str, str], model: str) -> dict[str, str]:
+def _paired(kind: str, names: Sequence[str], own: Mapping[str, str], model: Path) -> dict[str, str]:
     """The export's inputs or outputs with the module's: by name if it has them, else by place."""
     if own.keys() >= set(names):
         return {name: own[name] for name in names}

@@ -5,65 +5,36 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-import onnx
-from onnx import ModelProto, NodeProto, version_converter
+from onnx import NodeProto
 
 from parity.backend import Array
 from parity.commands.model import graphs
-from parity.commands.model.hosted import Hosted, Tensors
-from parity.commands.model.loading import Model
-from parity.commands.model.precision import rounded, switch_of, widened
-from parity.core.format import FORMATS
+from parity.commands.model.hosted import Hosted, Tensors, Whole
+from parity.commands.model.precision import Rounding, switch_of, widened
+from parity.commands.model.tracing import Graph
+from parity.commands.model.values import Sketch
+from parity.core.format import Format
 from parity.core.results import Culprit, Extent, Step, Survival
-from parity.errors import UsageError
-from parity.runners.runner import Runner
-
-from .outputs import change_of
-from .tracing import Graph
-from .values import Sketch
 
 Case = tuple[Tensors, Tensors]
 """A batch, and the reference's outputs."""
+Moved = Callable[[Case, Tensors], float]
+"""How far other outputs are from those."""
 
 _MOST_TRIALS, _MOST_NEAREST = 400, 10
-_PROBE = """<ir_version: 8, opset_import: ["" : 13]>
-    probe (float[64] x) => (float[64] y) { t = Mul(x, x) y = Sub(t, x) }"""
-
-
-def with_casts(model: Model, dtype: str) -> Model:
-    """In an opset whose Cast knows the type."""
-    if graphs.opset(model.proto) >= (13 if dtype == "bfloat16" else 9):
-        return model
-    try:
-        proto = version_converter.convert_version(model.proto, 13)
-    except Exception as error:  # onnx's C++ errors share no base of their own
-        raise UsageError(f"cannot convert {model.path} to opset 13, for {dtype}: {error}") from None
-    for node in proto.graph.node:
-        node.name = node.name or f"{node.op_type}:{node.output[0]}"
-    return replace(model, proto=proto)
-
-
-def narrowed(proto: ModelProto, dtype: str, switched: Collection[str] = ()) -> ModelProto:
-    return rounded(widened(proto), dtype, switched)
-
-
-def require_rounding(runner: Runner, model: Model, dtype: str) -> None:
-    """An optimiser that drops the casts would pass every model."""
-    x = np.full(64, 1 + 2.0**-14, np.float32)
-    if Hosted(runner, model, narrowed(onnx.parser.parse_model(_PROBE), dtype))({"x": x})["y"].any():
-        raise UsageError(f"{runner.text} optimises the rounding to {dtype} away: use -b ort")
 
 
 class Narrowed:
-    """`wide` runs the model in float32, and `runner` is to run it in `dtype`."""
+    """`whole` is the model with its tensors, or those that declare it, rounded to `fmt`."""
 
-    def __init__(self, model: Model, wide: Runner, runner: Runner, dtype: str) -> None:
-        self._model, self._runner, self._fmt = model, runner, FORMATS[dtype]
-        self._graph = Graph(model, wide, widened, grouped=False)
+    def __init__(self, whole: Whole, fmt: Format) -> None:
+        assert isinstance(whole.change, Rounding)
+        self._whole, self._rounding, self._fmt = whole, whole.change, fmt
+        self._graph = Graph(whole.model, whole.host, widened, grouped=False)
         self._peaks: dict[str, float] = defaultdict(float)
         self._events: dict[str, str] = {}
         self.steps: tuple[Step, ...] = ()
@@ -78,9 +49,15 @@ class Narrowed:
             self._measure(name, array)
 
     def survival(
-        self, cases: Callable[[], Iterable[Case]], worst: Case, limit: float, *, fails: bool
+        self,
+        cases: Callable[[], Iterable[Case]],
+        worst: Case,
+        moved: Moved,
+        limit: float,
+        *,
+        fails: bool,
     ) -> tuple[Survival, list[Culprit]]:
-        self._watch(worst[0])
+        self._watch(self._whole.fed(worst[0]))
         order = dict.fromkeys(
             k for node in self._graph.nodes for k in (*graphs.reads(node), *node.output)
         )
@@ -101,7 +78,7 @@ class Narrowed:
         ]
         every = [n for n in self._graph.nodes if any(name in self._peaks for name in n.output)]
         for candidates in filter(None, (near, every)):
-            if fewest := self._fewest(candidates, cases, worst, limit):
+            if fewest := self._fewest(candidates, cases, worst, moved, limit):
                 kept, change, is_minimal = fewest
                 culprits = self._culprits(kept, events)
                 touched = {name for node in kept for name in (*node.input, *node.output)}
@@ -117,7 +94,7 @@ class Narrowed:
         return found, []
 
     def _measure(self, name: str, array: Array) -> None:
-        if array.dtype.kind == "f" and array.size:
+        if array.dtype.kind == "f" and array.size and self._rounding.fmt_of(name):
             peak = max(-float(array.min()), float(array.max()))
             if not math.isfinite(peak):
                 peak = float(np.abs(array[np.isfinite(array)]).max(initial=0))
@@ -126,9 +103,7 @@ class Narrowed:
     def _watch(self, feeds: Tensors) -> None:
         """Where a NaN is born, and the error along the graph."""
         wide = {name: Sketch.of(array) for name, array in self._graph.traced(feeds)}
-        graph = Graph(
-            self._model, self._runner, partial(narrowed, dtype=self._fmt.name), grouped=False
-        )
+        graph = Graph(self._whole.model, self._whole.host, self._rounding, grouped=False)
         spoilt, steps = set[str](), []
         for name, array in graph.traced(feeds):
             sketch, node = Sketch.of(array), graph.makers[name]
@@ -161,17 +136,17 @@ class Narrowed:
         candidates: Sequence[NodeProto],
         cases: Callable[[], Iterable[Case]],
         worst: Case,
+        moved: Moved,
         limit: float,
     ) -> tuple[list[NodeProto], float, bool] | None:
         """Those to keep, the change then, and whether each was tried. None if all are too few."""
         by_mark = {node.output[0] or node.output[-1]: node for node in candidates}
-        proto = ModelProto()
-        proto.CopyFrom(self._model.proto)
-        run = Hosted(self._runner, self._model, narrowed(proto, self._fmt.name, list(by_mark)))
+        model = self._whole.model
+        run = Hosted(self._whole.host, model, self._rounding(copy(model.proto), list(by_mark)))
 
         def change(kept: Collection[str], case: Case) -> float:
             switches = {switch_of(mark): np.array(mark in kept) for mark in by_mark}
-            return change_of(case[1], run({**case[0], **switches}))
+            return moved(case, run({**self._whole.fed(case[0]), **switches}))
 
         hard = [worst]
         while all(change(by_mark, case) <= limit for case in hard):

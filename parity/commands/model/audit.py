@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
-from parity.core.format import FORMATS
+from parity.core.format import BFLOAT16, FORMATS
 from parity.core.results import ERROR, Audit, CellKey, Result, Results, Use
 from parity.core.rule import Rule
 from parity.engine.examination import Examination
@@ -34,18 +34,16 @@ from parity.runners.models import as_array
 from parity.runners.runner import Runner
 
 from . import graphs
-from .effects import Effects
 from .feeds import Batch, Feeds, names_in
 from .groups import Finder, Group
-from .hosted import Hosted, runs_models
+from .hosted import Host, Tensors, Whole, runs_models
 from .loading import Model, load
-from .made_up import made_up
 from .reach import Reach
 from .recognising import Site, Survey
 from .rows import Rows
-from .runtime import Untouched
-from .signature import expected_inputs
-from .staging import Staged, is_random
+from .runtime import Optimised
+from .staging import Staged, Stand, is_random
+from .verdict import Effects, Ties, limit_for
 
 UNTOUCHED = "the untouched model"
 
@@ -63,44 +61,40 @@ def audit(
     specs = list(map(read_spec, backends))
     if stored := [spec.text for spec in specs if spec.store]:
         raise UsageError(f"{stored[0]} holds only some outputs, and a model needs a live backend")
-    model = load(path, names_in(inputs) if inputs is not None else ())
-    expected, survey = expected_inputs(model.proto.graph), Survey(model)
+    model = load(path, names_in(inputs) if inputs is not None else (), options.get("jobs"))
+    survey, feeds = Survey(model), Feeds(model, inputs, batch_size)
     # A user's own kernel is given a softmax or a norm only if -a says so.
     has_groups = bool(names) or all(spec.backend.catalogued for spec in specs)
-    found_groups = Finder(model).groups if has_groups else []
-    places: list[Any] = _chosen([*survey.sites, *found_groups], names)
-    sites = [place for place in places if isinstance(place, Site)]
-    rows = Rows(model, [place for place in places if isinstance(place, Group)])
+    groups = Finder(model).groups if has_groups else []
+    places = _chosen([*survey.sites, *groups], names)
     kinds = list(dict.fromkeys(place.instance.name for place in places))
     if len(kinds) > 1 and (own := [spec.text for spec in specs if not spec.backend.catalogued]):
         raise UsageError(f"say with -a which of {', '.join(kinds)} is {own[0]}")
     any_name = list(registry.elementwise())[:1]
     plan = Plan(specs, kinds or any_name, **{**options, "conditions": False})  # type: ignore[arg-type]
 
-    feeds = Feeds(expected, inputs, batch_size)
-    batches: Iterable[Batch] = feeds
-    advice = "the model fails on these inputs"
-    if inputs is None:
-        batches = [made_up(model.proto.graph, expected)]
-        advice = f"give --inputs for {'; '.join(map(str, expected[:8]))}, as made-up ones fail"
     with plan.session() as session:
-        run = _Run(model, sites, rows, plan, session, strict=max_change is not None)
-        for number, batch in enumerate(batches):
+        run = _Run(model, places, plan, session)
+        for number, batch in enumerate(feeds):
             progress.doing = f"batch {number + 1:,}"
-            run.add(batch, advice + feeds.cutting)
+            with feeds.suspected():
+                wholes = run.whole(batch)
+            run.add(batch, wholes)
             trim_heap()
         progress.doing = "naming causes"
         results, saved = run.results()
-    grouped = {node.name for group in found_groups for node in group.nodes}
+    grouped = {node.name for group in groups for node in group.nodes}
     found = Audit(
         str(path),
-        inputs is None and bool(expected),
+        feeds.made_up,
         run.batches,
-        (*map(run.use, sites), *(rows.use(group, run.operators[group]) for group in rows.groups)),
+        tuple(map(run.use, places)),
         tuple(one for one in survey.unrecognised if not grouped.issuperset(one.nodes)),
-        tuple(effect for own in run.effects if run.batches for effect in own.found),
-        max_change,
-        max_change is not None and not options.keys() & {"fail_on", "baseline"},
+        tuple(effect for own in run.effects for effect in own.found),
+        limit_for(model, model.fmt) if max_change is None else max_change,
+        by_change_alone=not options.keys() & {"fail_on", "baseline"},
+        same_functions=max_change is None,
+        unmeasured=tuple(run.unmeasured()),
     )
     remarks = [*feeds.remarks, *run.remarks()]
     plan.owed |= {(result.given, result.cell) for result in results if result.cell in run.gaps}
@@ -110,7 +104,7 @@ def audit(
     return replace(done, remarks=accepted.remarks)
 
 
-def _chosen(sites: Sequence[Site | Group], names: Sequence[str]) -> list[Site | Group]:
+def _chosen(sites: Sequence[Group], names: Sequence[str]) -> list[Group]:
     """A name without parameters stands for any."""
     kept = []
     for name in names:
@@ -135,73 +129,73 @@ class _Seen:
 
 
 class _Run:
-    def __init__(
-        self,
-        model: Model,
-        sites: Sequence[Site],
-        rows: Rows,
-        plan: Plan,
-        session: Session,
-        *,
-        strict: bool,
-    ) -> None:
-        """If `strict`, the effect decides, so a backend that cannot run the model is an error."""
-        self._model, self._rows, self._plan, self._session = model, rows, plan, session
-        self._runners, self._strict = session.runners, strict
-        self._untouched: Untouched | None = Untouched(model)
-        places: dict[Site | Group, Any] = {site: site.chain for site in sites}
-        places |= {group: group for group in rows.groups}
-        self.operators = {k: self._untouched.operators(v.nodes, v.start) for k, v in places.items()}
-        self._staged = Staged(model, model.proto.graph, sites, also=[g.start for g in rows.groups])
-        self._seen: dict[Site, _Seen] = {}
+    def __init__(self, model: Model, places: Sequence[Group], plan: Plan, session: Session) -> None:
+        self._model, self._places, self._plan, self._session = model, places, plan, session
+        self._runners, self._rows, self.batches = session.runners, Rows(model), 0
+        self._optimised, self._staged = Optimised(model), Staged(model, model.proto.graph, places)
+        self._seen: dict[Group, _Seen] = {}
         self._reaches: dict[Rule, Reach] = {}
         self._stood_in: dict[str, dict[str, bool]] = {runner.text: {} for runner in self._runners}
-        self._outputs, self.batches = graphs.outputs(model.proto.graph), 0
-        self._effects = [Effects(name, self._outputs) for name in self._stood_in]
-        self._hosts = {runner.text: runner for spec, runner in session.started if runs_models(spec)}
-        self._hosted: dict[str, Hosted] = {}
-        self._whole = {
-            name: Effects(UNTOUCHED, self._outputs, name) for name in self._hosts or ["ort"]
-        }
+        self._effects = [Effects(name) for name in self._stood_in]
         self._remarks: list[str] = []
+        self._undefined = dict[str, bool]()
 
-    def add(self, batch: Batch, advice: str) -> None:
-        plain = self._untouched.run(batch, advice) if self._untouched else None
-        self._untouched = None  # It runs the first batch only, to hold the weights once less.
-        exact, count = self._staged.run(batch, self._measured), len(self._outputs)
-        self._rows.add(exact[count:])
-        del exact[count:]
-        if plain is not None and not self._hosts:
-            self._whole["ort"].add(exact, plain)
-        for name in [name for name in self._hosts if name in self._whole]:
-            self._run_untouched(name, batch, exact)
-        for runner, effects in zip(self._runners, self._effects, strict=True):
-            effects.add(exact, self._staged.run(batch, partial(self._by_backend, runner))[:count])
-        self.batches += 1
+        def ort() -> Host:
+            return Host.started(read_spec("ort"), session, plan.timeout)
 
-    def _run_untouched(self, name: str, batch: Batch, exact: Sequence[Any]) -> None:
-        try:
-            if is_first := name not in self._hosted:
-                self._hosted[name] = Hosted(self._hosts[name], self._model, slot="whole")
-            got = self._hosted[name](batch)
-            if is_first and (own := self._hosted[name].ran()[1]):
+        hosts = [
+            Host(*own, session, plan.timeout) for own in session.started if runs_models(own[0])
+        ]
+        hosts, self._ties = hosts or [ort()], Ties(model, ort, model.fmt)
+        self._wholes = {
+            Whole(host, model): Effects(UNTOUCHED, host.spec.text)
+            for host in (() if model.fmt is BFLOAT16 else hosts)  # No CPU runtime takes it.
+        }
+        if model.narrow:
+            name = f"the model in {model.fmt.name}, as a GPU runs it"
+            self._wholes[hosts[0].rounding(model)] = Effects(name, hosts[0].spec.text)
+
+    def whole(self, batch: Batch) -> list[Tensors]:
+        got = [whole(batch) for whole in self._wholes]
+        for whole in () if self.batches else list(self._wholes):
+            if own := whole.narrowing:
+                name = whole.host.spec.text
                 self._remarks.append(
                     f"{name} computes the model in {own.dtype}, unless {own.setting}"
                 )
-        except UsageError as error:
-            if self._strict:
-                raise
-            del self._whole[name]
-            self._remarks.append(str(error))
-        else:
-            self._whole[name].add(list(map(as_array, exact)), [got[k] for k in self._outputs])
+            try:
+                whole.ran  # noqa: B018
+            except UsageError as error:  # It left every node to another provider.
+                self._remarks.append(str(error))
+        return got
+
+    def add(self, batch: Batch, wholes: Sequence[Tensors]) -> None:
+        exact, ties = self._run(batch, self._measured), self._ties.among
+        for name, array in exact.items():
+            self._undefined[name] = self._undefined.get(name, True) and bool(
+                array.size and (array != array).all()
+            )
+        for effects, got in zip(self._wholes.values(), wholes, strict=True):
+            effects.add(batch, exact, got, ties)
+        for runner, effects in zip(self._runners, self._effects, strict=True):
+            effects.add(batch, exact, self._run(batch, partial(self._by_backend, runner)), ties)
+        self.batches += 1
 
     @property
     def effects(self) -> list[Effects]:
         """A backend that never stood in has no effect to show, which is not an effect of 0."""
         stood = [any(own.values()) for own in self._stood_in.values()]
         own = [effects for effects, did in zip(self._effects, stood, strict=True) if did]
-        return own + list(self._whole.values()) if own or self._rows.groups or self._strict else []
+        return own + list(self._wholes.values())
+
+    def unmeasured(self) -> Iterable[str]:
+        """A backend that ran the whole model needs no kernel for each activation."""
+        hosts = {whole.host.spec.text for whole in self._wholes}
+        for backend, own in self._stood_in.items():
+            if backend not in hosts and (lacking := [name for name, did in own.items() if not did]):
+                yield f"{backend} did not run {', '.join(lacking)} (-a chooses the activations)"
+        if names := [name for name, is_nan in self._undefined.items() if is_nan]:
+            yield f"{', '.join(names)} is all NaN, even with correctly rounded activations"
 
     def results(self) -> tuple[list[Result], list[Result]]:
         """On the model's values, and on the golden inputs.
@@ -218,7 +212,8 @@ class _Run:
                 reason = "every value that reaches it is NaN"
                 own = [r if r.findings else replace(r, status=ERROR, reason=reason) for r in own]
             found += [replace(r, backend=r.backend + origin, origin=origin) for r in own]
-        found += self._rows.results(self._plan, self._runners)
+        groups = [place for place in self._places if not isinstance(place, Site)]
+        found += self._rows.results(groups, self._plan, self._runners)
         return list(map(self._plan.baselines.across_inputs, found)), on_golden
 
     @property
@@ -226,19 +221,18 @@ class _Run:
         """The cells of the model that the contract says nothing of."""
         return {rule.key for rule in self._reaches if rule.gap}
 
-    def use(self, site: Site) -> Use:
-        seen, nodes = self._seen.get(site), tuple(node.name for node in site.chain.nodes)
-        use = Use(site.instance.name, site.name, nodes, site.chain.operators, self.operators[site])
-        if seen is None or not seen.count:
+    def use(self, place: Group) -> Use:
+        names, kinds = (tuple(getattr(n, key) for n in place.nodes) for key in ("name", "op_type"))
+        runs, seen = self._optimised.operators(place.nodes, place.start), self._seen.get(place)
+        use = Use(place.instance.name, place.name, names, kinds, runs)
+        use = replace(use, off=place.off, cure=place.cure) if isinstance(place, Site) else use
+        count = seen.count if seen and isinstance(place, Site) else self._rows.graded.get(place)
+        if not (seen and count):
             return use
-        ends = seen.low, seen.high
-        return replace(use, dtype=seen.rule.fmt.name, values=seen.count, range=ends)
+        return replace(use, dtype=seen.rule.fmt.name, values=count, range=(seen.low, seen.high))
 
     def remarks(self) -> Iterable[str]:
         yield from self._remarks
-        for backend, own in self._stood_in.items():
-            if any(own.values()) and (lacking := [name for name, did in own.items() if not did]):
-                yield f"{backend} did not run {', '.join(lacking)}, so its effect leaves that out"
         for rule, reach in self._reaches.items():
             if reach.outside and not rule.gap:
                 yield f"outside the range, ungraded: {reach.outside:,} values that reach {rule.key}"
@@ -246,32 +240,44 @@ class _Run:
         if any(map(is_random, nodes)):
             yield "the model draws random numbers, so each effect includes its own noise"
 
-    def _rule(self, site: Site, x: NDArray[Any]) -> Rule:
-        if site not in self._seen:
-            alone = site.chain.alone(self._model.proto, x.dtype).SerializeToString()
-            graph, fmt = base64.b64encode(alone).decode(), FORMATS[x.dtype.name]
-            cell = Cell(site.instance, fmt, "forward", graph)
-            self._seen[site] = _Seen(Rule(cell, self._plan.contract))
-        return self._seen[site].rule
+    def _run(self, batch: Batch, stand: Stand) -> Tensors:
+        names = graphs.outputs(self._model.proto.graph)
+        return dict(zip(names, map(as_array, self._staged.run(batch, stand)), strict=True))
 
-    def _measured(self, site: Site, x: NDArray[Any]) -> NDArray[Any]:
-        rule = self._rule(site, x)
+    def _rule(self, place: Group, x: NDArray[Any]) -> Rule:
+        if place not in self._seen:
+            graph = ""
+            if isinstance(place, Site) and not place.off:  # A typo is not the backend's.
+                alone = place.chain.alone(self._model.proto, x.dtype)
+                graph = base64.b64encode(alone.SerializeToString()).decode()
+            cell = Cell(place.instance, FORMATS[x.dtype.name], "forward", graph)
+            self._seen[place] = _Seen(Rule(cell, self._plan.contract))
+        return self._seen[place].rule
+
+    def _measured(self, place: Group, x: NDArray[Any]) -> NDArray[Any]:
+        rule, seen = self._rule(place, x), self._seen[place]
         if x.size:
-            seen = self._seen[site]
             seen.count += x.size
             seen.low = float(np.fmin(seen.low, np.fmin.reduce(x, None)))
             seen.high = float(np.fmax(seen.high, np.fmax.reduce(x, None)))
-            if rule not in self._reaches:
+            if isinstance(place, Site) and rule not in self._reaches:
                 examination = Examination(self._plan.baselines, rule, self._runners, Terms())
                 self._reaches[rule] = Reach(rule, examination)
-            self._reaches[rule].add(site, x)
-        return oracle.rounded(rule.instance, x, rule.fmt)
+            self._reaches.get(rule, self._rows).add(place, x)
+        return self._exact(place, x)
 
-    def _by_backend(self, runner: Runner, site: Site, x: NDArray[Any]) -> NDArray[Any]:
-        rule, stood = self._rule(site, x), self._stood_in[runner.text]
+    def _exact(self, place: Group, x: NDArray[Any]) -> NDArray[Any]:
+        if isinstance(place, Site):
+            return oracle.rounded(place.instance, x, FORMATS[x.dtype.name])
+        y = self._rows.outputs(place, x) if x.size else None
+        return x if y is None else y
+
+    def _by_backend(self, runner: Runner, place: Group, x: NDArray[Any]) -> NDArray[Any]:
+        rule, stood, y = self._rule(place, x), self._stood_in[runner.text], None
         if x.size and stood.get(name := f"{rule.instance.name} {rule.fmt.name}", True):
-            outcome = outcome_of(runner, rule.cell, rule.cell.vector(x.ravel()))
-            stood[name] = not outcome.status
-            if stood[name]:
-                return outcome.flat.reshape(x.shape)
-        return oracle.rounded(rule.instance, x, rule.fmt)
+            if not isinstance(place, Site):
+                y = self._rows.outputs(place, x, runner)
+            elif not (outcome := outcome_of(runner, rule.cell, rule.cell.vector(x.ravel()))).status:
+                y = outcome.flat.reshape(x.shape)
+            stood[name] = y is not None
+        return self._exact(place, x) if y is None else y

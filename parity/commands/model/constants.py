@@ -62,7 +62,7 @@ def _of_tensor(model: Model, tensor: TensorProto) -> Constant | None:
     if not 0 < math.prod(tensor.dims) <= _MOST_PLACES or tensor.data_type == TensorProto.STRING:
         return None
     array = model.array(tensor)
-    values = array.real.astype(np.float64).ravel()
+    values = (array.real if array.dtype.kind == "c" else array).astype(np.float64).ravel()
     if (values != values[0]).any():
         return None
     return Constant(float(values[0]), FORMATS.get(array.dtype.name), array.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
@@ -13,12 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.core.format import FORMATS, Format
+from parity.core.format import BFLOAT16, FORMATS, Format
 from parity.errors import UsageError
 from parity.io.tensors import Address, Tensor, read_tensors
 
-from .made_up import is_time
-from .signature import Expected
+from .loading import Model
+from .made_up import is_time, made_up
+from .signature import Expected, expected_inputs
 
 Batch = dict[str, NDArray[Any]]
 
@@ -27,16 +29,33 @@ _MOST_FLOATS, _MOST_INTEGERS = 1 << 16, 1 << 10
 
 
 class Feeds:
-    """`given` is a file, a folder of files, or arrays by name."""
+    """`given` is a file, a folder of files, or arrays by name. Without it, they are made up."""
 
-    def __init__(self, inputs: list[Expected], given: Any, batch_size: int | None) -> None:
-        self._inputs, self._given, self._batch_size = inputs, given, batch_size
+    def __init__(self, model: Model, given: Any, batch_size: int | None) -> None:
+        self._graph, self._given, self._batch_size = model.proto.graph, given, batch_size
+        self._inputs, self._cutting_words = expected_inputs(self._graph), ""
         self.remarks: dict[str, None] = {}
-        self.cutting = ""
-        """For a message, if the batches were cut."""
+        self.made_up = given is None and bool(self._inputs)
+
+    @contextmanager
+    def suspected(self) -> Iterator[None]:
+        """If a run fails in this context, the message says what the inputs were."""
+        try:
+            yield
+        except UsageError as error:
+            words = f"the model fails on these inputs{self._cutting_words}"
+            if self.made_up:
+                expected = "; ".join(map(str, self._inputs[:8]))
+                words = f"the model fails on made-up inputs, so give --inputs for {expected}"
+            raise UsageError(f"{words}: {error}") from None
 
     def __iter__(self) -> Iterator[Batch]:
-        raw = FORMATS.get(self._inputs[0].dtype.name) if self._inputs else None
+        if self._given is None:
+            yield made_up(self._graph, self._inputs)
+            return
+        raw = next(
+            (BFLOAT16 if o.is_bfloat16 else FORMATS.get(o.dtype.name) for o in self._inputs), None
+        )
         for where, tensors, remarks in _sets(self._given, raw):
             self.remarks |= dict.fromkeys(remarks[: max(0, 8 - len(self.remarks))])
             yield from self._batches(where, self._named(where, tensors))
@@ -112,15 +131,13 @@ class Feeds:
             return [], 1
         remark = f"the first axis is cut into batches of {rows:,}; --batch-size sets that"
         self.remarks[remark] = None
-        self.cutting = f", cut into batches of {rows:,} (--batch-size {count} would run them whole)"
+        self._cutting_words = (
+            f", cut into batches of {rows:,} (--batch-size {count} would run them whole)"
+        )
         return cut, rows
 
     def _cast(self, where: str, one: Expected, array: NDArray[Any]) -> NDArray[Any]:
-        with np.errstate(all="ignore"):
-            cast = array.astype(one.dtype)
-        if one.dtype.kind != "f" and (cast != array).any():
-            odd = array[cast != array].ravel()[0]
-            raise self._misfit(f"in {where}, {one.name} holds {odd}, which is no {one.dtype}")
+        cast = one.cast(array, f"in {where}")
         if one.dtype.kind == "f" and (np.isinf(cast) & np.isfinite(array)).any():
             self.remarks[f"some values of {one.name} overflow {one.dtype}"] = None
         return cast
@@ -142,7 +159,9 @@ def _sets(given: Any, raw: Format | None) -> Iterator[tuple[str, list[Tensor], l
     """For each file: its name, its tensors and remarks."""
     if not isinstance(given, str | os.PathLike):
         arrays = given if isinstance(given, Mapping) else {"": given}
-        tensors = [replace(Tensor.of(np.asarray(a)), name=name) for name, a in arrays.items()]
+        arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        arrays = {k: v.astype("f4") if v.dtype.name == "bfloat16" else v for k, v in arrays.items()}
+        tensors = [replace(Tensor.of(array), name=name) for name, array in arrays.items()]
         if odd := [t for t in tensors if t.stored.kind not in "fiub"]:
             raise UsageError(f"the input {odd[0].name} holds {odd[0].type}, not numbers")
         yield "the inputs", tensors, []

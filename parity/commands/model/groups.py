@@ -14,7 +14,7 @@ from parity.core import registry
 from parity.core.format import FLOAT32
 from parity.core.instance import Instance
 
-from . import graphs
+from . import graphs, operators
 from .constants import constants_of
 from .loading import Model
 
@@ -39,6 +39,16 @@ class Group:
     axis: int = -1
     flattens: bool = True
     """Whether a row takes in all the axes after `axis` too."""
+
+    @property
+    def name(self) -> str:
+        """That of its most telling node."""
+        return str(next(filter(operators.is_activation, self.nodes), self.nodes[-1]).name)
+
+    def from_rows(self, y: Array, x: Array) -> Array:
+        """In the shape of x."""
+        y = y.reshape(self.in_rows(x).shape)
+        return y.reshape(x.shape) if self.flattens else np.moveaxis(y, -1, self.axis)
 
     def in_rows(self, x: Array) -> Array:
         """With the op along the last axis."""
@@ -82,6 +92,8 @@ class Finder:
             return Group(op, [node], start, end, {}, own.get("axis", 1 if is_old else -1), is_old)
         weights = dict(zip(("weight", "bias"), filter(None, node.input[1:]), strict=False))
         if node.op_type not in _NORMS or not all(map(self._is_weight, weights.values())):
+            return None
+        if any(self._readers[name] or name in self._outputs for name in node.output[1:] if name):
             return None
         weights = {key: self._uncast(name) for key, name in weights.items()}
         op = norm(_NORMS[node.op_type], own.get("epsilon", 1e-5))

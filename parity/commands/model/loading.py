@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,13 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, inliner, numpy_helper
 
+from parity.core.format import FLOAT32, FORMATS, Format
+from parity.engine.jobs import cores
 from parity.errors import UsageError
 
 from . import graphs
 from .graphs import CONTRIB
+from .types import NARROW, Types, types_of
 
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
 _OTHER_FILES = {
@@ -34,20 +39,40 @@ class Model:
     """Opened up. External weights stay in their files."""
     folder: Path
     """What their locations are relative to."""
+    threads: int
+
+    @cached_property
+    def types(self) -> Types:
+        return types_of(self.proto.graph)
+
+    @cached_property
+    def narrow(self) -> dict[str, Format]:
+        """The tensors that are declared in 16 bits."""
+        return {name: FORMATS[NARROW[kind]] for name, kind in self.types.items() if kind in NARROW}
+
+    @cached_property
+    def fmt(self) -> Format:
+        return coarsest(self.narrow.values())
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """A weight or a constant."""
-        if tensor.data_location == TensorProto.EXTERNAL:
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        count = int(np.prod(tensor.dims))
+        if tensor.data_location == TensorProto.EXTERNAL and count and dtype.isbuiltin == 1:
             where = {entry.key: entry.value for entry in tensor.external_data}
-            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            file, count = self.folder / where["location"], int(np.prod(tensor.dims))
-            offset = int(where.get("offset", 0))
-            values = np.memmap(file, dtype, "r", offset, count) if count else np.zeros(0, dtype)
-            return values.reshape(tuple(tensor.dims))
-        return numpy_helper.to_array(tensor)
+            file, offset = self.folder / where["location"], int(where.get("offset", 0))
+            return np.memmap(file, dtype, "r", offset, count).reshape(tuple(tensor.dims))
+        # onnx unpacks what lies two to a byte, and keeps what it reads in the tensor.
+        return numpy_helper.to_array(
+            copy(tensor) if tensor.external_data else tensor, str(self.folder)
+        )
 
 
-def load(path: Path, fed: Collection[str] = ()) -> Model:
+def coarsest(formats: Iterable[Format]) -> Format:
+    return min([FLOAT32, *formats], key=lambda fmt: fmt.precision)
+
+
+def load(path: Path, fed: Collection[str] = (), threads: int | None = None) -> Model:
     """An input that is `fed` loses its default."""
     proto = _parsed(path)
     _require_weights(proto, path)
@@ -68,7 +93,7 @@ def load(path: Path, fed: Collection[str] = ()) -> Model:
             nodes += _unfused(node, proto)
         del graph.node[:]
         graph.node.extend(nodes)
-    return Model(path, proto, folder)
+    return Model(path, proto, folder, threads or cores())
 
 
 def _parsed(path: Path) -> onnx.ModelProto:

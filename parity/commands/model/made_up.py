@@ -12,6 +12,7 @@ from onnx import GraphProto
 
 from parity.errors import UsageError
 
+from . import graphs, operators
 from .signature import Expected
 
 _BATCH, _LENGTH, _MOST_VALUES = 2, 32, 1 << 27
@@ -21,12 +22,44 @@ _PASSED_ON = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Transpose"
 def made_up(graph: GraphProto, inputs: list[Expected]) -> dict[str, NDArray[Any]]:
     random, feeds, sizes = np.random.default_rng(0), {}, dict[str, int]()
     for one in inputs:
-        axes = enumerate(("?", "?") if one.shape is None else one.shape)
-        shape = tuple(a if isinstance(a, int) else _size(a, at, sizes) for at, a in axes)
+        for at, size in _needed(graph, one).items():
+            if one.shape and isinstance(axis := one.shape[at], str) and axis != "?":
+                sizes[axis] = size
+    for one in inputs:
+        axes, needed = (
+            enumerate(("?", "?") if one.shape is None else one.shape),
+            _needed(graph, one),
+        )
+        shape = tuple(
+            a if isinstance(a, int) else needed.get(at) or _size(a, at, sizes) for at, a in axes
+        )
         if math.prod(shape) > _MOST_VALUES:
             raise UsageError(f"{one} is too large to make up: the limit is {_MOST_VALUES:,} values")
-        feeds[one.name] = np.asarray(_values(graph, one, shape, random)).astype(one.dtype)
+        feeds[one.name] = one.cast(np.asarray(_values(graph, one, shape, random)), "made up")
     return feeds
+
+
+def _needed(graph: GraphProto, one: Expected) -> dict[int, int]:
+    """The sizes of the axes that meet a weight, such as a convolution's channels."""
+    same, weights, found = {one.name}, {t.name: t.dims for t in graph.initializer}, dict[int, int]()
+    rank = len(one.shape or ())
+    for node in graph.node:
+        own, dims = graphs.attributes(node), weights.get("".join(node.input[1:2]), ())
+        if same.isdisjoint(node.input[:1]) or rank < 2:
+            continue
+        if node.op_type == "Cast" or operators.function_of(node):
+            same.update(node.output)
+        elif dims and node.op_type in ("Conv", "FusedConv"):
+            found[1] = dims[1] * own.get("group", 1)
+        elif dims and node.op_type in (
+            "ConvTranspose",
+            "BatchNormalization",
+            "InstanceNormalization",
+        ):
+            found[1] = dims[0]
+        elif dims and node.op_type in ("MatMul", "Gemm", "LayerNormalization"):
+            found[rank - 1] = dims[-1 if own.get("transB") or len(dims) == 1 else -2]
+    return found
 
 
 def _size(name: str, at: int, sizes: dict[str, int]) -> int:

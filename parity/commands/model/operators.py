@@ -83,7 +83,7 @@ ACTIVATIONS: dict[str, Function] = {
     "Softplus": lambda x: np.logaddexp(0, x),
     "Softsign": lambda x: x / (1 + abs(x)),
     "Sigmoid": sigmoid,
-    "Tanh": np.tanh,
+    "Tanh": lambda x: np.tanh(x),  # Before numpy 2.4, a ufunc has no signature.
     "Erf": erf,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: _clip(alpha * x + beta, 0, 1),
     "HardSwish": lambda x: x * _clip(x / 6 + 0.5, 0, 1),

@@ -18,7 +18,7 @@ from parity.core.summary import Summary, bin_of
 from parity.engine.examination import Examination
 from parity.engine.promised import promised
 
-from .recognising import Site
+from .groups import Group
 
 _BATCH = 1 << 17
 
@@ -28,11 +28,11 @@ class Reach:
         self._rule, self._examination = rule, examination
         self.outside = 0
         """How many values the contract's range left out."""
-        self._waiting: dict[Site, list[NDArray[Any]]] = defaultdict(list)
-        self._counts: dict[Site, int] = defaultdict(int)
-        self._summaries: dict[tuple[int, Site], Summary] = {}
+        self._waiting: dict[Group, list[NDArray[Any]]] = defaultdict(list)
+        self._counts: dict[Group, int] = defaultdict(int)
+        self._summaries: dict[tuple[int, Group], Summary] = {}
 
-    def add(self, site: Site, x: NDArray[Any]) -> None:
+    def add(self, site: Group, x: NDArray[Any]) -> None:
         """A loop's many small arrays are gathered, since each grading has a fixed cost."""
         self._waiting[site].append(x.ravel())
         before, self._counts[site] = self._counts[site], self._counts[site] + x.size
@@ -51,7 +51,7 @@ class Reach:
             done.append(replace(result, findings=found, unreached=unreached))
         return done
 
-    def _grade(self, site: Site) -> None:
+    def _grade(self, site: Group) -> None:
         values = np.sort(np.concatenate(self._waiting.pop(site)))  # Binning is then far quicker.
         cell, self.outside = self._rule.cell, self.outside + values.size
         vectors = map(cell.vector, np.split(values, range(4 * _BATCH, values.size, 4 * _BATCH)))

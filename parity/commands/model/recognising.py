@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 
+import numpy as np
 from onnx import GraphProto, NodeProto
 
 from parity.core import registry
@@ -16,30 +18,28 @@ from parity.core.instance import Instance
 from parity.core.op import Op
 from parity.core.results import Unrecognised
 from parity.errors import UsageError
-from parity.oracle import identifying
+from parity.oracle import identifying, vectorised
 from parity.oracle.identifying import Likeness
 
 from . import control, graphs, operators
 from .chains import Chain, Chains
 from .constants import Constants, constants_of
+from .groups import Group
 from .loading import Model
 
 _NEARLY = 0.05
 _HOLDS_ONE = re.compile(r"[egR]e?lu|GLU|Sigmoid|Tanh|Softmax|Attention|LSTM|GRU|^RNN|MoE")
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """One place where the model applies an activation."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site(Group):
+    """One place where the model applies an element-wise activation, or nearly."""
 
-    instance: Instance
     chain: Chain
-
-    @property
-    def name(self) -> str:
-        """That of its most telling node."""
-        nodes = self.chain.nodes
-        return str(next(filter(operators.is_activation, nodes), nodes[-1]).name)
+    holds: bool
+    off: float
+    """How far it is from that, if further than rounded constants explain."""
+    cure: str
 
 
 class Survey:
@@ -67,7 +67,7 @@ class Survey:
             if live.isdisjoint(node.output) or node.output[0] in constants:
                 continue
             own = [c for c in chains.ending_at(node.output[0]) if _may_be_one(c)]
-            if matches := [c for c in own if self._likeness(c).holds]:
+            if matches := [c for c in own if self._likeness(c).holds] or self._near(own, chains):
                 self._add(matches[-1], obstacle or _quantised(matches[-1], makers, readers))
                 live.add(matches[-1].start)
                 continue
@@ -80,11 +80,30 @@ class Survey:
                 listed.update(one.output[0] for one in doubt[0])
 
     def _add(self, chain: Chain, obstacle: str) -> None:
-        instance = self._likeness(chain).instance
+        like = self._likeness(chain)
         if obstacle:
-            self._list(chain.nodes, f"{instance.name} {obstacle}")
+            self._list(chain.nodes, f"{like.instance.name} {obstacle}")
         else:
-            self.sites.append(Site(instance, chain))
+            ends, off = (chain.start, chain.end), like.distance
+            off *= off > identifying.TOLERANCES[_narrowest(chain).name]
+            instance, cure = _repaired(chain, like) if off else (like.instance, "")
+            self.sites.append(
+                Site(
+                    instance, chain.nodes, *ends, chain=chain, holds=like.holds, off=off, cure=cure
+                )
+            )
+
+    def _near(self, own: list[Chain], every: Chains) -> list[Chain]:
+        """One with a mistyped constant, if there is one. Not a right one with a step after it."""
+        for chain in sorted(
+            (c for c in own if c.rejoins), key=lambda c: self._likeness(c).distance
+        )[:1]:
+            if (near := self._likeness(chain)).distance < _NEARLY:
+                parts = (c for node in chain.nodes[:-1] for c in every.ending_at(node.output[0]))
+                likes = map(self._likeness, filter(_may_be_one, parts))
+                if not any(one.holds and one.instance.op is near.instance.op for one in likes):
+                    return [chain]
+        return []
 
     def _list(self, nodes: Sequence[NodeProto], reason: str) -> None:
         names, kinds = tuple(node.name for node in nodes), tuple(node.op_type for node in nodes)
@@ -94,11 +113,6 @@ class Survey:
         self, node: NodeProto, chains: list[Chain], every: Chains, constants: Constants
     ) -> tuple[Sequence[NodeProto], str] | None:
         """The nodes that look like an activation, and why they are not graded."""
-        if joined := [c for c in chains if c.rejoins]:
-            chain = min(joined, key=lambda c: self._likeness(c).distance)
-            if (near := self._likeness(chain)).distance < _NEARLY:
-                reason = f"it is nearly {near.instance.name}, but {near.distance:.1e} off"
-                return chain.nodes, reason
         if chains and (chains[0].rejoins or operators.is_activation(node)):
             return chains[0].nodes, "no activation of the catalogue computes it"
         if operators.is_activation(node):
@@ -122,6 +136,24 @@ class Survey:
                 x, chain(x), _narrowest(chain), chain.numbers, [named] if named else []
             )
         return self._likenesses[chain.signature]
+
+
+def _repaired(chain: Chain, like: Likeness) -> tuple[Instance, str]:
+    """What one other constant would make it. Two forms of GELU are nearer than most typos."""
+    x = np.linspace(-6, 6, 97)
+    for op, (name, constant) in product(registry.elementwise().values(), chain.constants.items()):
+        due, value = vectorised.formula(op, "forward", x, op.defaults), constant.value
+        if not (value and np.abs(due - chain(x)).max() < 6 * _NEARLY):
+            continue
+        for _ in range(4):  # of Gauss-Newton
+            tried = (
+                {**chain.constants, name: replace(constant, value=value * k)} for k in (1, 1 + 1e-6)
+            )
+            y, beside = (replace(chain, constants=own)(x) for own in tried)
+            value *= 1 + 1e-6 * (beside - y) @ (due - y) / ((beside - y) @ (beside - y) + 1e-300)
+        if np.abs(due - y).max() < identifying.TOLERANCES[_narrowest(chain).name]:
+            return op.instance(), f"its constant {constant.value:.7g} should be {value:.7g}"
+    return like.instance, ""
 
 
 @cache

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 
+from parity.core.format import BFLOAT16
 from parity.errors import UsageError
 from parity.runners.models import in_brief
 
 from . import graphs
 from .loading import Model
+from .precision import widened
 
 Values = dict[str, Any]
 """Tensors by name; a sequence is a list."""
@@ -28,13 +31,18 @@ def session_of(
     model: Model, part: onnx.ModelProto | None = None, optimised: Path | None = None
 ) -> Any:
     """For a part of the model, or else for its file as it stands."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The import itself would start it.
+    import onnxruntime
+
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(_FATAL)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
     # A part's arena would keep its peak, and so would every other part's beside it.
     options.enable_cpu_mem_arena = False
-    options.intra_op_num_threads = 0 if part is None or len(part.graph.initializer) > 2 else 1
+    options.intra_op_num_threads = (
+        model.threads if part is None or len(part.graph.initializer) > 2 else 1
+    )
     entries = {"intra_op.allow_spinning": "0"}
     if optimised:
         options.optimized_model_filepath = str(optimised)
@@ -58,22 +66,18 @@ def refusals(what: str) -> Iterator[None]:
         raise UsageError(f"{what}: {in_brief(error)}") from None
 
 
-class Untouched:
-    """The file as a user runs it. An inner tensor made an output would change what is fused."""
+class Optimised:
+    """What runs of the file as it stands. An inner tensor made an output would change that."""
 
     def __init__(self, model: Model) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "optimised.onnx")
-            self._session = session_of(model, optimised=path)
+            session_of(model, widened(copy(model.proto)) if model.fmt is BFLOAT16 else None, path)
             graph = onnx.load(path, load_external_data=False).graph
         self._nodes = [node for inner in graphs.every_graph(graph) for node in inner.node]
         # Two branches may use one name, which then says nothing.
         counts = Counter(name for node in self._nodes for name in node.output)
         self._makers = {n: node for node in self._nodes for n in node.output if counts[n] == 1}
-
-    def run(self, feeds: Mapping[str, Any], advice: str) -> Sequence[Any]:
-        with refusals(advice):
-            return list(self._session.run(None, dict(feeds)))
 
     def operators(self, written: Sequence[onnx.NodeProto], start: str) -> tuple[str, ...]:
         """Those that run for these nodes once the graph is optimised; none if none is found."""

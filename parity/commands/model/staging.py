@@ -15,14 +15,15 @@ from onnx import GraphProto, NodeProto, helper
 from parity.core.format import FLOAT16, FORMATS
 
 from . import control, graphs
+from .groups import Group
 from .loading import Model
 from .parts import input_like, part_of
-from .precision import HALF, widened
+from .precision import widened
 from .recognising import Site
 from .runtime import Values, refusals, session_of
 from .types import Types, types_of
 
-Stand = Callable[[Site, NDArray[Any]], NDArray[Any]]
+Stand = Callable[[Group, NDArray[Any]], NDArray[Any]]
 """What stands in for a site: its output for this input."""
 
 
@@ -35,22 +36,13 @@ class Staged:
     """One graph. A subgraph that holds a site is another, and its loop or branch runs here."""
 
     def __init__(
-        self,
-        model: Model,
-        graph: GraphProto,
-        sites: Sequence[Site],
-        outer: Staged | None = None,
-        also: Sequence[str] = (),
+        self, model: Model, graph: GraphProto, sites: Sequence[Group], outer: Staged | None = None
     ) -> None:
-        """The tensors `also` follow the graph's own outputs."""
         self._types: Types = types_of(graph, outer._types if outer else None)
         self._model, self._sites = model, sites
         # Names may repeat between subgraphs. protobuf keeps one object for a node while it is held.
-        self._ends = {id(site.chain.nodes[-1]): site for site in sites}
-        self.inputs, self._outputs = (
-            [value.name for value in graph.input],
-            [*graphs.outputs(graph), *also],
-        )
+        self._ends = {id(site.nodes[-1]): site for site in sites}
+        self.inputs, self._outputs = ([value.name for value in graph.input], graphs.outputs(graph))
         self._weights: ChainMap[str, Any] = outer._weights.new_child() if outer else ChainMap()
         self._weights |= dict.fromkeys(self.inputs if outer else ())
         self._weights |= {tensor.name: tensor for tensor in graph.initializer}
@@ -60,7 +52,7 @@ class Staged:
         self._steps = self._scheduled(self._live(graph))
 
     def run(self, given: Mapping[str, Any], stand: Stand) -> list[Any]:
-        """float16 is computed in float32, as onnxruntime's CPU provider does for most nodes."""
+        """Between the sites, 16-bit nodes are computed in float32."""
         values = {name: _wide(value) for name, value in given.items()}
         for step, done_with in self._steps:
             values |= step(values, stand)
@@ -68,22 +60,24 @@ class Staged:
                 values.pop(name, None)
         return [values[name] for name in self._outputs]
 
-    def _live(self, graph: GraphProto) -> list[tuple[NodeProto, Site | None]]:
+    def _live(self, graph: GraphProto) -> list[tuple[NodeProto, Group | None]]:
         """A site stands for all its nodes, at the place of the last."""
         live, kept = set(self._outputs), []
         for node in reversed(graph.node):
             if not live.isdisjoint(node.output):
                 site = self._ends.get(id(node))
-                live.update([site.chain.start] if site else graphs.reads(node))
+                live.update([site.start] if site else graphs.reads(node))
                 kept.append((node, site))
         return kept[::-1]
 
-    def _scheduled(self, nodes: list[tuple[NodeProto, Site | None]]) -> list[tuple[Any, list[str]]]:
+    def _scheduled(
+        self, nodes: list[tuple[NodeProto, Group | None]]
+    ) -> list[tuple[Any, list[str]]]:
         levels: dict[str, int] = defaultdict(int)
         plain: dict[int, list[NodeProto]] = defaultdict(list)
         special: dict[int, list[tuple[Any, list[str], list[str]]]] = defaultdict(list)
         for node, site in nodes:
-            reads = [site.chain.start] if site else graphs.reads(node)
+            reads = [site.start] if site else graphs.reads(node)
             level = max((levels[name] for name in reads), default=0)
             step = self._site_step(site) if site else self._control_step(node)
             if step:
@@ -131,16 +125,27 @@ class Staged:
                 inputs.append(name)
         return _Stage(self._model, nodes, weights, inputs, outputs)
 
-    def _site_step(self, site: Site) -> Callable[[Values, Stand], Values]:
-        chain = site.chain
-        shapes = [constant.shape for constant in chain.constants.values()]
+    def _site_step(self, site: Group) -> Callable[[Values, Stand], Values]:
+        chain = site.chain if isinstance(site, Site) else None
+        shapes = [constant.shape for constant in chain.constants.values()] if chain else []
+        is_half = self._types[site.start] == onnx.TensorProto.FLOAT16
+        dtype = np.float64 if self._types[site.end] == onnx.TensorProto.DOUBLE else np.float32
 
+        @np.errstate(over="ignore")
         def step(values: Values, stand: Stand) -> Values:
-            x = np.asarray(values[chain.start])
-            if x.dtype.name not in FORMATS:  # A Relu or Clip of integers is exact.
-                return {chain.end: chain(x.astype(np.float64)).astype(x.dtype)}
-            y = _in_float16(site, x, stand) if self._types[chain.start] == HALF else stand(site, x)
-            return {chain.end: np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes))}
+            x = np.asarray(values[site.start])
+            if chain and x.dtype.name not in FORMATS:  # A Relu or Clip of integers is exact.
+                return {site.end: chain(x.astype(np.float64)).astype(x.dtype)}
+            own = x.astype(
+                np.float16 if is_half else np.promote_types(x.dtype, np.float32), copy=False
+            )
+            # What overflows is for the run in the declared types to tell.
+            if (lost := np.isinf(own) & np.isfinite(x)).any():
+                own[lost] = np.sign(x[lost]) * FLOAT16.largest
+            y = np.array(stand(site, own), dtype)
+            if chain:
+                y[lost] = chain(x[lost].astype(np.float64))
+            return {site.end: np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes))}
 
         return step
 
@@ -198,14 +203,6 @@ class _Stage:
 
 def _wide(value: Any) -> Any:
     return value.astype(np.float32) if getattr(value, "dtype", None) == np.float16 else value
-
-
-@np.errstate(over="ignore")
-def _in_float16(site: Site, x: NDArray[Any], stand: Stand) -> NDArray[Any]:
-    y = np.array(stand(site, x.astype(np.float16)), np.float32)
-    if (lost := np.isfinite(x) & ~np.isfinite(y) & (np.abs(x) > FLOAT16.largest)).any():
-        y[lost] = site.chain(x[lost].astype(np.float64))
-    return y
 
 
 class _Sequence(list[Any]):

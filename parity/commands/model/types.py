@@ -8,7 +8,8 @@ from onnx import GraphProto, NodeProto, TensorProto, defs
 
 from . import graphs
 
-FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+NARROW: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
+FLOATS = (*NARROW, TensorProto.FLOAT, TensorProto.DOUBLE)
 WHOLE = TensorProto.INT64
 """Stands for any tensor of integers or booleans."""
 OPAQUE = TensorProto.UNDEFINED
@@ -18,7 +19,7 @@ Types = dict[str, int]
 
 
 def types_of(graph: GraphProto, outer: Mapping[str, int] | None = None) -> Types:
-    """Those of the graph's own tensors, and of the `outer` ones."""
+    """Those of the graph's own tensors, of its subgraphs', and of the `outer` ones."""
     types = dict(outer or {})
     types |= {value.name: _kind(value.type.tensor_type.elem_type) for value in graph.input}
     types |= {tensor.name: _kind(tensor.data_type) for tensor in graph.initializer}
@@ -26,6 +27,7 @@ def types_of(graph: GraphProto, outer: Mapping[str, int] | None = None) -> Types
     for node in graph.node:
         if inner := graphs.subgraphs(node):
             own = types_of(inner[0], types)
+            types = {k: v for other in inner[1:] for k, v in types_of(other, types).items()} | own
             last = graphs.outputs(inner[0])[-len(node.output) :]
             types |= zip(node.output, (own.get(name, OPAQUE) for name in last), strict=False)
         else:
@@ -58,8 +60,10 @@ def _made(node: NodeProto, at: int, types: Types) -> int:
     for formal, kind in zip(schema.inputs, given, strict=False):
         if formal.type_str == output.type_str:
             return kind
-    if stated := own.get("to") or own.get("dtype"):
+    if stated := own.get("to") or own.get("dtype") or own.get("output_dtype"):
         return _kind(stated)
-    if OPAQUE in given[:1] or "tensor(string)" in output.types:
+    if (
+        OPAQUE in given[:1] and node.op_type != "DequantizeLinear"
+    ) or "tensor(string)" in output.types:
         return OPAQUE
     return first_float if "tensor(float)" in output.types else WHOLE

@@ -6,7 +6,7 @@ from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
 from parity.core.scope import Scope
 
 from .audit import Audit, Effect, Unrecognised, Use
-from .blame import Blame, Culprit, Extent, Moved, Run, Step, Survival
+from .blame import Blame, Culprit, Extent, Run, Step, Survival
 from .cells import Result, Tallied
 from .comparisons import Comparison, Mismatch
 from .findings import (
@@ -14,6 +14,7 @@ from .findings import (
     KNOWN,
     NEW,
     NOT_RERUN,
+    OTHER_FUNCTIONS,
     WORSE,
     CurvePoint,
     Finding,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
@@ -18,6 +19,9 @@ class Use:
     dtype: str | None = None
     values: int = 0
     range: tuple[float, float] | None = None
+    off: float = 0.0
+    """How far its nodes are from the activation, if they only nearly spell it."""
+    cure: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,24 +35,46 @@ class Unrecognised:
 
 @dataclass(frozen=True)
 class Effect:
-    """How one output of a model differs from that with correctly rounded activations."""
+    """How one output of a model differs from the reference's."""
 
     backend: str
     output: str
     values: int = 0
     changed: int = 0
     max_change: float = 0.0
+    """Where it is the largest share of the scale. Infinite if a value stops being finite."""
     scale: float = 0.0
-    """The output's largest magnitude."""
+    """That of its batch, or the value's own size if that is more."""
     rows: int = 0
     flips: int = 0
     """The rows, along the last axis, whose largest entry is another."""
     reshaped: bool = False
     runtime: str | None = None
-    """The backend that ran the untouched model."""
+    """The backend that ran the whole model."""
+    discrete: bool = False
+    """It holds integers or booleans, so any change counts."""
+    ties: int = 0
+    """How many of those changes are where the reference is within rounding of a tie."""
+
+    @property
+    def name(self) -> str:
+        return self.output
+
+    @property
+    def finite(self) -> bool:
+        return self.max_change < math.inf
+
+    @property
+    def relative(self) -> float:
+        """The share of its scale that it moves by; or the share of its values that change."""
+        if self.discrete and not self.reshaped:
+            return (self.changed - self.ties) / max(self.values, 1)
+        if self.reshaped or (self.max_change and not self.scale):
+            return math.inf
+        return self.max_change / (self.scale or 1)
 
     def exceeds(self, share: float) -> bool:
-        return self.reshaped or self.max_change > share * self.scale
+        return self.relative > (0 if self.discrete else share)
 
 
 @dataclass(frozen=True)
@@ -62,9 +88,21 @@ class Audit:
     max_change: float | None = None
     """The share of its scale that an output may move by."""
     by_change_alone: bool = False
-    """No finding fails the run."""
+    """A finding does not fail the run for its grade."""
+    same_functions: bool = False
+    """A node or a kernel that computes another function fails it, however little that moves."""
+    unmeasured: tuple[str, ...] = ()
+    """Why some effect could not be measured."""
 
     @property
-    def moves_too_far(self) -> bool:
+    def near_misses(self) -> list[Use]:
+        return [use for use in self.uses if use.off]
+
+    @property
+    def too_far(self) -> list[Effect]:
         limit = self.max_change
-        return limit is not None and any(effect.exceeds(limit) for effect in self.effects)
+        return [effect for effect in self.effects if limit is not None and effect.exceeds(limit)]
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.too_far or (self.same_functions and self.near_misses))

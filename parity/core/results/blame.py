@@ -2,26 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from parity.backend import Provenance
 
-
-@dataclass(frozen=True)
-class Moved:
-    """One output of the untouched models. Its change is infinite if it stops being finite."""
-
-    name: str
-    max_change: float
-    scale: float
-    """The reference's largest magnitude."""
-
-    @property
-    def relative(self) -> float:
-        if self.scale:
-            return self.max_change / self.scale
-        return math.inf if self.max_change else 0.0
+from .audit import Effect
 
 
 @dataclass(frozen=True)
@@ -43,6 +28,8 @@ class Culprit:
     reference_grade: str | None = None
     module: str | None = None
     """Its path, if the reference is a PyTorch module."""
+    another_function: bool = False
+    """It is shown to compute another function than the reference, and not to round otherwise."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +84,7 @@ class Blame:
 
     reference: Run
     tested: Run
-    outputs: tuple[Moved, ...]
+    outputs: tuple[Effect, ...]
     max_change: float
     """The limit, as a share of each output's scale."""
     made_up: bool = False
@@ -107,12 +94,23 @@ class Blame:
     steps: tuple[Step, ...] = ()
     survival: Survival | None = None
     remarks: tuple[str, ...] = ()
+    same_functions: bool = False
+    """A culprit that computes another function fails it, however little that moves."""
+    searched: bool = True
+    """False if the search for culprits broke off."""
+
+    @property
+    def moves_too_far(self) -> bool:
+        return any(output.exceeds(self.max_change) for output in self.outputs)
 
     @property
     def exit_status(self) -> int:
         if self.not_finite:
             return 2
-        return int(any(output.relative > self.max_change for output in self.outputs))
+        is_another = any(culprit.another_function for culprit in self.culprits)
+        if self.moves_too_far or (self.same_functions and is_another):
+            return 1
+        return 2 if self.same_functions and not self.searched else 0
 
     @property
     def passed(self) -> bool:

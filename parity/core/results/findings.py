@@ -13,6 +13,9 @@ from parity.core.sample import Sample
 from parity.core.scope import Scope
 
 NEW, WORSE, KNOWN, FIXED, NOT_RERUN = "NEW", "WORSE", "KNOWN", "FIXED", "NOT RUN"
+OTHER_FUNCTIONS = {"variant", "constant", "wrong_axis", "temperature"}
+OTHER_FUNCTIONS |= {"unbiased_variance", "eps_outside_root"}
+"""The causes by which a kernel computes another function, and does not just round badly."""
 
 
 @dataclass(frozen=True)

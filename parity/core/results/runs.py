@@ -9,13 +9,15 @@ from typing import Any
 from parity.backend import Provenance
 from parity.core.cell import CellKey
 from parity.core.grades import GRADES
-from parity.core.impact import MINOR
+from parity.core.impact import MINOR, SERIOUS
 from parity.core.outcome import ERROR, NOT_RUN
 
 from .audit import Audit
 from .cells import Result
 from .comparisons import Comparison
-from .findings import FIXED, KNOWN, Finding, Point
+from .findings import FIXED, KNOWN, OTHER_FUNCTIONS, Finding, Point
+
+_GROSS = 1e-3  # So large an error is another function, whatever its cause.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Results:
     def fails(self, finding: Finding, result: Result | None = None) -> bool:
         """Whether a finding is grave and new enough to fail the run, or that result's kernel."""
         if self.audit and self.audit.by_change_alone:
-            return False
+            is_gross = finding.impact == SERIOUS and finding.worst.absolute > _GROSS
+            return self.audit.same_functions and (is_gross or finding.cause in OTHER_FUNCTIONS)
         fail_on = result.fail_on if result else None
         return finding.worst.is_grave(fail_on or self.fail_on) and finding.standing != KNOWN
 
@@ -148,7 +151,9 @@ class Results:
             answered = any(c.verdict != "not_compared" for c in self.comparisons)
         outcomes = set(map(self.outcome, self.results))
         broken = any(value.status in (NOT_RUN, ERROR) for value in self.values)
-        if not answered or broken or "error" in outcomes:
+        if self.audit and self.audit.fails and "error" not in outcomes:
+            return 1
+        if not answered or broken or "error" in outcomes or (self.audit and self.audit.unmeasured):
             return 2
         return int(
             any(
@@ -157,7 +162,6 @@ class Results:
                 for m in c.mismatches
             )
             or "failed" in outcomes
-            or bool(self.audit and self.audit.moves_too_far)
             or any(value.point and value.point.is_grave(self.fail_on) for value in self.values)
         )
 

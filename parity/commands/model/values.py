@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,7 +56,7 @@ class Sketch:
 
     @classmethod
     def of(cls, array: Array) -> Sketch:
-        flat = array.reshape(-1)
+        flat = (array.astype(np.float32) if array.dtype.isbuiltin == 2 else array).reshape(-1)
         if flat.dtype.kind in "US" or not flat.size:
             return cls(array.shape, array.dtype, np.zeros(2))
         parts = flat[_places(flat.size)], [flat.min(), flat.max()]
@@ -68,7 +70,12 @@ class Sketch:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return "float" in self.dtype.name
+
+    @property
+    def rounding(self) -> float:
+        """What a conversion to its type may move a value by, as a share."""
+        return {"float16": 1e-3, "bfloat16": 8e-3}.get(self.dtype.name, 1e-6)
 
     @property
     def is_uniform(self) -> bool:
@@ -86,23 +93,32 @@ class Sketch:
 
 
 class Stored(Mapping[str, Array]):
-    """A model's tensors together are many times its memory."""
+    """A model's tensors together are many times its memory. The file has no name, so that no
+    kill can leave it behind."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir()
-        self._folder, self._files = folder, dict[str, Path]()
+    def __init__(self, stack: ExitStack) -> None:
+        self._file, self._starts = stack.enter_context(tempfile.TemporaryFile()), dict[str, int]()  # noqa: SIM115
 
     def __setitem__(self, name: str, array: Array) -> None:
-        np.save(self._files.setdefault(name, self._folder / f"{len(self._files)}.npy"), array)
+        self._starts[name] = self._file.seek(0, os.SEEK_END)
+        np.save(self._file, array)
+
+    def added(self, tensors: Mapping[str, Array]) -> Callable[[], dict[str, Array]]:
+        """Stores them under keys of their own, and returns what reads them back."""
+        keys = {name: f"{len(self)} {name}" for name in tensors}
+        for name, key in keys.items():
+            self[key] = tensors[name]
+        return lambda: {name: self[key] for name, key in keys.items()}
 
     def __getitem__(self, name: str) -> Array:
-        return np.asarray(np.load(self._files[name]))
+        self._file.seek(self._starts[name])
+        return np.asarray(np.load(self._file))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self._starts
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._starts)
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._starts)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 from onnx import NodeProto
 
 from parity.backend import Array
-from parity.commands.model import graphs
-from parity.commands.model.groups import Group
+from parity.core.format import FLOAT16, FLOAT32, Format
 
+from . import graphs
+from .chains import Chain
+from .groups import Group
 from .values import Sketch
+
+_RESHAPES = ("reshape", "view", "flatten", "squeeze", "unsqueeze", "identity", "contiguous")
 
 
 class Flow:
@@ -43,6 +48,21 @@ class Flow:
                 if all(reader.output[0] in made for reader in self.readers[name]):
                     found.add(name)
         return found
+
+    def fmt(self, names: Iterable[str]) -> Format:
+        """The coarsest type that one of these tensors is declared in, or else float32."""
+        sketches = filter(None, map(self.sketch, names))
+        return FLOAT16 if any(sketch.dtype == np.float16 for sketch in sketches) else FLOAT32
+
+    def chains(self, end: str) -> list[Chain]:
+        """Those that end in this tensor, and are more than arithmetic."""
+        return []
+
+    def origin(self, name: str) -> str:
+        """The tensor that this one is, in another shape."""
+        while (node := self.makers.get(name)) and node.op_type.lower() in _RESHAPES:
+            name = node.input[0]
+        return name
 
     def constant(self, name: str) -> str | None:
         """The constant that this tensor is, or is cast from."""

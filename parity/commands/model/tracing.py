@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 
 from parity.backend import Array
-from parity.commands.model import graphs
-from parity.commands.model.groups import Finder, Group
-from parity.commands.model.hosted import Hosted, Tensors
-from parity.commands.model.loading import Model
-from parity.commands.model.parts import input_like, part_of
-from parity.commands.model.recognising import Survey
-from parity.commands.model.types import OPAQUE, types_of
-from parity.runners.runner import Runner
+from parity.core.format import Format
 
+from . import graphs
+from .chains import Chain, Chains
+from .constants import constants_of
 from .flow import Flow
-
-Change = Callable[[ModelProto], ModelProto]
+from .groups import Finder, Group
+from .hosted import Change, Host, Hosted, Tensors
+from .loading import Model, coarsest
+from .parts import input_like, part_of
+from .recognising import Survey
+from .types import FLOATS, OPAQUE
 
 _NODES_IN_A_SLICE = 48
 _LARGEST_SHAPE = 16
@@ -29,9 +29,9 @@ class Graph(Flow):
     """A model on a backend. `change` is made to every part that is run."""
 
     def __init__(
-        self, model: Model, runner: Runner, change: Change | None = None, *, grouped: bool = True
+        self, model: Model, host: Host, change: Change | None = None, *, grouped: bool = True
     ) -> None:
-        self.model, self.runner, self.change = model, runner, change or (lambda part: part)
+        self.model, self.host, self.change = model, host, change or (lambda part: part)
         graph, nodes = model.proto.graph, []
         self._protos = {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:
@@ -43,8 +43,21 @@ class Graph(Flow):
                 nodes.append(node)
         arrays = {name: partial(model.array, tensor) for name, tensor in self._protos.items()}
         self._protos |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-        self._types = types_of(graph)
         super().__init__(nodes, graphs.outputs(graph), arrays, _groups(model) if grouped else [])
+
+    def is_float(self, name: str) -> bool:
+        return self.model.types.get(name) in FLOATS
+
+    def fmt(self, names: Iterable[str]) -> Format:
+        return coarsest(filter(None, map(self.model.narrow.get, names)))
+
+    def chains(self, end: str) -> list[Chain]:
+        return [chain for chain in self._chains.ending_at(end) if chain.bends]
+
+    @cached_property
+    def _chains(self) -> Chains:
+        graph = self.model.proto.graph
+        return Chains(graph.node, constants_of(self.model, graph, {}))
 
     def traced(
         self, feeds: Tensors, forced: Mapping[str, Callable[[], Array]] | None = None
@@ -95,7 +108,7 @@ class Graph(Flow):
         part = part_of(self.model.proto, nodes, inputs, outputs, weights)
         for node in part.graph.node:
             graphs.rename_reads(node, names)
-        hosted = Hosted(self.runner, self.model, self.change(part))
+        hosted = Hosted(self.host, self.model, self.change(part))
         return lambda values: hosted({names[name]: values[name] for name in fed})
 
     def _is_shown(self, name: str) -> bool:
@@ -104,7 +117,7 @@ class Graph(Flow):
         return bool(name and self.readers[name]) and not self._stays_inside(name)
 
     def _stays_inside(self, name: str) -> bool:
-        return name in self.hidden or self._types[name] == OPAQUE
+        return name in self.hidden or self.model.types[name] == OPAQUE
 
     def _slices(self) -> Iterator[list[NodeProto]]:
         last = {name: n for n, node in enumerate(self.nodes) for name in graphs.reads(node)}
@@ -121,7 +134,6 @@ class Graph(Flow):
 
 
 def _groups(model: Model) -> list[Group]:
-    outer: Collection[str] = {name for node in model.proto.graph.node for name in node.output}
-    sites = (site for site in Survey(model).sites if site.chain.end in outer)
-    own = [Group(s.instance, s.chain.nodes, s.chain.start, s.chain.end) for s in sites]
-    return own + Finder(model).groups
+    outer = {name for node in model.proto.graph.node for name in node.output}
+    sites = [site for site in Survey(model).sites if site.end in outer and site.holds]
+    return [*sites, *Finder(model).groups]
