@@ -24,6 +24,7 @@ Activations = str | Sequence[str] | None
 
 _LONGEST_VECTOR = 1 << 24
 _OF_A_RECORDING = {"dtype", "direction", "inputs", "timeout", "arrays", "device", "progress"}
+_OF_A_RECORDING |= {"reference", "hold"}
 
 
 def check(
@@ -203,7 +204,7 @@ def _rows(batch_size: int | None) -> int | None:
 
 def assert_accurate(
     backend: BackendLike,
-    activation: str | Sequence[str],
+    activation: Activations = None,
     *,
     grad: Function | None = None,
     second: Function | None = None,

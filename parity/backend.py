@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -74,6 +74,8 @@ class Call:
     """The output's type, if it is not `dtype`."""
     built_in: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The parameters that most kernels lack, such as selu's, where they are at their defaults."""
+    form: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """If the op is a user's reference: the names and types of what it takes and gives."""
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -83,7 +85,7 @@ class Call:
     @property
     def converts(self) -> bool:
         """Whether it has float8, a quantised type, or an output type of its own."""
-        return bool(self.out_dtype) or self.dtype not in FORMATS
+        return not self.form and (bool(self.out_dtype) or self.dtype not in FORMATS)
 
     @property
     def cotangents(self) -> list[str]:
@@ -126,7 +128,7 @@ class Call:
 
     def is_mixed(self, arrays: Iterable[Any]) -> bool:
         """Whether some are float32, in a call of a 16-bit type."""
-        is_half = self.dtype in ("float16", "bfloat16")
+        is_half = self.dtype in ("float16", "bfloat16") and not self.form
         return is_half and any(getattr(array, "dtype", None) == np.float32 for array in arrays)
 
     def widened(self, array: Array) -> Floats:
@@ -337,6 +339,15 @@ class Backend:
     def model(self, source: str | bytes) -> LoadedModel:
         """A model's file, or a part of one whose external weights are in the working folder."""
         raise Unsupported("it runs single kernels, and no whole model")
+
+    @classmethod
+    def running_a_reference(cls, options: Mapping[str, str]) -> dict[str, str]:
+        """The options of a Python function that runs a user's reference as this backend would."""
+        raise UsageError("it cannot run a reference: name torch, or your own kernel")
+
+    def answer(self, header: Mapping[str, Any], arrays: Iterator[Array]) -> tuple[Any, list[Array]]:
+        """What the host of a user's reference is asked."""
+        raise NotImplementedError
 
     def is_fatal(self, error: BaseException) -> bool:
         """Whether every later call would fail after this. It then counts as a crash."""

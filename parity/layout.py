@@ -112,7 +112,8 @@ class Layout:
             pages = np.frombuffer(mmap.mmap(-1, self.extent * width, _UNCOUNTED), np.uint8)
             return np.ndarray(self.shape, dtype, pages.data, FAR * width, strides)
         bits = aligned(max(self.extent, self.size) + 2 * ALIGNMENT, _UNSIGNED[width])
-        poison = 0 if dtype == np.int64 else POISON[width]  # A wild index would pass for a refusal.
+        is_index = dtype.kind == "i" and width >= 4  # A wild one would pass for a refusal.
+        poison = 0 if is_index else POISON[width]
         if filled or self.size < 1 << 12 or self != Layout.dense(*self.shape):
             bits.fill(poison)
         else:

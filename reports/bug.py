@@ -19,10 +19,11 @@ def render(one: Reproducer) -> str:
     cell, fmt = result.cell, find_format(result.cell.dtype)
     ulp, absolute = text.error_texts(worst)
     bits = "" if worst.place else f" (bits {fmt.to_bits(worst.x):#x})"
+    how = "from the reference in float64" if result.reference else "certified in ball arithmetic"
     facts = {
         "Input": text.where_text(worst, cell) + bits,
         "Result": repr(worst.got),
-        "Truth": f"{worst.truth}, certified in ball arithmetic",
+        "Truth": f"{worst.truth}, {how}",
         "Error": worst.remark + ("" if ulp == "-" else f"; {ulp} ULP, {absolute} absolute"),
         "Extent": text.extent_text(finding, cell),
         "Condition": text.condition_text(finding),

@@ -159,11 +159,22 @@ def headroom(result: Result) -> str:
     """Of a result that passed."""
     if result.max_ulp is None:
         return ""
+    if result.reference:
+        used = f"using {text.share(result.used or 0)} of its allowance, against float64"
+        return used + (
+            f"; this would catch a relative error of {percent(result.sharpness)}"
+            if result.sharpness
+            else ""
+        )
     words = f"at most {result.max_ulp:.3g} ULP"
     words += " off" if result.max_abs is None else f" and {result.max_abs:.2g} off"
     if result.used is not None:
         words += f", using {text.share(result.used)} of its allowance"
     return words
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if 1e-4 <= share < 1 else f"{share:.1g}"
 
 
 def own_contract(results: Results, result: Result) -> str:
@@ -207,7 +218,10 @@ def repeat(results: Results, sides: Sequence[Result], finding: Finding | None) -
     cell = sides[0].cell
     if x is None:
         command = "sweep" if results.swept else "check"
-        words = ["parity", command, *(side.given for side in sides), "-a", cell.activation]
+        words = ["parity", command, *(side.given for side in sides)]
+        if flags := sides[0].reference:
+            return [*words, *flags, *sides[0].contract] if "--inputs" in flags else []
+        words += ["-a", cell.activation]
     else:
         words = ["parity", "eval", cell.activation, text.x_text(x, cell)]
         words += text.flat(("-b", side.given) for side in sides)

@@ -85,7 +85,10 @@ def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
     assert one.trial is not None
     sample, finding = one.trial.sample, one.finding
     out = find_format(one.result.cell.out_dtype or fmt.name)
-    lines = [f"{name} = {_array(kind, sample, name, fmt)}" for name in sample.tensors]
+    lines = [
+        f"{name} = {_array(kind, sample, name, fmt, one.types.get(name))}"
+        for name in sample.tensors
+    ]
     call = f"run({', '.join(name if name in sample.tensors else 'None' for name in one.inputs)})"
     if finding.symptom == "input_altered":
         state = "bytes(a)" if kind == "bytes" else "repr(a.tolist())"
@@ -126,12 +129,12 @@ def _body(one: Reproducer, kind: str, fmt: Format) -> list[str]:
     ]
 
 
-def _array(kind: str, sample: Sample, name: str, fmt: Format) -> str:
+def _array(kind: str, sample: Sample, name: str, fmt: Format, own_type: str | None) -> str:
     array, layout = sample.tensors[name], sample.layouts.get(name)
     if kind == "bytes":
         own = sample.layout(name)  # All have x's strides, which the script's `run` assumes.
         return _memory(array, replace(own, strides=sample.layout(sample.lead).strides), fmt)
-    dtype = _type_name(fmt) if array.dtype == fmt.dtype else array.dtype.name
+    dtype = own_type or (_type_name(fmt) if array.dtype == fmt.dtype else array.dtype.name)
     values = f'saved["{name}"]' if sample.name else _listed(array, fmt)
     if kind == "torch":
         text = f"torch.tensor({values}, dtype=torch.{dtype})"

@@ -16,6 +16,7 @@ from parity.layout import ALIGNMENT, FAR, memory_of
 from ..host import TORCH, imported
 
 NO_SECOND = "no second derivative was given: add second=h, for a function h(x, y, dy)"
+_MOST_COMPILATIONS = 256  # of one function; past its default of 8, torch goes back to eager
 
 
 class Arrays:
@@ -104,6 +105,26 @@ def from_tensor(torch: Any, tensor: Any) -> Array:
     if tensor.element_size() == 1 and tensor.is_floating_point():
         tensor = tensor.detach().view(torch.uint8)
     return np.asarray(tensor.detach().cpu().resolve_neg().numpy())
+
+
+def compiled(torch: Any, function: Function) -> Function:
+    """By torch.compile, for any shape. It fails where torch would go back to eager."""
+    torch.compiler.reset()
+
+    def watched(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **named), torch.compiler.is_compiling()
+
+    own = torch.compile(watched, fullgraph=True, dynamic=True)
+    limit = torch._dynamo.config.patch(cache_size_limit=_MOST_COMPILATIONS)
+
+    def run(*arguments: Any, **named: Any) -> Any:
+        with limit:
+            y, was_compiled = own(*arguments, **named)
+        if not was_compiled:
+            raise Failed("compile=true did not take effect: torch ran the function eagerly")
+        return y
+
+    return run
 
 
 class TorchArrays(Arrays):

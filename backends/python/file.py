@@ -8,7 +8,9 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -27,8 +29,9 @@ from parity.errors import UsageError, require_known, unknown
 from parity.layout import Layout
 
 from .. import source
-from ..host import SHARED_GPU, cpu_target, launch_python, most_on_device
+from ..host import SHARED_GPU, cpu_target, imported, launch_python, most_on_device
 from .function import FunctionBackend
+from .fused import fused_script, seeded
 
 _FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
 _IMPORT_PATH = re.compile(
@@ -105,6 +108,8 @@ class PythonFile(FunctionBackend):
         lines.append(
             f"sys.path.insert(0, {str(Path(file).parent) if file else options['folder']!r})"
         )
+        if call.form:  # as when it was graded
+            lines += ["import torch", "torch.manual_seed(0)"]
         if file:
             lines.append(f"kernels = runpy.run_path({file!r})")
         else:
@@ -120,6 +125,9 @@ class PythonFile(FunctionBackend):
                 f'jax.config.update("jax_enable_x64", {"float64" in call.dtype + call.out_dtype})'
             )
             lines.append(f"device = jax.devices({platform!r})[0]")
+        arrays = "torch" if kind == "torch" else "numpy"
+        if call.form:
+            return Script("\n".join([*lines, *fused_script(call, kind, options)]), arrays)
         tensors, is_named = (
             source.fields(call)["arguments"],
             call.values or call.built_in or call.quantisation,
@@ -134,23 +142,34 @@ class PythonFile(FunctionBackend):
         if kind == "jax":
             lines.append(f"    ({tensors},) = jax.device_put(({tensors},), device)")
         body = _body(call, kind, derivative is not None, bool(is_named))
-        arrays = "torch" if kind == "torch" else "numpy"
         return Script("\n".join([*lines, *(f"    {line}" for line in body)]), arrays)
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        if "file" in options:
-            where, module = Path(options["file"]).name, _import(Path(options["file"]))
-        else:
-            where, module = options["module"], _import_module(options["module"], options["folder"])
-        function, gradient, second = (
-            _function(module, options[key], where) if key in options else None
-            for key in ("function", "grad", "second")
-        )
+        with ExitStack() as stack:
+            if "fused" in options and importlib.util.find_spec("torch"):
+                stack.enter_context(seeded(imported("torch")))
+            where, module = _module(options)
+            function, gradient, second = (
+                _function(module, options[key], where) if key in options else None
+                for key in ("function", "grad", "second")
+            )
         assert function is not None
         super().__init__(options, function, gradient, second)
         file = getattr(module, "__file__", None)
         digest = _digest(Path(file), is_own="file" in options) if file else ""
         self.provenance = replace(self.provenance, target=cpu_target(), source=digest)
+
+
+def loaded(options: Mapping[str, str]) -> Function:
+    """The function that `PythonFile.claim` has these options for."""
+    where, module = _module(options)
+    return _function(module, options["function"], where)
+
+
+def _module(options: Mapping[str, str]) -> tuple[str, ModuleType]:
+    if "file" in options:
+        return Path(options["file"]).name, _import(Path(options["file"]))
+    return options["module"], _import_module(options["module"], options["folder"])
 
 
 def _importable(text: str, folder: Path) -> re.Match[str] | None:
@@ -212,6 +231,7 @@ def _body(call: Call, kind: str, has_derivative: bool, is_named: bool) -> list[s
     return [*lines, f"return torch.autograd.grad(y, leaf, {dy}, materialize_grads=True)[0]"]
 
 
+@cache
 def _import(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))
     sys.dont_write_bytecode = True  # Cached bytecode misses an edit made within the same second.

@@ -13,8 +13,9 @@ import numpy as np
 from parity.backend import Array, Backend, Call, Failed, Function, Kernel, Unsupported, name_of
 from parity.errors import unknown
 
-from ..host import is_sticky
-from .arrays import FRAMEWORKS, NO_SECOND, Arrays
+from ..host import TORCH, imported, is_set, is_sticky
+from .arrays import FRAMEWORKS, NO_SECOND, Arrays, compiled
+from .fused import Fused, flattened
 from .signatures import named_arguments
 
 _INTERPRETED = "run by Triton's interpreter, which tests its formula and not a GPU"
@@ -43,7 +44,13 @@ class FunctionBackend(Backend):
             self._kinds = [kinds[options["arrays"]]]
         else:
             self._kinds = loaded if loaded and device not in (None, "cpu") else [Arrays, *loaded]
-        self._device = device
+        if (
+            "fused" in options and "arrays" not in options
+        ):  # Beside a reference, torch is likeliest.
+            self._kinds.sort(key=lambda kind: kind.module != "torch")
+        self._device, self._module = device, function
+        if is_set(options, "compile"):
+            self._function = compiled(imported("torch", TORCH), function)
         self._arrays = self._kinds[0](device) if len(self._kinds) == 1 else None
         self.provenance = (self._arrays or Arrays(None)).provenance
 
@@ -74,29 +81,39 @@ class FunctionBackend(Backend):
         derivative = self._derivatives.get(call.direction)
         if call.direction == "second" and self._derivatives["gradient"] and not derivative:
             raise Unsupported(NO_SECOND)
-        run = _kernel(arrays, call, self._function, derivative, self)
+        run = self._bound(arrays, call, derivative)
         if self._arrays is None and len(set(errors.values())) > 1:
             run = _telling(run, errors)
-        function = self._function if call.direction == "forward" else derivative
+        function = self._module if call.direction == "forward" else derivative
         ran = replace(
             arrays.provenance,
-            kernel=name_of(function or self._function),
-            details=(*self.provenance.details, *([] if function else ["autograd"])),
+            kernel=name_of(function or self._module),
+            details=(
+                *self.provenance.details,
+                *([] if function else ["autograd"]),
+                *["compiled by Inductor"] * (self._function is not self._module),
+            ),
             target=arrays.provenance.target or self.provenance.target,
             source=self.provenance.source,
         )
         return Kernel(run, ran)
+
+    def _bound(self, arrays: Arrays, call: Call, derivative: Function | None) -> Function:
+        if call.form:
+            return Fused(arrays, call, self._function, derivative, self, self._module)
+        return _kernel(arrays, call, self._function, derivative, self)
 
     def _first_that_fits(
         self, call: Call, given: Mapping[str, Any], errors: dict[str, str]
     ) -> Arrays:
         """Where a framework is loaded, each kind is tried. `errors` gets why one fails."""
         forward, first = replace(call, direction="forward", wrt=(call.inputs or "x")[0]), None
+        forward = replace(forward, form={**call.form, "wanted": []}) if call.form else forward
         for kind in self._kinds:
             try:
                 arrays = kind(self._device)
                 first = first or arrays
-                _kernel(arrays, forward, self._function, None, self)(**copy.deepcopy(given))
+                self._bound(arrays, forward, None)(**copy.deepcopy(given))
             except Exception as error:
                 if is_sticky(error):
                     raise
@@ -152,7 +169,7 @@ def _kernel(
             def forward(varied: Any) -> Any:
                 got = function(*tensors[:at], varied, *tensors[at + 1 :], **params)
                 interleave()
-                return tuple(_flattened(got)) if call.outputs[1:] else got
+                return tuple(flattened(got)) if call.outputs[1:] else got
 
             dy = tuple(upstream) if upstream[1:] else next(iter(upstream), None)
             if dy is None:
@@ -164,7 +181,7 @@ def _kernel(
             else:
                 y = function(*map(arrays.copy, tensors), **params)
                 interleave()
-                outputs = _flattened(y) if upstream[1:] else [y]
+                outputs = flattened(y) if upstream[1:] else [y]
                 _require_shapes(call, [arrays.taken(one, call, mixed) for one in outputs], named)
                 tensors += [None] * (len(call.inputs) - len(tensors))  # a state that is left out
                 own = named_arguments(derivative, call, len(tensors) + 2)
@@ -172,7 +189,7 @@ def _kernel(
                     derivative(*tensors, tuple(outputs) if upstream[1:] else y, dy, **own), call, at
                 )
             if call.inputs and isinstance(got, (tuple, list)):
-                return [arrays.taken(part, call, mixed) for part in _flattened(got)]
+                return [arrays.taken(part, call, mixed) for part in flattened(got)]
             return arrays.taken(got, call, mixed)
 
     return run
@@ -193,10 +210,3 @@ def _wanted(got: Any, call: Call, at: int) -> Any:
         names = ", ".join(f"d{name}" for name in call.inputs)
         raise Unsupported(f"its gradient gives no d{call.wrt}: return ({names})")
     return every[at]
-
-
-def _flattened(outputs: Any) -> list[Any]:
-    """torch's cells return (y, (h, c))."""
-    if not isinstance(outputs, (tuple, list)):
-        return [outputs]
-    return [array for part in outputs for array in _flattened(part)]

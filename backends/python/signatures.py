@@ -13,7 +13,7 @@ def named_arguments(function: Function, call: Call, given: int) -> dict[str, Any
 
     One that the function lacks is taken to be built in, at the value that the cell has.
     """
-    params = _parameters(function)
+    params = parameters_of(function)
     places = [p for p in params if p.kind <= p.POSITIONAL_OR_KEYWORD]
     free = [p for p in params if p not in places[:given] and p.kind != p.VAR_KEYWORD]
     names = {"axis": "dim"} if any(p.name == "dim" for p in free) else {}
@@ -35,7 +35,7 @@ def named_arguments(function: Function, call: Call, given: int) -> dict[str, Any
     return named
 
 
-def _parameters(function: Function) -> list[inspect.Parameter]:
+def parameters_of(function: Function) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     except (TypeError, ValueError):  # It is compiled, and does not say.
@@ -44,7 +44,7 @@ def _parameters(function: Function) -> list[inspect.Parameter]:
 
 def _require_layout(function: Function, call: Call, given: int, unset: list[str]) -> None:
     """A gated unit's kernel takes one tensor or two."""
-    own = [p for p in _parameters(function) if p.name not in ("axis", "dim")]
+    own = [p for p in parameters_of(function) if p.name not in ("axis", "dim")]
     if "up" not in call.inputs and len(unset) == 1:
         raise Failed(
             f"{name_of(function)} takes one more tensor: if it is f(gate, up), "

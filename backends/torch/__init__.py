@@ -19,12 +19,13 @@ from parity.backend import (
     Script,
     Unsupported,
 )
+from parity.errors import require_known
 from parity.layout import Layout
 
 from .. import host, source
 from ..host import choice, is_set, is_sticky
 from ..onednn import dnnl
-from ..python.arrays import Placed, from_tensor
+from ..python.arrays import Placed, compiled, from_tensor
 from .kernels import details_of, source_of
 
 # For each value of isa=: its family, and the limits for torch's own oneDNN and its MKL.
@@ -39,7 +40,6 @@ OPTIONS = {
     "compile": "true to run each function through torch.compile",
     "inplace": "true for the forms that overwrite x",
 }
-_MOST_COMPILATIONS = 256  # of one function; past its default of 8, torch goes back to eager
 
 # torch's words for a type that a kernel lacks, and for a parameter that a type cannot hold.
 _REFUSAL = re.compile(r"not implemented|does not support|without overflow|lambda must be in range")
@@ -63,6 +63,11 @@ class Torch(Backend):
     def launch(cls, options: Mapping[str, str]) -> Launch:
         is_set(options, "inplace"), is_set(options, "compile")
         return host.launch_python(options, **_isa_variables(options))
+
+    @classmethod
+    def running_a_reference(cls, options: Mapping[str, str]) -> dict[str, str]:
+        require_known("option of torch beside a reference", options, ("compile", "python"))
+        return {**options, "arrays": "torch"}
 
     @classmethod
     def script(
@@ -145,25 +150,7 @@ class Torch(Backend):
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """As it is, unless compile=true."""
-        torch = self._torch
-        if not self._compile:
-            return function
-        torch.compiler.reset()
-
-        def watched(*arguments: Any, **named: Any) -> Any:
-            return function(*arguments, **named), torch.compiler.is_compiling()
-
-        compiled = torch.compile(watched, fullgraph=True, dynamic=True)
-        limit = torch._dynamo.config.patch(cache_size_limit=_MOST_COMPILATIONS)
-
-        def run(*arguments: Any, **named: Any) -> Any:
-            with limit:
-                y, was_compiled = compiled(*arguments, **named)
-            if not was_compiled:
-                raise Failed("compile=true did not take effect: torch ran the function eagerly")
-            return y
-
-        return run
+        return compiled(self._torch, function) if self._compile else function
 
     def _require_isa(self, target: str) -> None:
         if self._isa and target != _ISAS[self._isa][0]:

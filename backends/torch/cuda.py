@@ -57,6 +57,11 @@ class TorchCuda(Torch):
         lines = [f"torch.cuda.set_device({device})", f"torch.set_default_device({device})"]
         return lines + _tf32_lines(options)
 
+    @classmethod
+    def running_a_reference(cls, options: Mapping[str, str]) -> dict[str, str]:
+        own = {key: value for key, value in options.items() if key != "device"}
+        return {**super().running_a_reference(own), "device": f"cuda:{_device_index(options)}"}
+
     def _take_device(self, options: Mapping[str, str]) -> None:
         torch, index = self._torch, _device_index(options)
         if torch.version.cuda is None:

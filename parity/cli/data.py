@@ -11,7 +11,7 @@ from parity.errors import UsageError
 from parity.io import files
 
 from .app import command, paths_in_use
-from .options import CELLS, OUTPUTS, OneType, one_type, shared
+from .options import CELLS, INPUTS, OUTPUTS, OneType, one_type, shared
 from .output import Output
 
 
@@ -57,7 +57,7 @@ def inputs(
 
 
 @command()
-@shared(*CELLS, "inputs", "timeout")
+@shared(*CELLS, *INPUTS, "timeout")
 def record(
     backend: Annotated[str, typer.Argument(metavar="BACKEND")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The recording.")],

@@ -11,10 +11,10 @@ from parity.errors import UsageError
 from parity.io.project import Project, find_project
 
 from .app import command, paths_in_use
-from .options import BASELINE, CELLS, CONTRACT, OUTPUTS, Backends, shared
+from .options import BASELINE, CELLS, CONTRACT, INPUTS, OUTPUTS, Backends, shared
 from .output import Output
 
-_RUN = (*CELLS, "inputs", "conditions", "large", *CONTRACT, *BASELINE, "repro", "timeout", "jobs")
+_RUN = (*CELLS, *INPUTS, "conditions", "large", *CONTRACT, *BASELINE, "repro", "timeout", "jobs")
 
 
 def _on_all_cores(given: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def check(
 
     names, project = backends or [], find_project(Path.cwd())
     output = Output.of(given, *paths_in_use(given, names, project))
-    if project and set(names) <= project.kernels.keys():
+    if project and set(names) <= project.kernels.keys() and "reference" not in given:
         activations = given.pop("activation", ())
         plan = project_plan(project, names, activations, **_on_all_cores(given))
         output.conclude(check(plan, suggest=suggest))

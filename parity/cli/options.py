@@ -47,7 +47,20 @@ _SHARED = {
         list[str], metavar="NAME", help="An input, such as weight, that needs no gradient."
     ),
     "inputs": _option(
-        str, metavar="FILE", help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text."
+        str,
+        metavar="FILE",
+        help="Your own inputs: .npy, .npz, .safetensors, .bin, CSV or text. With --reference, "
+        "also k.py:example.",
+    ),
+    "reference": _option(
+        str,
+        metavar="FILE.py:NAME",
+        help="Grade against this PyTorch function or module, in place of -a.",
+    ),
+    "hold": _option(
+        list[str],
+        metavar="NAME[=LOW:HIGH]",
+        help="Keep this input of the reference as in the example, or within a range. Repeatable.",
     ),
     "conditions": _option(
         bool,
@@ -97,6 +110,7 @@ _SHARED = {
 }
 
 CELLS = ("activation", "dtype", "out_dtype", "direction", "frozen")
+INPUTS = ("inputs", "reference", "hold")
 TOLERANCES = ("max_ulp", "ignore_below", "as_good_as", "contract", "ulps", "rtol", "atol")
 CONTRACT = ("fail_on", "range", *TOLERANCES)
 BASELINE = ("baseline", "save_baseline", "strict")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from parity import oracle
 from parity.backend import Script
 from parity.core import registry
 from parity.core.cell import CALL_LENGTH
+from parity.core.dtypes import find_format
 from parity.core.format import FLOAT32
 from parity.core.grades import Symptom
 from parity.core.results import Finding, Reproducer, Result, Results, Trial
@@ -75,7 +76,8 @@ def with_reproducers(plan: Plan, results: Results) -> Results:
                     _save(rule, trial.sample, folder / f"{name}.npz")
                 elif result.provenance.repeatable and finding.symptom not in _WHOLE_CALL:
                     trial = _smallest(plan, rule, session.runners[0], finding)
-                made.append(Reproducer(name, result, finding, trial, rule.cell.op.inputs))
+                inputs = (*rule.instance.op.inputs, *rule.cell.cotangents)
+                made.append(Reproducer(name, result, finding, trial, inputs, types=_types(rule)))
                 if trial and result.provenance.repeatable:
                     script = _script(spec, rule, trial, result)
                     ends = _accepted(rule, finding, trial)
@@ -91,12 +93,18 @@ def with_reproducers(plan: Plan, results: Results) -> Results:
     return replace(results, remarks=(*results.remarks, remark))
 
 
+def _types(rule: Rule) -> Mapping[str, str]:
+    """Of a reference's tensors, which each have their own."""
+    return rule.cell.tensor_op.call_form(rule.cell)["types"] if rule.instance.op.traced else {}
+
+
 def _save(rule: Rule, sample: Sample, path: Path) -> None:
     """A named sample is too large for a script. A type that numpy lacks is saved as float32."""
-    arrays: Any = sample.tensors
-    if rule.fmt.dtype.kind == "u" and not rule.fmt.is_integer:
-        own = {name: array for name, array in arrays.items() if array.dtype == rule.fmt.dtype}
-        arrays = {**arrays, **{k: FLOAT32.pack(rule.fmt.unpack(v)) for k, v in own.items()}}
+    arrays: Any = dict(sample.tensors)
+    for name, array in sample.tensors.items():
+        dtype = _types(rule).get(name, rule.fmt.name)
+        if "float" in dtype and array.dtype.kind == "u":
+            arrays[name] = FLOAT32.pack(find_format(dtype).unpack(array))
     with files.replacing(path) as file:
         np.savez_compressed(file, **arrays)
 

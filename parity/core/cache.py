@@ -29,17 +29,25 @@ _LEAST_SECONDS, _SECONDS_A_BYTE = 0.005, 2e-8  # What is made faster is not wort
 _DIGEST_BYTES = 32
 _SUFFIX = ".parity-cache"
 _LIBRARIES = ("numpy", "scipy", "python-flint", "ml_dtypes")
-_CODE = ("activations", "formulas", "inputs", "spellings", "contracts")  # kinds of entry point
+_CODE = (
+    "activations",
+    "formulas",
+    "inputs",
+    "spellings",
+    "contracts",
+    "tracers",
+)  # kinds of entry point
 
 
 class Entry:
     """The place for one value. Its key must hold all that the value depends on beside the cell."""
 
-    def __init__(self, cell: Cell, key: Any) -> None:
+    def __init__(self, cell: Cell | None, key: Any) -> None:
         self._path: Path | None = None
         # A plug-in's formula may read anything, and so no key could cover it.
-        if (folder := _folder()) and registry.is_built_in(cell.instance) and (code := _code()):
-            name = digest(code, cell.key, repr(cell.instance.values), cell.graph, key)
+        is_known = cell is None or registry.is_built_in(cell.instance)
+        if is_known and (folder := _folder()) and (code := _code()):
+            name = digest(code, cell and (cell.key, repr(cell.instance.values), cell.graph), key)
             self._path = folder / (name.hex() + _SUFFIX)
 
     def __bool__(self) -> bool:
@@ -75,7 +83,7 @@ class Entry:
         return own.digest()
 
 
-def kept(cell: Cell, key: Any, make: Callable[[], T]) -> T:
+def kept(cell: Cell | None, key: Any, make: Callable[[], T]) -> T:
     entry, began = Entry(cell, key), time.perf_counter()
     if data := entry.read():
         found: T = pickle.loads(data)

@@ -92,7 +92,7 @@ class Condition:
             sample.params,
             outputs={name: self.shape(sample, name) for name in sample.outputs},
             carried=sample.carried,
-            layouts=self.layouts(sample),
+            layouts={**sample.layouts, **self.layouts(sample)},
             threads=self.threads,
             repeats=self.repeats,
         )

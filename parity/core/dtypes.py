@@ -123,10 +123,13 @@ class Quantised(Format):
 
 E4M3 = _E4M3("float8_e4m3fn", np.dtype(np.uint8), 4, -6, 0.0)
 E5M2 = _E5M2("float8_e5m2", np.dtype(np.uint8), 3, -14, 0.0)
+INTEGER = Quantised("integer", np.dtype(np.int64), 64, 0, 0.0, 1.0, 0)
+"""The integers and booleans that a user's reference gives, of whatever type."""
 INTEGERS = ("int8", "uint8", "int16")
 
 _FLOATS = {
     **FORMATS,
+    INTEGER.name: INTEGER,
     **dict.fromkeys(("half", "fp16", "f16"), FLOAT16),
     **dict.fromkeys(("bf16",), BFLOAT16),
     **dict.fromkeys(("single", "fp32", "f32"), FLOAT32),

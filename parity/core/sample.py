@@ -19,6 +19,9 @@ Tensors = Mapping[str, NDArray[Any]]
 
 WIDTHS_IN_MODELS = (768, 1408, 2816, 5632, 11008, 14336)
 
+CONSTANT_DY = "dy-constant"
+"""The name of the sample whose cotangents are also given with a stride of 0."""
+
 MOST_VALUES = 1 << 21
 """In a user's sample of a tensor op. It is held whole, and Arb reads all of it for one truth."""
 
@@ -63,6 +66,8 @@ class Sample:
     """Whether it is repeated to a whole number of vectors, so that no input lands in a tail."""
     repeats: int = 1
     """So many times its rows are repeated in the worker, for a call too large to send."""
+    may_be_refused: bool = False
+    """A kernel that raises at it has only left it out."""
 
     @property
     def is_vector(self) -> bool:

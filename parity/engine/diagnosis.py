@@ -44,6 +44,8 @@ def diagnosed(
         if rule.cell.converts:
             seen = [*side.thinned, *(held.whole.graded for held in side.held.values())]
             return conversion.causes(rule, Graded.join(seen), waiting)
+        if rule.instance.op.traced:
+            return iter(())
         if side.held:
             return Mistakes(side.held).causes(waiting)
         runner = side.runner if side.runner.is_live else None

@@ -16,6 +16,7 @@ from parity.core.rule import Rule
 from parity.core.summary import Summary
 from parity.grading.screen import Screened
 from parity.oracle import Expected
+from parity.references.reference import ReferenceOp
 from parity.runners.runner import Runner
 
 from .baselines import Baselines
@@ -25,7 +26,7 @@ from .conditions.passing_layouts import with_passing_layouts
 from .diagnosis import diagnosed
 from .judge import ANY_WOULD_PASS
 from .memo import Memo
-from .observer import Observer, Seen, Terms
+from .observer import SLOW, Observer, Seen, Terms
 from .promised import unasked
 from .side import Side
 
@@ -46,6 +47,12 @@ class Examination:
         self._disputes: Disputes | None = None
         self._untried: list[str] = []
         self._is_free = True  # Any outputs would have passed so far.
+        self._firsts: dict[object, Expected] = {}  # of each shape
+        self._stand_ins: dict[str, bool] = {}
+        """Outputs that take no work, and whether each would have passed so far."""
+        self._sharpness: float | None = None
+        self._loose: list[str] | None = None
+        """Those that a user's tolerance lets pass on the first sample."""
 
     def check(self, samples: Iterable[Expected] = ()) -> list[Result]:
         return self._examined(samples, self._checked)
@@ -90,6 +97,8 @@ class Examination:
         found: dict[int, list[Summary]] = defaultdict(list)
         for part, piece in seen.expected.pieces() if outcomes else ():
             self._is_free = self._is_free and piece.free()
+            if self._rule.instance.op.traced:
+                self._try_stand_ins(piece)
             screened = {}
             for index, outcome in outcomes.items():
                 if outcome.status:
@@ -108,7 +117,23 @@ class Examination:
             side.probed[sample.name] = plain.whole
         for index, run in seen.runs.items():
             self._sides[index].runs[sample.name] = run
+        for side in self._sides if sample.name else ():
+            _ = sample.name in side.held and side.held[sample.name].telling
+        seen.expected.forget()
         return {index: Summary.merge(*parts) for index, parts in found.items() if parts}
+
+    def _try_stand_ins(self, expected: Expected) -> None:
+        if not self._firsts:
+            self._sharpness = expected.sharpness()
+        earlier = self._firsts.setdefault(tuple(expected.sample.outputs.values()), expected)
+        for name, passes in expected.stand_ins(earlier).items():
+            self._stand_ins[name] = self._stand_ins.get(name, True) and passes()
+        if self._loose is None:
+            self._loose = self._passing if self._rule.contract.tolerance_flags else []
+
+    @property
+    def _passing(self) -> list[str]:
+        return [name for name, passes in self._stand_ins.items() if passes]
 
     def _note(self, seen: Seen) -> None:
         sample, fmt = seen.expected.sample, self._rule.fmt
@@ -162,15 +187,28 @@ class Examination:
         if result.status:
             return self._judge.result(self._rule, result, None, was_run)
         summary = side.summary()
-        if self._is_free and not summary.failing.size:
-            result = replace(result, status=ERROR, reason=ANY_WOULD_PASS)
+        if (self._is_free or self._passing) and not summary.failing.size:
+            words = (
+                f"{''.join(self._passing[:1])} would pass too, so this says nothing of the kernel"
+            )
+            result = replace(
+                result, status=ERROR, reason=words if self._passing else ANY_WOULD_PASS
+            )
             return self._judge.result(self._rule, result, None, was_run)
 
         refused: dict[str, list[str]] = defaultdict(list)
         for name, outcome in side.outcomes.items():
             if name and name not in side.held:
                 refused[outcome.reason].append(name)
-        untried = [f"on {', '.join(names)}: {reason}" for reason, names in refused.items()]
+        untried = [f"on {_some(names)}: {reason}" for reason, names in refused.items()]
+        uncovered = [f"not every case: {reason}" for reason in refused]
+        uncovered += [
+            f"under this tolerance, {name} would pass on the example"
+            for name in (self._loose or [])[:1]
+        ]
+        if isinstance(op := self._rule.instance.op, ReferenceOp) and op.reference.left_out:
+            uncovered.append("only the most telling cases, since the example is large")
+        refused.pop(SLOW, None)  # A baseline must not depend on the clock.
         untried += self._untried
         tried = (c for run in side.runs.values() for c in run.schedule.conditions)
         if self._terms.large and not any(condition.repeats > 1 for condition in tried):
@@ -179,7 +217,8 @@ class Examination:
             result,
             exhaustive=bool(self._seen.all()),
             untried=tuple(untried),
-            uncovered=tuple(f"not every case: {reason}" for reason in refused),
+            uncovered=tuple(uncovered),
+            sharpness=self._sharpness,
             refused=frozenset(name for names in refused.values() for name in names),
         )
         for name, run in side.runs.items():
@@ -189,10 +228,15 @@ class Examination:
 
     def _bare(self, side: Side, outcome: Outcome) -> Result:
         names, ran = (side.runner.text, side.runner.label), outcome.provenance
-        return Result(*names, self._rule.key, outcome.status, outcome.reason, ran)
+        flags = op.reference.flags if isinstance(op := self._rule.instance.op, ReferenceOp) else ()
+        return Result(*names, self._rule.key, outcome.status, outcome.reason, ran, reference=flags)
 
     def _diagnosed(self, side: Side, findings: Sequence[Finding]) -> list[Finding]:
         named = diagnosed(self._rule, findings, side, survey=not self._terms.golden)
         if side.effects and named:
             return with_passing_layouts(self._rule, named, side.held, side.runner)
         return named
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")

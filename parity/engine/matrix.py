@@ -15,6 +15,7 @@ from parity.io.project import Project
 
 from .options import Options
 from .plan import Plan
+from .referenced import OF_THE_CATALOGUE
 from .spec import Spec, catalogued, read_spec, require_own_labels
 
 _ALLOWANCE = {key for kind in ALLOWANCES for key in kind}
@@ -42,11 +43,14 @@ def project_plan(
         specs += [] if matching else [read_spec(text)]
         required |= {spec.text for spec in matching} or {text}
 
+    if options.get("reference") is not None:
+        return Plan(list(backends), list(activations), (), **options)
     asked = list(map(registry.find_instance, activations))
+    referenced = [s for s in specs if "reference" in project.entries.get(s.text, ()) and not asked]
     instances = [_instances(spec, project, asked) for spec in specs]
     if options.get("inputs") is not None and not asked:
         instances = [[instance for instance in own if instance.op.elementwise] for own in instances]
-    if not any(instances):
+    if not any(instances) and not referenced:
         wanted = activations[0] if activations else "an element-wise activation, as --inputs needs"
         raise UsageError(f"none of the kernels in {project.file} computes {wanted}")
     if dropped := [one.name for one in asked if not any(one in own for own in instances)]:
@@ -60,6 +64,8 @@ def project_plan(
         spec = replace(spec, instances=frozenset(own), required=spec.text in required, named=named)
         if entry := project.entries.get(spec.text):
             settings = _overridden(_inherited(project.options, entry), options)
+            if "reference" in entry:
+                settings = _with_reference(settings, entry, project.folder)
             spec = replace(
                 spec, settings=settings, typed="dtype" in entry and "dtype" not in options
             )
@@ -67,7 +73,24 @@ def project_plan(
     present = {*required, *backends}
     optional = [spec.text for spec in specs if spec.backend.catalogued and spec.text not in present]
     every = [instance.name for own in instances for instance in own]
-    return Plan([spec for spec in bound if spec.instances], every, optional, **merged)
+    return Plan(
+        [spec for spec in bound if spec.instances or spec.text in {s.text for s in referenced}],
+        every,
+        optional,
+        **merged,
+    )
+
+
+def _with_reference(settings: Mapping[str, Any], entry: Mapping[str, Any], folder: Path) -> Any:
+    """It has its own types and inputs, so the table's are not meant for it."""
+    own = {
+        k: v
+        for k, v in settings.items()
+        if k in entry or k not in (*OF_THE_CATALOGUE, "range", "frozen")
+    }
+    file = folder / entry["inputs"]
+    inputs = file if file.is_file() else read_spec(entry["inputs"], folder)
+    return own | {"reference": read_spec(entry["reference"], folder), "inputs": inputs}
 
 
 def _overridden(table: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
@@ -84,7 +107,7 @@ def _inherited(table: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, 
 
 
 def _instances(spec: Spec, project: Project, asked: list[Instance]) -> list[Instance]:
-    if project.kernels.get(spec.text):
+    if project.kernels.get(spec.text) or "reference" in project.entries.get(spec.text, ()):
         own = map(registry.find_instance, project.kernels[spec.text])
         return [instance for instance in own if not asked or instance in asked]
     if asked or project.activations:

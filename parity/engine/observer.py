@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -11,15 +13,17 @@ import numpy as np
 from parity import oracle
 from parity.backend import Array
 from parity.core.format import Indices
-from parity.core.outcome import Outcome
+from parity.core.outcome import UNSUPPORTED, Outcome
 from parity.core.rule import Rule
+from parity.core.sample import CONSTANT_DY
 from parity.oracle import Expected
 from parity.runners.runner import Runner
 
 from .conditions import catalogue
 from .conditions.schedule import Run, Schedule
-from .samples import CONSTANT_DY
 from .session import submitted
+
+SLOW = "the kernel is slow, so it got only the most telling cases; a longer --timeout gives it more"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Terms:
     conditions: bool = False
     large: bool = False
     far: bool = False
+    patience: float = math.inf
+    """After so many seconds in the kernels, the samples that are left are not tried."""
 
 
 @dataclass
@@ -35,7 +41,7 @@ class Seen:
     """What each backend, by its number, did with one sample."""
 
     expected: Expected
-    outcomes: Mapping[int, Outcome]
+    outcomes: dict[int, Outcome]
     probed: dict[int, tuple[Expected, Array]] = field(default_factory=dict)
     """The sample, or the few of its inputs, that the conditions are built on; and its outputs."""
     runs: dict[int, Run] = field(default_factory=dict)
@@ -45,7 +51,7 @@ class Seen:
 class Observer:
     def __init__(self, rule: Rule, runners: Sequence[Runner], terms: Terms) -> None:
         self._rule, self._runners, self._terms = rule, runners, terms
-        self._has_probed = False
+        self._has_probed, self._seconds = False, list[float]()
         self._altering: set[int] = set()  # those that have spoilt an input under the conditions
         self._ended: set[int] = set()  # One vector without outputs leaves them all ungraded.
 
@@ -57,9 +63,13 @@ class Observer:
         sample = expected.sample
         live = [index for index in range(len(self._runners)) if index not in self._ended]
         runners = [self._runners[index] for index in live]
+        if sum(self._seconds[1:]) > self._terms.patience:  # The first call may compile.
+            return Seen(expected, dict.fromkeys(live, Outcome({}, UNSUPPORTED, SLOW)))
+        began = time.perf_counter()
         collect = submitted(runners, self._rule.cell.call(sample), [[sample]] * len(live))
         meanwhile()
         seen = Seen(expected, {index: own for index, (own,) in zip(live, collect(), strict=True)})
+        self._seconds.append(time.perf_counter() - began)
         if sample.is_vector:
             self._ended |= {index for index, outcome in seen.outcomes.items() if outcome.status}
         if self._terms.conditions:
@@ -80,7 +90,8 @@ class Observer:
 
         lanes = tuple(sorted({outcome.provenance.lanes for outcome in got.values()} - {1}))
         plan = _golden_schedule if self._terms.golden else _schedule
-        schedule, at = plan(base, first and wanted, lanes, self._terms)
+        is_quick = self._seconds[-1] < self._terms.patience / 40
+        schedule, at = plan(base, first and wanted and is_quick, lanes, self._terms)
         live = [index for index in (got if wanted else altering) if self._runners[index].is_live]
         if schedule is None:
             seen.untried = f"under conditions: a row is over {catalogue.LONGEST_ROW:,} long"

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypedDict, cast
-
-from numpy.typing import ArrayLike
 
 from parity.core import registry
 from parity.core.contract import AMOUNTS, Contract
@@ -23,7 +21,7 @@ _LONGEST_TIMEOUT, _MOST_JOBS = 1e6, 1024
 
 PathLike = str | os.PathLike[str]
 _KINDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("direction", "frozen"), (str | list | tuple, "a string")),
+    **dict.fromkeys(("direction", "frozen", "hold"), (str | list | tuple, "a string")),
     **dict.fromkeys(("fail_on", "contract", "arrays", "device"), (str, "a string")),
     **dict.fromkeys(("baseline", "save_baseline", "repro"), (str | os.PathLike, "a path")),
     **dict.fromkeys(AMOUNTS, (Real | str, "a number")),
@@ -38,7 +36,9 @@ class Options(TypedDict, total=False):
     out_dtype: object
     direction: str | Sequence[str] | None
     frozen: str | Sequence[str] | None
-    inputs: PathLike | ArrayLike | Mapping[str, ArrayLike] | None
+    inputs: Any
+    reference: Any
+    hold: str | Sequence[str] | None
     fail_on: str
     baseline: PathLike | None
     save_baseline: PathLike | None
@@ -74,6 +74,8 @@ def checked(options: Options) -> Options:
     jobs = given.get("jobs", 1)
     if not isinstance(jobs, int) or not 1 <= jobs <= _MOST_JOBS:
         raise UsageError(f"jobs is a number of cores from 1 to {_MOST_JOBS}, not {jobs!r}")
+    if "hold" in given and "reference" not in given:
+        raise UsageError("hold names an input of a reference, so it needs one")
     if given.get("large") and not given.get("conditions", True):
         raise UsageError("large is one of the conditions, so it needs them on")
     return cast(Options, given)

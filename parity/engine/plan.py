@@ -11,22 +11,24 @@ from parity.backend import Backend
 from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.contract import Contract
-from parity.core.dtypes import find_format
+from parity.core.dtypes import INTEGER, find_format
 from parity.core.format import Format
-from parity.core.op import DIRECTIONS
+from parity.core.op import DIRECTIONS, kind_of
 from parity.core.outcome import UNSUPPORTED
 from parity.core.results import CellKey, Result, Results
 from parity.core.rule import Rule
-from parity.errors import UsageError
+from parity.errors import UsageError, require_known
 from parity.io import files
 from parity.io.tensors.inputs import Inputs
 from parity.oracle import Expected
 from parity.recordings.captured import Captured
 from parity.recordings.outputs import OutputsFile
+from parity.references.reference import Reference
 
 from .baselines import Baselines
 from .coverage import implied_by, with_required
 from .options import Options, checked, contract_of, listed, path_of
+from .referenced import beside_a_reference, open_reference
 from .selection import Selection, read_directions, without_frozen
 from .session import Session
 from .sources import Sources
@@ -55,7 +57,12 @@ class Plan:
         if not self.specs:
             raise UsageError("name at least one backend")
         self.contract, self._options = contract_of(options), options
-        self.sources = Sources(self.specs, options.get("inputs"), _types(options))
+        self.references: dict[object, Reference] = {}
+        for index, spec in enumerate(self.specs):
+            if "reference" in (own := self.options_of(spec)):
+                self.specs[index] = beside_a_reference(spec, own)
+        inputs = None if "reference" in options else options.get("inputs")
+        self.sources = Sources(self.specs, inputs, _types(options))
         self.contracts: dict[str, Contract] = {}
         self.owed: set[tuple[str, CellKey]] = set()
         """The cells that a backend was asked for by name, and its contract says nothing of."""
@@ -89,6 +96,8 @@ class Plan:
         options = self.options_of(spec)
         contract = self.contracts[spec.text] = contract_of(options)
         directions = read_directions(options.get("direction"))
+        if "reference" in options:
+            return self._add_reference(spec, directions, names if spec.instances is None else [])
         out = find_format(options["out_dtype"]) if "out_dtype" in options else None
         own_inputs = self.sources.inputs is not None
         asked = Selection(names, _types(options), directions, contract, own_inputs, out)
@@ -110,6 +119,34 @@ class Plan:
             rule.interval  # noqa: B018 (A range that holds no input is refused before any work.)
             if rule.gap and spec.named and rule.direction == (directions or DIRECTIONS)[0]:
                 self.owed.add((spec.text, rule.key))
+
+    def _add_reference(self, spec: Spec, directions: list[str], names: list[str]) -> None:
+        """A kernel owes every output and gradient that its reference has."""
+        options, asked = self.options_of(spec), listed(self.options_of(spec).get("direction"))
+        if names:
+            raise UsageError("the reference says what the kernel computes, so it takes no -a")
+        if (key := id(spec.settings) if spec.settings else None) not in self.references:
+            self.references[key] = open_reference(options, directions or asked)
+        cells, frozen = self.references[key].cells(), listed(options.get("frozen"))
+        require_known("input to freeze", frozen, ["parameters"])
+        cells = [cell for cell in cells if kind_of(cell.direction) in (directions or DIRECTIONS)]
+        rules = [
+            Rule(cell, self.contracts[spec.text])
+            for cell in cells
+            if not (frozen and "_" in cell.direction)
+        ]
+        if not rules or (
+            "gradient" in asked and all(rule.direction == "forward" for rule in rules)
+        ):
+            raise UsageError(f"the reference has no {(directions or ['gradient'])[-1]} to grade")
+        self._own[spec.text] = dict.fromkeys(rules)
+        self.owed |= {(spec.text, rule.key) for rule in rules}
+        self.implied |= {(spec.text, r.key): rules[0].cell for r in rules if "_" in r.direction}
+
+    def close(self) -> None:
+        """Ends the references' workers. One starts again if it is needed."""
+        for reference in self.references.values():
+            reference.close()
 
     def add_captured(self) -> None:
         """A module that spells an activation out is graded itself, beside the backends."""
@@ -168,7 +205,11 @@ class Plan:
 
     def most_jobs(self, wanted: int) -> int:
         """A function from Python, a user's inputs and a store stay in this process."""
-        if self.sources.inputs or any(spec.functions or spec.store for spec in self.specs):
+        if (
+            self.sources.inputs
+            or self.references
+            or any(spec.functions or spec.store for spec in self.specs)
+        ):
             return 1
         return min(
             [wanted, *(spec.backend.most_workers(spec.options) or wanted for spec in self.specs)]
@@ -184,7 +225,9 @@ class Plan:
         return rule in self._own[spec.text]
 
     def session(self, specs: Sequence[Spec] = ()) -> Session:
-        return Session(specs or self.specs, self.timeout)
+        session = Session(specs or self.specs, self.timeout)
+        session.callback(self.close)
+        return session
 
     def expected(self, rule: Rule, specs: Sequence[Spec]) -> Iterable[Expected]:
         """The samples on which these backends are graded together."""
@@ -225,6 +268,8 @@ def _as_captured(rule: Rule, inputs: Inputs) -> list[Rule]:
 
 
 def _types(options: Options) -> list[Format]:
+    if INTEGER.name in (*listed(options.get("dtype")), options.get("out_dtype")):
+        raise UsageError("an integer type needs its width and scale, as in int8:scale=1/16")
     return list(dict.fromkeys(map(find_format, listed(options.get("dtype")))))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
@@ -79,4 +80,6 @@ def _examination(plan: Plan, group: Group, rule: Rule) -> Examination:
     (spec, _), runners = group[0], [runner for _, runner in group]
     far = any(spec.backend.takes_far_rows for spec, _ in group)
     terms = Terms(plan.sources.is_golden, plan.tries_conditions(spec), plan.tries_large(spec), far)
+    if rule.instance.op.traced:
+        terms = replace(terms, patience=plan.options_of(spec)["timeout"] / 3)
     return Examination(plan.baselines, rule, runners, terms)

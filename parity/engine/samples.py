@@ -13,18 +13,19 @@ from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.condition import Condition
+from parity.core.contract import Contract
 from parity.core.format import Floats
 from parity.core.instance import Params
 from parity.core.limits import Interval, inside
 from parity.core.rule import Rule
-from parity.core.sample import MOST_VALUES, Sample, Tensors
+from parity.core.sample import CONSTANT_DY, MOST_VALUES, Sample, Tensors
 from parity.core.tensor_op import TensorOp
 from parity.errors import UsageError
 from parity.io.tensors.inputs import Inputs
+from parity.references.reference import ReferenceOp
 
 from .promised import is_covered
 
-CONSTANT_DY = "dy-constant"
 OWN_SAMPLE = "inputs-"
 """How the name of a sample of a user's tensors begins."""
 
@@ -34,6 +35,9 @@ def golden_samples(
 ) -> Iterator[Sample]:
     """`witnesses` are the bits of inputs that the golden vector must include."""
     instance, fmt, arguments = cell.instance, cell.fmt, cell.instance.arguments
+    if isinstance(traced := instance.op, ReferenceOp):
+        yield from (one.sample for one in traced.reference.expected(Rule(cell, Contract())))
+        return
     if not isinstance(op := cell.op, TensorOp):
         golden = registry.load("inputs", "golden")(instance, fmt, within)
         extra = np.frombuffer(witnesses, fmt.unsigned)

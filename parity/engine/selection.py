@@ -63,7 +63,8 @@ class Selection:
         try:
             instances = dict.fromkeys(map(registry.find_instance, names or defaults))
         except UsageError as error:
-            raise error if names else UsageError(f"{spec.text} holds an {error}") from None
+            advice = "; if that is a reference, give --reference and --inputs"
+            raise error if names else UsageError(f"{spec.text} holds an {error}{advice}") from None
         if not self.directions and any(cell.direction == SECOND for cell in held):
             directions = [*directions, SECOND]
         cells = [

@@ -28,7 +28,11 @@ class Screened:
         self._classify(np.flatnonzero(~self._passes))
         if symptom:
             self.doubtful.graded.spoil(symptom)
-        elif (cut := truncation.places(expected, got, self._accurate())).size:
+        elif (
+            cut := np.union1d(
+                truncation.places(expected, got, self._accurate()), expected.biased(got)
+            )
+        ).size:
             self._passes[cut] = False
             self._classify(np.flatnonzero(~self._passes))
             self.doubtful.graded.symptom[np.isin(self.doubtful.places, cut)] = Symptom.DIGITS_LOST

@@ -32,7 +32,9 @@ _KINDS: dict[str, Kind] = {
     "kernels": (dict, 'a table such as { "kernels.py:my_gelu" = "gelu" }'),
 }
 _NOT_OF_A_KERNEL = (*_LISTS, *_PATHS, "strict", "kernels")
-_KERNEL_KINDS = {"activation": _NAMES} | {k: _KINDS[k] for k in _KINDS if k not in _NOT_OF_A_KERNEL}
+_KERNEL_KINDS = {k: _KINDS[k] for k in _KINDS if k not in _NOT_OF_A_KERNEL}
+_KERNEL_KINDS |= dict.fromkeys(("activation", "hold"), _NAMES)
+_KERNEL_KINDS |= dict.fromkeys(("reference", "inputs"), (str, "a string"))
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ def _project(folder: Path, table: object) -> Project:
         if isinstance(entry, dict):
             entries[kernel] = _options(entry, _KERNEL_KINDS, where)
             kernels[kernel] = entries[kernel].pop("activation", ())
+            if ("reference" in entry) != ("inputs" in entry) or (
+                kernels[kernel] and "inputs" in entry
+            ):
+                raise UsageError(f"{where} takes either an activation, or a reference and inputs")
         else:
             kernels[kernel] = _checked(entry, _NAMES, where)
     own = {key: given.pop(key) for key in (*_LISTS, "timings") if key in given}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -145,6 +145,21 @@ class Expected:
     def free(self) -> bool:
         """Whether any outputs at all would pass."""
         raise NotImplementedError
+
+    def biased(self, got: Floats) -> Indices:
+        """The outputs that are each accurate, but together lean to one side."""
+        return np.zeros(0, np.intp)
+
+    def stand_ins(self, earlier: Expected) -> dict[str, Callable[[], bool]]:
+        """Outputs that take no work, each with whether it would pass. `earlier` has these shapes."""
+        return {}
+
+    def sharpness(self) -> float | None:
+        """The least relative error that would surely fail, if that is worth telling."""
+        return None
+
+    def forget(self) -> None:
+        """Drop the arrays that are quickly made again."""
 
     def reading(self, number: int, at: Indices) -> tuple[Expected, Indices]:
         """These outputs under one of `Rule.readings`, and their places there."""

@@ -79,6 +79,7 @@ class Recorder:
                 "member": self._input(partial(list, [array])),
                 "shape": array.shape,
                 "whole": array.dtype.kind == "i",
+                "stored": array.dtype.name,
             }
             for name, array in sample.tensors.items()
         }

@@ -12,6 +12,7 @@ from typing import Any
 
 from parity.backend import Provenance
 from parity.core.cell import Cell
+from parity.core.dtypes import find_format
 from parity.core.format import FORMATS
 from parity.core.op import DIRECTIONS, SECOND, kind_of
 from parity.core.outcome import Outcome
@@ -93,7 +94,12 @@ class Recording(Store):
             raise UsageError(f"the recording {path} is damaged, or cut short: {error}") from None
 
     def _cell(self, created: str, entry: dict[str, Any]) -> tuple[CellKey, Outcome]:
-        cell = CellKey(str(entry["activation"]), entry["dtype"], entry["direction"])
+        cell = CellKey(
+            str(entry["activation"]),
+            entry["dtype"],
+            entry["direction"],
+            str(entry.get("out_dtype") or ""),
+        )
         if cell.dtype not in FORMATS or kind_of(cell.direction) not in (*DIRECTIONS, SECOND):
             raise ValueError(f"{cell} is not a cell")
         if entry["status"] not in (None, UNSUPPORTED, ERROR):
@@ -103,7 +109,15 @@ class Recording(Store):
         if not all(isinstance(text, str) for text in texts):
             raise ValueError(f"the provenance of {cell} is not text")
         if "cases" in entry:
-            cases = map(partial(RecordedSample, self._archive, FORMATS[cell.dtype]), entry["cases"])
+            cases = map(
+                partial(
+                    RecordedSample,
+                    self._archive,
+                    FORMATS[cell.dtype],
+                    find_format(cell.out_dtype or cell.dtype),
+                ),
+                entry["cases"],
+            )
             self._cases[cell] = {case.name: case for case in cases}
         elif not entry["status"]:
             x, y = (self._tensor(entry[key], entry["count"], cell) for key in ("inputs", "outputs"))

@@ -23,7 +23,10 @@ NOT_RECORDED = Outcome({}, UNSUPPORTED, "it was not recorded on these inputs")
 class RecordedSample:
     """Whatever is amiss in the entry raises one of Python's usual errors."""
 
-    def __init__(self, archive: zipfile.ZipFile, fmt: Format, entry: dict[str, Any]) -> None:
+    def __init__(
+        self, archive: zipfile.ZipFile, fmt: Format, out: Format, entry: dict[str, Any]
+    ) -> None:
+        self._out = out
         self._archive, self._fmt, self._entry, self.name = archive, fmt, entry, entry["name"]
         if not re.fullmatch(r"[\w-]+", self.name):
             raise ValueError(f"{self.name!r} is not the name of a case")
@@ -44,12 +47,16 @@ class RecordedSample:
             return NOT_RECORDED
         if self._entry["status"]:
             return Outcome({}, self._entry["status"], str(self._entry["reason"]))
-        return Outcome(sample.shaped(self._read(self._entry["outputs"], [sample.size])))
+        return Outcome(
+            sample.shaped(self._read(self._entry["outputs"], [sample.size], self._out.dtype))
+        )
 
     def _sample(self) -> Sample:
         entry = self._entry
         tensors = {
-            name: self._read(t["member"], t["shape"], np.int64 if t["whole"] else None)
+            name: self._read(
+                t["member"], t["shape"], t.get("stored") or (np.int64 if t["whole"] else None)
+            )
             for name, t in entry["inputs"].items()
         }
         cuts = (int(entry["split"]),) if entry["split"] else ()
@@ -59,7 +66,7 @@ class RecordedSample:
         dtype = np.dtype(dtype or self._fmt.dtype)
         size, stored = math.prod(shape), dtype.newbyteorder("<")
         fits = self._archive.getinfo(member).file_size == size * stored.itemsize
-        if not fits or not 0 < size <= MOST_VALUES:
+        if not fits or dtype.kind not in "biuf" or not 0 < size <= 8 * MOST_VALUES:
             raise ValueError(f"{member} does not hold {size} values")
         values: Array = np.frombuffer(self._archive.read(member), stored).astype(dtype)
         return values.reshape(shape)

@@ -61,7 +61,7 @@ class Replay(Runner):
 
     def submit(self, call: Call, samples: Work) -> None:
         assert not isinstance(samples, Variations), "it is not live"
-        cell = CellKey(call.name, call.dtype, call.direction)
+        cell = CellKey(call.name, call.dtype, call.direction, call.out_dtype)
         self._ready = [self._answer(cell, sample) for sample in samples]
 
     def _answer(self, cell: CellKey, sample: Sample) -> Outcome:

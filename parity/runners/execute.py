@@ -6,7 +6,7 @@ import ctypes
 import math
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -29,6 +29,7 @@ from parity.core.outcome import (
     Outcome,
 )
 from parity.core.sample import Sample, Shape, Tensors
+from parity.errors import UsageError
 from parity.layout import ALIGNMENT, FAR, Layout, aligned_copy, memory_of, padded
 
 from . import large
@@ -101,7 +102,9 @@ def execute(loaded: Loaded, work: Work, report: Report = lambda index: None) -> 
                 else:
                     outcomes.append(_in_parts(loaded, sample, partial(report, index)))
             except (Exception, SystemExit) as error:
-                outcomes.append(own := loaded.failure(error))
+                own = loaded.failure(error)
+                is_refusal = sample.may_be_refused and own.ending == RAISED
+                outcomes.append(replace(own, status=UNSUPPORTED) if is_refusal else own)
                 if own.ending == CRASHED:  # The rest would fail for this one's fault.
                     return outcomes + [replace(own, ending=LOST)] * (len(work) - len(outcomes))
                 continue
@@ -265,6 +268,19 @@ def failure(error: BaseException, provenance: Provenance | None = None) -> Outco
     if isinstance(error, (Unsupported, NotImplementedError)):
         ending = REFUSED
     return Outcome({}, status or ERROR, reason, provenance or Provenance(), ending)
+
+
+def answered(backend: Backend, header: Mapping[str, Any], arrays: Iterator[Array]) -> Any:
+    """An error names the deepest line that is not in a library."""
+    try:
+        return backend.answer(header, arrays)
+    except UsageError as error:
+        return {"error": str(error), "refused": True}, []
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1])
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_REASON]}"
+        return {"error": f"{reason} ({Path(own.filename).name}, line {own.lineno})"}, []
 
 
 def keep(kept: dict[str, Any], key: str, value: Any) -> None:

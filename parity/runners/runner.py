@@ -13,7 +13,7 @@ from parity.core.outcome import CRASHED, ERROR, LOST, NOT_RUN, UNSUPPORTED, Outc
 from parity.errors import UsageError
 
 from . import stream, wire
-from .execute import Loaded, Ungraded, Work, execute, failure, keep, require_served
+from .execute import Loaded, Ungraded, Work, answered, execute, failure, keep, require_served
 from .process import Worker
 from .stream import Ramp
 
@@ -108,6 +108,12 @@ class LocalRunner(Runner):
                 raise Ungraded(outcome, range(first, first + outputs.size)) from None
             yield ramp or outputs
 
+    def request(
+        self, header: dict[str, Any], arrays: Sequence[Array] = ()
+    ) -> tuple[dict[str, Any], list[Array]]:
+        reply: tuple[dict[str, Any], list[Array]] = answered(self._backend, header, iter(arrays))
+        return reply
+
     def _marked(self, outcome: Outcome) -> Outcome:
         return replace(
             outcome, provenance=replace(outcome.provenance, in_process=not self._is_named)
@@ -193,7 +199,7 @@ class WorkerRunner(Runner):
     def request(
         self, header: dict[str, Any], arrays: Sequence[Array] = ()
     ) -> tuple[dict[str, Any], list[Array]]:
-        """One about a whole model. If the worker cannot answer, the reply has an `error`."""
+        """One about a whole model or a reference. The reply may have an `error`."""
         if (worker := self._live_worker()) is None:
             assert self._given_up is not None
             return {"error": self._given_up.reason}, []

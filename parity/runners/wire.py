@@ -22,7 +22,7 @@ from parity.layout import Layout
 
 from .execute import Work
 
-_PLAIN_FIELDS = ("cuts", "carried", "threads", "padded", "repeats")
+_PLAIN_FIELDS = ("cuts", "carried", "threads", "padded", "repeats", "may_be_refused")
 _OF_A_CONDITION = ("batch", "layout", "tensor", "threads", "widened", "interleaved", "repeats")
 _WORTH_A_CALL = 1 << 16  # bytes, which are then not copied first
 _LENGTHS = struct.Struct("<QQ")

@@ -66,6 +66,8 @@ class Measurements:
     notes: Mapping[str, int] = field(default_factory=dict)
     ns: float | None = None
     """Nanoseconds per element, if the kernel was timed."""
+    sharpness: float | None = None
+    """Against a user's reference: the least relative error that would surely have failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +103,8 @@ class Promise:
     """The inputs that were promised, as values of the type."""
     fail_on: str | None = None
     """None for the run's."""
+    reference: tuple[str, ...] = ()
+    """The flags that name a user's reference. Its truth is float64, and not certified."""
 
 
 @dataclass(frozen=True, kw_only=True)

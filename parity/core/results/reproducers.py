@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from parity.backend import Script
 
@@ -24,3 +25,5 @@ class Reproducer:
     script: Script | None = None
     accepted: tuple[float, float] = (0.0, 0.0)
     """For a script, the least and the greatest output that would be accurate."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """Of the inputs, if each has its own."""

@@ -16,9 +16,8 @@ import numpy as np
 from parity.core.cell import Cell
 from parity.core.condition import Condition
 from parity.core.format import FLOAT64, Floats, Indices
-from parity.core.sample import WIDTHS_IN_MODELS, Sample, Shape
+from parity.core.sample import CONSTANT_DY, WIDTHS_IN_MODELS, Sample, Shape
 from parity.core.signature import Role
-from parity.engine.samples import CONSTANT_DY
 from parity.layout import VECTOR, Layout
 from parity.runners.large import FOLDS
 

@@ -1,0 +1,398 @@
+"""Runs a tape in float64: exactly for the truth, and with each step disturbed for the allowance.
+
+A step's noise is as large as its rounding, and is a hash of its value, since equal values round
+alike. Reruns keep the correlations that a bound for each operator would lose. In those runs every
+decision (a comparison, a rounding, an index of a maximum) stays as in the truth. Other runs then
+push each decision's input both ways by what it may be off, to see what a near tie can change.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parity.errors import UsageError
+
+from . import operators
+from .operators import ARITHMETIC, COMPARISON, EXACT, LIBRARY, ORDER, PRODUCT, ROUNDING, SUM
+from .tape import Slot, Step, Tape, mapped
+
+SIGMAS = 7
+_LIBRARY_SPACINGS = 4  # 2 ULP either way
+_MOST_POOLED = 2.5  # So many times its own deviation may an output borrow from its row and column.
+_EXPONENT = 0x7FF << 52
+_CASTS = ("_to_copy", "convert_element_type")
+
+
+@dataclass
+class _Planned:
+    """A step, and what the run without noise has shown of it."""
+
+    step: Step
+    kind: str
+    dtype: torch.dtype
+    """What its result is rounded to."""
+    is_last: bool = False
+    """No arithmetic follows, so the allowance counts its rounding itself."""
+    is_widening: bool = False
+    operands: dict[int, torch.dtype] = field(default_factory=dict)
+    """The arguments that may first be rounded to 16 bits."""
+    frees: list[Slot] = field(default_factory=list)
+    lost: list[Tensor | None] = field(default_factory=list)
+    """For each result of a sum, how far it may be off."""
+    decided: list[Any] = field(default_factory=list)
+    margin: Tensor | None = None
+    """What a decision was taken by, and in `spread` the sum of its squared deviations."""
+    spread: Any = 0.0
+    saved_output: tuple[Slot, torch.dtype] | None = None
+    """In attention's backward pass: the gradient whose size bounds what a 16-bit output loses."""
+
+
+class Replay:
+    """`alike` says that many terms of a product may be equal, so that their roundings add up."""
+
+    def __init__(
+        self, tape: Tape, inputs: Sequence[Tensor], results: Sequence[Tensor], *, alike: bool
+    ) -> None:
+        self._results, self._alike = list(map(tape.slot_of, results)), alike
+        self._given = {
+            s: _wide(t.detach()) for s, t in (*zip(tape.inputs, inputs), *tape.constants.items())
+        }
+        self._inputs = {s: t.dtype for s, t in zip(tape.inputs, inputs) if t.is_floating_point()}
+        self._ordered: set[Slot] = set()
+        self._plan = self._planned(tape)
+        self._mutates = any(one.step.op._schema.is_mutable for one in self._plan)
+        rounding = (one for one in self._plan if one.kind != EXACT and not one.is_last)
+        self.is_coarse = any(one.operands for one in self._plan) or any(
+            one.dtype.is_floating_point and one.dtype.itemsize < 4 for one in rounding
+        )
+        self.has_ties = any(one.kind in (COMPARISON, ROUNDING, ORDER) for one in self._plan)
+        self.truth = self._run()
+
+    def allowances(self, runs: int) -> list[Tensor]:
+        """Beyond each result's own rounding. Infinite for an index that a near tie leaves open."""
+        random, squares = np.random.default_rng(runs), [0.0 * one.double() for one in self.truth]
+        for _ in range(runs):
+            for total, got, true in zip(squares, self._run(noise=random), self.truth):
+                total.add_(_apart(got, true).square_())
+        found = [
+            SIGMAS * _pooled(total.nan_to_num_(0, math.inf) / runs).sqrt_() for total in squares
+        ]
+        flips = [torch.zeros_like(one) for one in found]
+        for seed, side in np.ndindex(runs // 2 - 2 if self.has_ties else 0, 2):
+            for most, got, true in zip(
+                flips, self._run(ties=(seed, 2 * side - 1, runs)), self.truth
+            ):
+                torch.maximum(most, _apart(got, true), out=most)
+        for slot, true, most, own in zip(self._results, self.truth, flips, found):
+            if true.is_floating_point():
+                own.add_(most, alpha=3)  # The flips of one sum may cancel in part.
+            else:
+                own.add_(most.masked_fill(most > 0, math.inf) if slot in self._ordered else most)
+        return found
+
+    def _planned(self, tape: Tape) -> list[_Planned]:
+        """The steps that the results need. Those that write may serve them through a view."""
+        dtypes = [tensor.dtype for tensor in tape.tensors]
+        needed, computed, plan = set(self._results), set[Slot](), []
+        for step in reversed(tape.steps):
+            made = [slot for slot in step.makes if slot is not None]
+            writes = step.op._schema.is_mutable
+            if not writes and needed.isdisjoint(made):
+                continue
+            kind = _kind(step, dtypes)
+            if kind == ORDER and not any(
+                s in needed and not dtypes[s].is_floating_point for s in made
+            ):
+                kind = EXACT
+            one = _Planned(step, kind, dtypes[made[0]], not writes and computed.isdisjoint(made))
+            one.frees = [slot for slot in dict.fromkeys(step.reads) if slot not in needed]
+            needed.update(step.reads)
+            widens = (
+                operators.name_of(step.op) in _CASTS
+                and dtypes[step.reads[0]].itemsize <= one.dtype.itemsize
+                and dtypes[step.reads[0]].is_floating_point
+                and one.dtype.itemsize > 2
+            )
+            one.kind, one.is_widening = EXACT if widens and kind == ARITHMETIC else kind, widens
+            computed.update(() if one.kind == EXACT and one.is_last else step.reads)
+            plan.append(one)
+        self._follow_types(plan[::-1], dtypes, tape.inputs)
+        return plan[::-1]
+
+    def _follow_types(
+        self, plan: list[_Planned], dtypes: list[torch.dtype], inputs: list[Slot]
+    ) -> None:
+        """A product is one of 16 bits if both its operands come of 16-bit tensors."""
+        narrow = {s: dtypes[s] for s in inputs if dtypes[s] in (torch.float16, torch.bfloat16)}
+        short, products, weighted = set(narrow), set[Slot](), dict[Slot, Slot]()
+        for one in plan:
+            step, name = one.step, operators.name_of(one.step.op)
+            made = [slot for slot in step.makes if slot is not None]
+            own = [narrow[slot] for slot in step.reads if slot in narrow]
+            if one.kind == PRODUCT and len(own) >= 2:
+                one.operands = {
+                    at: narrow[s]
+                    for at, s in enumerate(step.args[:2])
+                    if s in narrow and s not in short
+                }
+                products.update(made if step.is_backward else ())
+            elif one.kind == EXACT or name in _CASTS:
+                short.update(made if short.issuperset(step.reads) and step.reads else ())
+                products.update(made if not products.isdisjoint(step.reads) else ())
+            elif name == "mul" and len(step.reads) == 2 and step.reads[0] in products:
+                weighted[made[0]] = step.reads[0]
+            elif name == "sum" and step.reads[0] in weighted:
+                # Fused attention gets softmax's sum of dP * P from the output, kept in 16 bits.
+                one.saved_output = weighted[step.reads[0]], own[0]
+            for slot in made:
+                is_half = dtypes[slot] in (torch.float16, torch.bfloat16)
+                short.update([slot] if is_half else ())
+                if (is_half or own) and dtypes[slot].is_floating_point:
+                    narrow[slot] = dtypes[slot] if is_half else own[0]
+                if one.kind == ORDER or (
+                    slot not in narrow and not self._ordered.isdisjoint(step.reads)
+                ):
+                    self._ordered.update(() if dtypes[slot].is_floating_point else [slot])
+        kept = {one.saved_output[0] for one in plan if one.saved_output}
+        for one in plan:
+            one.frees = [slot for slot in one.frees if slot not in kept]
+
+    def _run(
+        self, noise: np.random.Generator | None = None, ties: tuple[int, int, int] | None = None
+    ) -> list[Tensor]:
+        values = {s: t.clone() if self._mutates else t for s, t in self._given.items()}
+        for slot in self._inputs if noise else ():
+            # By half a float of the working type, as every op's inputs may.
+            values[slot] = _moved(values[slot], _working(self._inputs[slot]), noise)
+        for number, one in enumerate(self._plan):
+            step, op = one.step, one.step.op
+            args, kwargs = mapped(values.__getitem__, Slot, (step.args, step.kwargs))
+            if one.is_widening and not self._mutates and args[0].is_floating_point():
+                op, args, kwargs = torch.ops.aten.alias.default, args[:1], {}
+            op, args, kwargs = _in_float64(one, op, args, kwargs)
+            if one.kind in (COMPARISON, ROUNDING, ORDER):
+                made = _decision(one, op, args, kwargs, noise is not None, ties and (number, *ties))
+            elif noise is None or one.kind == EXACT:
+                if not ties and one.kind in (SUM, PRODUCT) and not one.lost:
+                    one.lost = _lost_in_sums(one, op, args, kwargs, values, self._alike)
+                made = _listed(op(*args, **kwargs))
+            else:
+                made = _disturbed(one, op, args, kwargs, noise)
+            if op._schema.is_mutable and made[0] is not args[0] and made[0].shape == args[0].shape:
+                made[0] = args[0].copy_(made[0])
+            values.update((s, _wide(t)) for s, t in zip(step.makes, made) if s is not None)
+            for slot in one.frees:
+                del values[slot]
+        return [values[slot] for slot in self._results]
+
+
+def _kind(step: Step, dtypes: list[torch.dtype]) -> str:
+    kind, name = operators.kind_of(step.op), operators.name_of(step.op)
+    types = [dtypes[slot] for slot in step.makes if slot is not None]
+    reads_floats = any(dtypes[slot].is_floating_point for slot in step.reads)
+    makes_floats = any(dtype.is_floating_point for dtype in types)
+    if operators.is_random(step.op):
+        raise UsageError(
+            f"the reference draws random numbers (call .eval(), or pass them in){step.line}"
+        )
+    if not (reads_floats or makes_floats or any(dtype.is_complex for dtype in types)):
+        return EXACT
+    if kind == operators.UNKNOWN:
+        raise UsageError(f"the rounding of {step.op} cannot be bounded{step.line}")
+    if (name in (*_CASTS, "copy") and not makes_floats) or step.kwargs.get("rounding_mode"):
+        return ROUNDING if name != "copy" else EXACT
+    return EXACT if name == "index_put" and not any(step.args[3:]) else kind
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _listed(made: Any) -> list[Any]:
+    return list(made) if isinstance(made, (list, tuple)) else [made]
+
+
+def _apart(got: Tensor, true: Tensor) -> Tensor:
+    apart = (got.double() - true.double()).abs_()
+    if apart.sum().isnan():
+        apart = torch.where(got == true, 0, apart.nan_to_num_(math.inf, math.inf))
+    return apart
+
+
+def _in_float64(one: _Planned, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    name = operators.name_of(op)
+    if name in ("view", "_unsafe_view"):  # A convolution may lay float64 out otherwise.
+        return torch.ops.aten.reshape.default, args, kwargs
+    if one.dtype.is_floating_point:
+        args = [torch.float64 if isinstance(arg, torch.dtype) else arg for arg in args]
+        if _takes_a_type(op):
+            kwargs = {**kwargs, "dtype": torch.float64}
+        if one.kind in (ARITHMETIC, LIBRARY) and not op._schema.is_mutable:
+            args = [arg.double() if isinstance(arg, Tensor) else arg for arg in args]
+    return op, args, kwargs
+
+
+@cache
+def _takes_a_type(op: Any) -> bool:
+    return any(own.name == "dtype" and own.kwarg_only for own in op._schema.arguments)
+
+
+def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
+    info, powers = torch.finfo(dtype), (values.view(torch.int64) & _EXPONENT).view(torch.float64)
+    return powers.clamp_(info.tiny, 1e300).mul_(info.eps)
+
+
+def _hashed(x: Tensor, random: np.random.Generator, lowest: int = 64) -> Any:
+    """From -2^63 to 2^63, by the `lowest` bits alone, and 0 where those are. numpy is the quicker."""
+    factor = (int(random.bit_generator.random_raw()) | 1) << 64 - lowest & (1 << 64) - 1
+    return np.asarray(x.numpy().view(np.int64) * (factor - (factor >> 63 << 64)))
+
+
+def _plus(x: Tensor, hashed: Any, width: int) -> Tensor:
+    """With noise in so many of its lowest bits."""
+    hashed >>= 64 - width
+    hashed += x.numpy().view(np.int64)
+    return torch.from_numpy(hashed.view(np.float64))
+
+
+@cache
+def _dropped(dtype: torch.dtype) -> int:
+    """How many of float64's bits a type lacks."""
+    return max(52 + round(math.log2(torch.finfo(dtype).eps)), 1)
+
+
+def _moved(x: Tensor, dtype: torch.dtype, random: Any, spacings: int = 1) -> Tensor:
+    """Within so many spacings, a power of 2, around x. Zero, infinity and a mask's 1 stay."""
+    return _plus(x, _hashed(x, random, 52), _dropped(dtype) + spacings.bit_length() - 1)
+
+
+def _rounded(x: Tensor, dtype: torch.dtype, random: np.random.Generator) -> Tensor:
+    """Within half a spacing. A value that the type holds loses nothing."""
+    if dtype == torch.float64:
+        return _moved(x, dtype, random, 2)
+    hashed = _hashed(x, random, _dropped(dtype))
+    if dtype in (torch.float32, torch.bfloat16):
+        return _plus(x, hashed, _dropped(dtype))
+    info = torch.finfo(dtype)  # Its subnormals are in common use.
+    below = torch.as_tensor(hashed * (info.tiny * info.eps * 2.0**-64))
+    return _plus(x, hashed, _dropped(dtype)).add_(below)
+
+
+def _disturbed(one: _Planned, op: Any, args: Any, kwargs: Any, random: np.random.Generator) -> Any:
+    working, args = _working(one.dtype), list(args)
+    for at, dtype in one.operands.items():
+        args[at] = _rounded(args[at], dtype, random)
+    if one.kind == LIBRARY and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        args[0] = _moved(args[0], working, random)  # as exp(x) through exp2 does
+    made = _listed(op(*args, **kwargs))
+    for at, y in enumerate(made):
+        if not (isinstance(y, Tensor) and y.is_floating_point()):
+            continue
+        y = y.double()
+        if one.kind == LIBRARY:
+            y = _moved(y, working, random, _LIBRARY_SPACINGS)
+        elif one.lost and (lost := one.lost[at]) is not None:
+            hashed = torch.as_tensor(_hashed(y + lost, random).astype(np.float64))
+            y = torch.addcmul(y, hashed, lost, value=2.0**-63)
+        if not one.is_last and (one.kind == ARITHMETIC or one.dtype != working):
+            y = _rounded(y, one.dtype, random)
+        made[at] = y
+    return made
+
+
+def _working(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def _lost_in_sums(
+    one: _Planned, op: Any, args: Any, kwargs: Any, values: dict[Slot, Tensor], alike: bool
+) -> list[Tensor | None]:
+    """In any order, a sum of n terms is off by about sqrt(n) / 4 spacings of their sizes' sum."""
+    working, found = _working(one.dtype), list[Tensor | None]()
+    sizes = mapped(
+        lambda t: t.abs().nan_to_num_(0, 0) if t.is_floating_point() else t, Tensor, args
+    )
+    for size in _listed(op(*sizes, **kwargs)):
+        if size is None:
+            found.append(None)
+            continue
+        count = operators.terms(op, mapped(lambda t: t.shape, Tensor, args), size.numel())
+        spacing = _spacing(size := size.double(), working).masked_fill_(size == 0, 0)
+        lost = spacing * max(math.sqrt(count) / 4, 0.5, count / 16 if alike else 0)
+        if operators.name_of(op) in ("sum", "mean") and count > 64:
+            # Equal and tiny terms are all rounded one way.
+            axes, x = (args[1] if args[1:] else None) or list(range(args[0].ndim)), args[0].double()
+            unit = _spacing(sizes[0].double().sum(axes, keepdim=True), working)
+            left = (x - (x / unit).round_() * unit).nan_to_num_(0, 0, 0)
+            lost = torch.maximum(lost, op(left, *args[1:], **kwargs).abs_() / 3)
+        if one.saved_output:
+            dp, dtype = values[one.saved_output[0]], one.saved_output[1]
+            usual = dp.square().mean(list(range(dp.ndim))[-2:], keepdim=True).sqrt()
+            lost = lost + torch.finfo(dtype).eps / 2 * (
+                size + (usual if usual.ndim == size.ndim else 0)
+            )
+        found.append(lost.nan_to_num_(0, 0))
+    return found
+
+
+def _decision(one: _Planned, op: Any, args: Any, kwargs: Any, is_noisy: bool, ties: Any) -> Any:
+    name, first = operators.name_of(op), args[0]
+    margin = first.double()
+    if one.kind == COMPARISON and args[1:]:
+        margin = margin - args[1]
+    given = [first.clone() if op._schema.is_mutable else first, *args[1:]]
+    if one.margin is None:
+        one.margin, one.decided = margin.clone(), _listed(op(*given, **kwargs))
+        return [part.clone() for part in one.decided]
+    if is_noisy:
+        one.spread = one.spread + (margin - one.margin).nan_to_num_(0, 0, 0).square_()
+        fresh = _listed(op(*given, **kwargs)) if one.kind == ORDER else one.decided
+        return [
+            a if one.kind == ORDER and a.is_floating_point() else b.clone()
+            for a, b in zip(fresh, one.decided)
+        ]
+    number, seed, side, runs = ties
+    push = SIGMAS * torch.as_tensor(one.spread / runs).sqrt()
+    # Sound kernels differ at an exact tie too: in its order, at a kink, and at one half.
+    if one.kind == ORDER or one.step.is_backward or name == "round":
+        push = push + (margin.abs() * 2.0**-23 + 1e-300).nan_to_num_(0, 0)
+    if name in ("eq", "ne"):
+        is_near = (margin.abs() <= push) & one.step.is_backward
+        return [(op(*given, **kwargs) != (name == "ne")).logical_or(is_near) != (name == "ne")]
+    generator = torch.Generator().manual_seed(seed << 20 | number)
+    signs = (torch.rand(margin.shape, generator=generator) < 0.5) * 2 * side - side
+    pushed = _listed(
+        op(
+            first + push * signs * (1 + torch.rand(margin.shape, generator=generator) / 8),
+            *args[1:],
+            **kwargs,
+        )
+    )
+    fresh = _listed(op(*given, **kwargs)) if one.kind == ORDER else pushed
+    return [a if one.kind == ORDER and a.is_floating_point() else b for a, b in zip(fresh, pushed)]
+
+
+def _pooled(variance: Tensor) -> Tensor:
+    """A few runs say little of one output's variance, so one that looks small is raised towards
+    what its row and its column suggest."""
+    if not variance.ndim or not variance.numel():
+        return variance
+    own = torch.atleast_2d(variance.nan_to_num(0, 0))
+    rows, columns = own.mean(-1, keepdim=True), own.mean(-2, keepdim=True)
+    usual = (rows * (columns / rows.mean(-2, keepdim=True))).nan_to_num_(0, 0)
+    usual = (
+        rows.expand_as(own)
+        if own.shape[-2] < 4
+        else columns.expand_as(own)
+        if own.shape[-1] < 4
+        else usual
+    )
+    return usual.reshape(variance.shape).clamp(variance, variance * _MOST_POOLED**2)

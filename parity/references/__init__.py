@@ -1,0 +1,1 @@
+"""A user's own PyTorch reference as an op: its tensors, its hard inputs and their truth."""
