@@ -57,7 +57,7 @@ def test_the_page_of_the_api_lists_the_public_names():
 def test_the_readme_shows_real_output(cli, need):
     need("onednn")
     shown = re.search(
-        r"^    \$ parity (.+?)\n(.+?)\n\n## ", PAGES["README.md"], re.MULTILINE | re.DOTALL
+        r"^    \$ parity (.+?)\n(.+?)\n\n[A-Z]", PAGES["README.md"], re.MULTILINE | re.DOTALL
     )
     printed = cli(*shown[1].split(), ONEDNN_MAX_CPU_ISA="AVX2").out.splitlines()
     words = [{tuple(line.split()) for line in lines} for lines in (shown[2].splitlines(), printed)]
@@ -69,6 +69,7 @@ def folder(tmp_path):
     """With the files that the pages take a reader to have."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(ROOT / "examples/kernels", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples/fused", tmp_path, dirs_exist_ok=True)
     (tmp_path / "pyproject.toml").write_text(blocks(PAGES["docs/gate.md"], "toml")[0])
     x = np.linspace(-20, 20, 40, dtype=np.float32).reshape(10, 4)
     onnx.save(onnx.parser.parse_model(MODEL), tmp_path / "net.onnx")

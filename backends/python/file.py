@@ -31,7 +31,8 @@ from parity.layout import Layout
 from .. import source
 from ..host import SHARED_GPU, cpu_target, imported, launch_python, most_on_device
 from .function import FunctionBackend
-from .fused import fused_script, seeded
+from .fused import seeded
+from .fused_script import fused_script
 
 _FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
 _IMPORT_PATH = re.compile(

@@ -87,10 +87,10 @@ class FunctionBackend(Backend):
         function = self._module if call.direction == "forward" else derivative
         ran = replace(
             arrays.provenance,
-            kernel=name_of(function or self._module),
+            kernel=name_of(self._module if function is None else function),
             details=(
                 *self.provenance.details,
-                *([] if function else ["autograd"]),
+                *(["autograd"] if function is None else []),
                 *["compiled by Inductor"] * (self._function is not self._module),
             ),
             target=arrays.provenance.target or self.provenance.target,

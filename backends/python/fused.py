@@ -12,7 +12,6 @@ import numpy as np
 
 from parity.backend import Array, Backend, Call, Failed, Function, Unsupported
 
-from ..host import is_set
 from .arrays import Arrays, JaxArrays, TorchArrays, from_tensor
 
 
@@ -28,11 +27,13 @@ def seeded(torch: Any) -> Iterator[None]:
     """So that every worker draws the same weights when it imports a file."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0), random.seed(0), np.random.seed(0)  # type: ignore[func-returns-value]
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
         try:
             yield
         finally:
-            random.setstate(states[0]), np.random.set_state(states[1])  # type: ignore[func-returns-value]
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def state_of(module: Any) -> dict[str, Any]:
@@ -150,7 +151,9 @@ class Fused:
             dxs = self._arrays.differentiated(forward, [given[name] for name in names], tuple(dys))
             return {f"d{name}": dx for name, dx in zip(names, dxs)}
 
-    def _by_torch(self, given: dict[str, Any], held: Mapping[str, Any], dys: list[Any]) -> Any:
+    def _by_torch(
+        self, given: dict[str, Any], held: Mapping[str, Any], dys: list[Any]
+    ) -> dict[str, Any]:
         import torch
 
         with torch.enable_grad():
@@ -220,62 +223,3 @@ class Fused:
 
             result = from_tensor(torch, result)
         return np.asarray(result, np.int64)
-
-
-def fused_script(call: Call, kind: str, options: Mapping[str, str]) -> list[str]:
-    """A `run` that does with f, and its gradient g, what `Fused` does."""
-    form, dys = call.form, ", ".join(call.cotangents)
-    arguments = [
-        name if name in form["types"] else repr(call.passed[name]) for name in form["arguments"]
-    ]
-    called = f"kernel({', '.join(arguments)})"
-    varied, ys = (
-        [name for name in form["varied"] if name in form["arguments"]],
-        ", ".join(form["outputs"]),
-    )
-    every = f"outputs({called})"
-    if form["written"]:
-        every = f"[y for y in [*{every}, {', '.join(form['written'])}] if y is not None]"
-        every += f"[: {len(form['outputs'])}]"
-    body = [
-        "own = dict([*module.named_parameters(), *module.named_buffers()]) if module else {}",
-        f"names = {list(form['state'].values())!r}",
-        "held = [own[name] for name in names] if own.keys() >= set(names) else list(own.values())",
-        f"for one, value in zip(held, [{', '.join(form['state'])}]):",
-        "    one.data = value",
-    ][: 5 * bool(form["state"])]
-    if call.direction == "forward":
-        body.append(f"{ys}, = {every}")
-    elif "grad" in options:
-        y = f"{ys}," if form["outputs"][1:] else ys
-        body += [
-            f"{ys}, = {every}",
-            f"made = outputs(gradient({', '.join(arguments)}, ({y}), ({dys})))",
-        ]
-        body += [f"names = {form['arguments']!r} if len(made) == {len(arguments)} else {varied!r}"]
-        body += [f"d{name} = made[names.index({name!r})]" for name in varied]
-    elif kind == "jax":
-        own = f"lambda {', '.join(varied)}: [{every}[at] for at in {list(map(form['outputs'].index, call.outputs))}]"
-        body.append(
-            f"{', '.join(f'd{name}' for name in varied)}, = jax.vjp({own}, {', '.join(varied)})[1]([{dys}])"
-        )
-    else:
-        leaves = [
-            name if name in varied else f"held[{list(form['state']).index(name)}]"
-            for name in (w[1:] for w in form["wanted"])
-        ]
-        body += [
-            f"{name} = {name}.add_(torch.zeros_like({name}).requires_grad_())" for name in varied
-        ]
-        body += [
-            f"edges = [torch.autograd.graph.get_gradient_edge(one) for one in [{', '.join(leaves)}]]"
-        ]
-        body += [
-            f"{ys}, = {every}",
-            f"{', '.join(form['wanted'])}, = torch.autograd.grad([{', '.join(call.outputs)}], edges, [{dys}])",
-        ]
-    head = ["kernel = " + ("torch.compile(f, dynamic=True)" if is_set(options, "compile") else "f")]
-    head += ["module = f if hasattr(f, 'named_buffers') else None"] * bool(form["state"])
-    head += ["gradient = g"] * ("grad" in options)
-    head += ["", "", f"def run({', '.join([*call.inputs, *call.cotangents])}):"]
-    return [*head, *(f"    {line}" for line in (*body, f"return {', '.join(form['wanted'])}"))]

@@ -29,7 +29,7 @@ class Tracer(Backend):
         self._torch = torch = host.imported("torch", host.TORCH)
         self.provenance = Provenance("torch", str(torch.__version__))
         with fused.seeded(torch):
-            self._reference = reference or loaded(options["reference"])
+            self._reference = loaded(options["reference"]) if reference is None else reference
             self._example = example if "inputs" not in options else loaded(options["inputs"])
             if isinstance(self._reference, type):
                 self._reference = self._reference()

@@ -42,6 +42,14 @@ class _Planned:
     is_last: bool = False
     """No arithmetic follows, so the allowance counts its rounding itself."""
     is_widening: bool = False
+    writes: bool = False
+    op: Any = None
+    args: Any = ()
+    kwargs: Any = None
+    is_nested: bool = False
+    """Some tensor is not an argument by itself."""
+    whole: Sequence[int] = ()
+    """The arguments that are integers, though it computes in floats."""
     operands: dict[int, torch.dtype] = field(default_factory=dict)
     """The arguments that may first be rounded to 16 bits."""
     frees: list[Slot] = field(default_factory=list)
@@ -68,7 +76,12 @@ class Replay:
         self._inputs = {s: t.dtype for s, t in zip(tape.inputs, inputs) if t.is_floating_point()}
         self._ordered: set[Slot] = set()
         self._plan = self._planned(tape)
-        self._mutates = any(one.step.op._schema.is_mutable for one in self._plan)
+        self._mutates, dtypes = (
+            any(one.writes for one in self._plan),
+            [t.dtype for t in tape.tensors],
+        )
+        for one in self._plan:
+            _in_float64(one, dtypes, mutates=self._mutates)
         rounding = (one for one in self._plan if one.kind != EXACT and not one.is_last)
         self.is_coarse = any(one.operands for one in self._plan) or any(
             one.dtype.is_floating_point and one.dtype.itemsize < 4 for one in rounding
@@ -114,6 +127,7 @@ class Replay:
                 kind = EXACT
             one = _Planned(step, kind, dtypes[made[0]], not writes and computed.isdisjoint(made))
             one.frees = [slot for slot in dict.fromkeys(step.reads) if slot not in needed]
+            one.writes = writes
             needed.update(step.reads)
             widens = (
                 operators.name_of(step.op) in _CASTS
@@ -173,11 +187,12 @@ class Replay:
             # By half a float of the working type, as every op's inputs may.
             values[slot] = _moved(values[slot], _working(self._inputs[slot]), noise)
         for number, one in enumerate(self._plan):
-            step, op = one.step, one.step.op
-            args, kwargs = mapped(values.__getitem__, Slot, (step.args, step.kwargs))
-            if one.is_widening and not self._mutates and args[0].is_floating_point():
-                op, args, kwargs = torch.ops.aten.alias.default, args[:1], {}
-            op, args, kwargs = _in_float64(one, op, args, kwargs)
+            step, op, kwargs = one.step, one.op, one.kwargs
+            args = [values[arg] if type(arg) is Slot else arg for arg in one.args]
+            if one.is_nested:
+                args, kwargs = mapped(values.__getitem__, Slot, (args, kwargs))
+            for at in one.whole:
+                args[at] = args[at].double()
             if one.kind in (COMPARISON, ROUNDING, ORDER):
                 made = _decision(one, op, args, kwargs, noise is not None, ties and (number, *ties))
             elif noise is None or one.kind == EXACT:
@@ -186,9 +201,11 @@ class Replay:
                 made = _listed(op(*args, **kwargs))
             else:
                 made = _disturbed(one, op, args, kwargs, noise)
-            if op._schema.is_mutable and made[0] is not args[0] and made[0].shape == args[0].shape:
+            if one.writes and made[0] is not args[0] and made[0].shape == args[0].shape:
                 made[0] = args[0].copy_(made[0])
-            values.update((s, _wide(t)) for s, t in zip(step.makes, made) if s is not None)
+            for made_slot, tensor in zip(step.makes, made):
+                if made_slot is not None:
+                    values[made_slot] = _wide(tensor)
             for slot in one.frees:
                 del values[slot]
         return [values[slot] for slot in self._results]
@@ -213,7 +230,11 @@ def _kind(step: Step, dtypes: list[torch.dtype]) -> str:
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return (
+        tensor.double()
+        if tensor.dtype is not torch.float64 and tensor.is_floating_point()
+        else tensor
+    )
 
 
 def _listed(made: Any) -> list[Any]:
@@ -227,22 +248,22 @@ def _apart(got: Tensor, true: Tensor) -> Tensor:
     return apart
 
 
-def _in_float64(one: _Planned, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    name = operators.name_of(op)
+def _in_float64(one: _Planned, dtypes: list[torch.dtype], *, mutates: bool) -> None:
+    """Sets how it is called."""
+    step, name = one.step, operators.name_of(one.step.op)
+    one.op, one.args, one.kwargs = step.op, step.args, step.kwargs
+    one.is_nested = len(step.reads) > sum(type(arg) is Slot for arg in step.args)
     if name in ("view", "_unsafe_view"):  # A convolution may lay float64 out otherwise.
-        return torch.ops.aten.reshape.default, args, kwargs
-    if one.dtype.is_floating_point:
-        args = [torch.float64 if isinstance(arg, torch.dtype) else arg for arg in args]
-        if _takes_a_type(op):
-            kwargs = {**kwargs, "dtype": torch.float64}
-        if one.kind in (ARITHMETIC, LIBRARY) and not op._schema.is_mutable:
-            args = [arg.double() if isinstance(arg, Tensor) else arg for arg in args]
-    return op, args, kwargs
-
-
-@cache
-def _takes_a_type(op: Any) -> bool:
-    return any(own.name == "dtype" and own.kwarg_only for own in op._schema.arguments)
+        one.op = torch.Tensor.reshape
+    elif not mutates and (one.is_widening or name in ("detach", "clone")):
+        one.op, one.args, one.kwargs = lambda tensor: tensor, step.args[:1], {}
+    elif one.dtype.is_floating_point:
+        one.args = [torch.float64 if isinstance(arg, torch.dtype) else arg for arg in step.args]
+        if any(own.name == "dtype" and own.kwarg_only for own in step.op._schema.arguments):
+            one.kwargs = {**step.kwargs, "dtype": torch.float64}
+        if one.kind in (ARITHMETIC, LIBRARY):
+            slots = ((at, arg) for at, arg in enumerate(step.args) if type(arg) is Slot)
+            one.whole = [at for at, slot in slots if not dtypes[slot].is_floating_point]
 
 
 def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -251,7 +272,7 @@ def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _hashed(x: Tensor, random: np.random.Generator, lowest: int = 64) -> Any:
-    """From -2^63 to 2^63, by the `lowest` bits alone, and 0 where those are. numpy is the quicker."""
+    """From -2^63 to 2^63, by the `lowest` bits alone, and 0 where those are. numpy is quickest."""
     factor = (int(random.bit_generator.random_raw()) | 1) << 64 - lowest & (1 << 64) - 1
     return np.asarray(x.numpy().view(np.int64) * (factor - (factor >> 63 << 64)))
 
@@ -367,15 +388,12 @@ def _decision(one: _Planned, op: Any, args: Any, kwargs: Any, is_noisy: bool, ti
     if name in ("eq", "ne"):
         is_near = (margin.abs() <= push) & one.step.is_backward
         return [(op(*given, **kwargs) != (name == "ne")).logical_or(is_near) != (name == "ne")]
-    generator = torch.Generator().manual_seed(seed << 20 | number)
-    signs = (torch.rand(margin.shape, generator=generator) < 0.5) * 2 * side - side
-    pushed = _listed(
-        op(
-            first + push * signs * (1 + torch.rand(margin.shape, generator=generator) / 8),
-            *args[1:],
-            **kwargs,
-        )
-    )
+    random = np.random.default_rng([seed, number])
+    shares = torch.as_tensor(random.uniform(-1, 1, margin.shape))
+    moved = first + side * push * (shares.sign() + shares / 8)
+    # What a NaN decides is open.
+    moved = moved.nan_to_num(side * (1e300 if one.kind == ORDER else 100), math.inf, -math.inf)
+    pushed = _listed(op(moved, *args[1:], **kwargs))
     fresh = _listed(op(*given, **kwargs)) if one.kind == ORDER else pushed
     return [a if one.kind == ORDER and a.is_floating_point() else b for a, b in zip(fresh, pushed)]
 
@@ -385,7 +403,7 @@ def _pooled(variance: Tensor) -> Tensor:
     what its row and its column suggest."""
     if not variance.ndim or not variance.numel():
         return variance
-    own = torch.atleast_2d(variance.nan_to_num(0, 0))
+    own = variance.nan_to_num(0, 0)[None]
     rows, columns = own.mean(-1, keepdim=True), own.mean(-2, keepdim=True)
     usual = (rows * (columns / rows.mean(-2, keepdim=True))).nan_to_num_(0, 0)
     usual = (

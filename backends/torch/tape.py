@@ -26,6 +26,9 @@ _LEAVE_TORCH = ("numpy", "__array__", "tolist", "item", "__float__", "data_ptr",
 class Slot(int):
     """Stands for a tensor among an operator's arguments."""
 
+    def __repr__(self) -> str:
+        return f"#{self:d}"
+
 
 @dataclass
 class Step:
@@ -95,9 +98,8 @@ class Tape(TorchDispatchMode):
         results = made if isinstance(made, (list, tuple)) else [made]
         makes = [self.added(one) if isinstance(one, torch.Tensor) else None for one in results]
         is_known = not self._decomposed or operators.kind_of(op) != operators.UNKNOWN
-        self.steps.append(
-            Step(op, *given, reads, makes, self.is_backward, "" if is_known else _line())
-        )  # type: ignore[misc]
+        line = "" if is_known else _line()
+        self.steps.append(Step(op, given[0], given[1], reads, makes, self.is_backward, line))
         if not self.varying.isdisjoint(reads):
             self.varying.update(slot for slot in makes if slot is not None)
         return made
@@ -123,7 +125,9 @@ class Tape(TorchDispatchMode):
 
     def digest(self, results: Sequence[torch.Tensor]) -> str:
         """Of all that the results depend on, beside the inputs."""
-        own = hashlib.sha256(repr([(s.op, s.args, s.kwargs, s.makes) for s in self.steps]).encode())
+        own = hashlib.sha256(
+            repr([(s.op.__name__, s.args, s.kwargs, s.makes) for s in self.steps]).encode()
+        )
         own.update(repr([*map(self.slot_of, results), torch.__version__]).encode())
         for constant in self.constants.values():
             own.update(repr((constant.dtype, constant.shape)).encode())
@@ -135,9 +139,10 @@ class Tape(TorchDispatchMode):
         total = 4 * sum(self.tensors[slot].numel() for slot in self.inputs)  # to send and to grade
         for step in (step for step in self.steps if not step.op.is_view):
             made = sum(self.tensors[slot].numel() for slot in step.makes if slot is not None)
-            shapes = mapped(lambda slot: self.tensors[slot].shape, Slot, step.args)
-            is_sum = operators.kind_of(step.op) == operators.PRODUCT
-            total += made + (made * operators.terms(step.op, shapes, made) // 64 if is_sum else 0)
+            total += made
+            if operators.kind_of(step.op) == operators.PRODUCT:
+                shapes = mapped(lambda slot: self.tensors[slot].shape, Slot, step.args)
+                total += made * operators.terms(step.op, shapes, made) // 64
         return total
 
     def added(self, tensor: torch.Tensor) -> Slot:

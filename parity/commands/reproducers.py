@@ -28,6 +28,7 @@ from parity.engine.spec import Spec
 from parity.grading.classify import grade
 from parity.io import files
 from parity.layout import padded
+from parity.references.reference import ReferenceOp
 from parity.runners.runner import Runner
 
 _LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, CALL_LENGTH, 1 << 18)
@@ -171,7 +172,11 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
 
 def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]:
     """The rule itself is asked about the floats at the ends of the allowance and of the range."""
-    fmt, expected = rule.out, _expect(rule, trial.base)
+    if isinstance(op := rule.instance.op, ReferenceOp):
+        (expected,) = op.reference.expected(rule, trial.base.name)
+    else:
+        expected = _expect(rule, trial.base)
+    fmt = rule.out
     if trial.elsewhere is not None:
         return trial.elsewhere, trial.elsewhere
     with np.errstate(all="ignore"):

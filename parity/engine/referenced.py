@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from parity.core.format import FLOAT32
 from parity.core.limits import Limits, read_limits
 from parity.errors import UsageError
 from parity.io.tensors import Address, read_tensors
-from parity.references.host import Host, Value
+from parity.references.host import Host, Hosting, Value
 from parity.references.reference import Reference
 from parity.runners.runner import LocalRunner, WorkerRunner
 
+from .jobs import cores
 from .options import Options, listed
 from .spec import Spec, read_spec
 
-_TIMEOUT = 600
+_TIMEOUT, _MOST_WORKERS = 600, 4
 OF_THE_CATALOGUE = ("dtype", "out_dtype", "as_good_as", "contract", "large")
 
 
@@ -40,7 +42,8 @@ def open_reference(options: Options, directions: list[str]) -> Reference:
         registry.load("tracers", "torch"),
         ["--reference", reference.text, "--inputs", getattr(given, "text", str(given))],
     )
-    runner: LocalRunner | WorkerRunner
+    runner: Hosting
+    another = None
     if reference.functions or not (example is None or "inputs" in own):
         try:
             runner = LocalRunner(
@@ -50,7 +53,8 @@ def open_reference(options: Options, directions: list[str]) -> Reference:
             raise UsageError(str(error)) from None
         flags = flags[:2]
     else:
-        runner = WorkerRunner(reference.text, "", tracer, own, _TIMEOUT)
+        another = partial(WorkerRunner, reference.text, "", tracer, own, _TIMEOUT)
+        runner = another()
     holds = [str(text) for text in listed(options.get("hold"))]
     flags += [word for text in holds for word in ("--hold", text)]
     held: dict[str, Limits | None] = (
@@ -60,7 +64,14 @@ def open_reference(options: Options, directions: list[str]) -> Reference:
         held[name.strip()] = read_limits(limits) if limits else None
     label = f"reference:{reference.label}" if reference.functions else reference.label
     try:
-        return Reference(label, flags, Host(runner), values, held, directions)
+        return Reference(
+            label,
+            flags,
+            Host(runner, another, min(options.get("jobs") or cores(), _MOST_WORKERS)),
+            values,
+            held,
+            directions,
+        )
     except BaseException:
         runner.close()
         raise

@@ -151,7 +151,7 @@ class Expected:
         return np.zeros(0, np.intp)
 
     def stand_ins(self, earlier: Expected) -> dict[str, Callable[[], bool]]:
-        """Outputs that take no work, each with whether it would pass. `earlier` has these shapes."""
+        """Outputs that take no work, and whether each would pass. `earlier` has these shapes."""
         return {}
 
     def sharpness(self) -> float | None:

@@ -22,7 +22,7 @@ from parity.core.sample import Sample
 from .expected import Excuse, Expected
 from .truth import Truth
 
-_RUNS, _MORE_RUNS = 8, 32
+RUNS, _MORE_RUNS = 8, 32
 _HOPELESS = 8  # So many allowances are beyond what more runs could show.
 _FEWEST_CODES, _MOST_BIAS = 1024, 0.3
 
@@ -104,7 +104,7 @@ class ByReference(Expected):
     @np.errstate(all="ignore")
     def allowance_for(self, got: Floats, at: Indices) -> tuple[Floats, Floats]:
         absolute, ulps = (part[at] for part in self.allowance)
-        truth, own = self.truth[at], self._bounds(_RUNS)[next(iter(self.sample.outputs))]
+        truth, own = self.truth[at], self._bounds(RUNS)[next(iter(self.sample.outputs))]
         errors = np.where(self._is_excused[at], 0, np.abs(got - truth.value))
         is_hopeless = not (errors <= _HOPELESS * absolute).all() and not own.ties
         if is_hopeless or not (errors > absolute).any() or self.rule.contract.tolerance_flags:
@@ -120,7 +120,7 @@ class ByReference(Expected):
         if (
             out.bits >= 32
             and not out.is_integer
-            and not self._bounds(_RUNS)[next(iter(self.sample.outputs))].coarse
+            and not self._bounds(RUNS)[next(iter(self.sample.outputs))].coarse
         ):
             return np.maximum(IMPRECISE_ALLOWANCES * allowance, NEGLIGIBLE)
         return np.maximum(allowance + (out.bits == 16) * self.truth.ulp[at] / 2, NEGLIGIBLE)
@@ -159,7 +159,7 @@ class ByReference(Expected):
         errors = (got[at] - t[at]) / self.truth.ulp[at]
         for side in (np.sign(t[at]), 1) if at.size >= _FEWEST_CODES else ():
             if abs(bias := np.mean(errors * side)) > _MOST_BIAS:
-                return at[errors * side * np.sign(bias) > 0.5]
+                return np.extract(errors * side * np.sign(bias) > 0.5, at)
         return none
 
     @np.errstate(all="ignore")
@@ -183,16 +183,15 @@ class ByReference(Expected):
             for name, dtype in self._types.items()
             if "float" in dtype and name in self.sample.tensors
         ]
-        return {
-            "zeros": lambda: passes(dict.fromkeys(self.sample.outputs, np.zeros(()))),
+        found: dict[str, Callable[[], bool]] = {
+            "zeros": partial(passes, dict.fromkeys(self.sample.outputs, np.zeros(()))),
             **{f"a copy of {name}": partial(of_input, name) for name in inputs},
-        } | (
-            {}
-            if earlier is self
-            else {
-                "another case's outputs": lambda: passes(earlier.sample.shaped(earlier.truth.value))
-            }
-        )
+        }
+        if earlier is not self:
+            found["another case's outputs"] = lambda: passes(
+                earlier.sample.shaped(earlier.truth.value)
+            )
+        return found
 
     @np.errstate(all="ignore")
     def sharpness(self) -> float | None:
@@ -211,7 +210,7 @@ class ByReference(Expected):
 
     def digits(self, at: int, reading: int = 0) -> str:
         name, _ = self.sample.locate(at)
-        return str(self._bounds(_RUNS)[name].truth[at - self.sample.parts[name].start])
+        return str(self._bounds(RUNS)[name].truth[at - self.sample.parts[name].start])
 
     def place(self, at: int) -> Place:
         name, index = self.sample.locate(at)
@@ -236,7 +235,7 @@ class ByReference(Expected):
     def _input(self, name: str) -> Floats:
         return find_format(self._types[name]).unpack(self.sample.tensors[name])
 
-    def _joined(self, part: str, runs: int = _RUNS) -> Floats:
+    def _joined(self, part: str, runs: int = RUNS) -> Floats:
         bounds = self._bounds(runs)
         return np.concatenate(
             [getattr(bounds[name], part) for name in self.sample.outputs], dtype=float

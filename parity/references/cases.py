@@ -24,7 +24,7 @@ Change = Callable[[Floats, np.random.Generator], Floats]
 EXAMPLE = "example"
 
 # Costs are in values that the trace makes.
-_CHEAP, _MOST_OF_A_SIZE, _MOST_OF_A_LONG_SIZE = 1 << 18, 1 << 21, 1 << 24
+_CHEAP, _MOST_OF_A_SIZE, _MOST_OF_A_LONG_SIZE = 1 << 18, 1 << 21, 1 << 23
 _LONG = (70_001, 33_013, 16_411, 8209, 4111, 2063, 1031, 521, 263, 131)  # primes, past a block
 _SIZES = (1, 3, 2, 7, 13, 97, 1009, *(2**k + step for k in range(4, 13) for step in (1, -1, 0)))
 
@@ -81,17 +81,20 @@ _AT_LONG_SIZES = ("positive", "late-maximum", "inf-first")
 
 
 class Cases:
-    """`example` makes the values at some sizes, and `cost` traces them. `held` has a range for an
-    input, or None if it is fixed."""
+    """`example` makes the values at some sizes. `trace` gives None if the reference refuses them.
+
+    `held` has a range for an input, or None if it is fixed.
+    """
 
     def __init__(
         self,
         sizes: Sizes,
         example: Callable[[Sizes], list[Value]],
         cost: Callable[[Sequence[Value]], int],
+        trace: Callable[[Case], Case | None],
         held: Mapping[str, Interval | None],
     ) -> None:
-        self._sizes, self._held, self._cost = sizes, held, cost
+        self._sizes, self._held, self._cost, self._trace = sizes, held, cost, trace
         self._example = cache(lambda *own: example(dict(zip(sizes, own, strict=True))))
         self.given = self._within(self._example(*sizes.values()))
         self.cost = cost(self.given)
@@ -133,9 +136,12 @@ class Cases:
     def _fitted(self, fixed: Sizes, most: float) -> Sizes | None:
         """The other sizes are halved as far as need be, the first of them first."""
         sizes = {**self._sizes, **fixed}
+        last = next(reversed(sizes), None)  # Few kernels take a row or a head of under 16.
         for least in (16, 4, 1):
             for name in (name for name in sizes if name not in fixed):
-                while self.estimate(sizes) > most and sizes[name] // 2 >= least:
+                while self.estimate(sizes) > most and sizes[name] // 2 >= (
+                    16 if name == last else least
+                ):
                     sizes[name] //= 2
         return sizes if self.estimate(sizes) <= most else None
 
@@ -160,8 +166,9 @@ class Cases:
         return self._within(values), words
 
     def _at(self, sizes: Sizes, name: str, changes: Sequence[str] = ()) -> Iterator[Case]:
-        if sizes != self._sizes and (found := self._values(sizes)):
-            yield Case(name, found[1], found[0], may_be_refused=True)
+        found = self._values(sizes) if sizes != self._sizes else None
+        if found and (case := self._trace(Case(name, found[1], found[0], may_be_refused=True))):
+            yield case
             names = [
                 value.name for value in found[0] if self._varies(value) and not value.attribute
             ]
@@ -169,7 +176,8 @@ class Cases:
 
     def _sized(self, name: str) -> Iterator[Case]:
         """A size that the reference does not take, such as an odd one, gets its multiples."""
-        for size in _SIZES:
+        most = max(8 * self._sizes[name], 130)
+        for size in (size for size in _SIZES if size <= most or size in (257, 1025)):
             for times in (1, 2, 4, 8, 32):
                 fixed = {name: size * times}
                 sizes = self._fitted(fixed, _CHEAP) or self._fitted(
@@ -177,15 +185,15 @@ class Cases:
                 )
                 if not sizes or sizes == self._sizes:
                     break
-                if (found := self._values(sizes)) and self._is_valid(found[0]):
-                    yield Case(f"{name}-{size * times}", found[1], found[0], may_be_refused=True)
+                if found := next(self._at(sizes, f"{name}-{size * times}"), None):
+                    yield found
                     break
 
     def _long(self, name: str) -> Iterator[Case]:
         """The longest that is cheap; and if that is a block or two, one that is not."""
         for most, changes in (
             (_MOST_OF_A_SIZE, _AT_LONG_SIZES),
-            (_MOST_OF_A_LONG_SIZE, _AT_LONG_SIZES[:1]),
+            (_MOST_OF_A_LONG_SIZE, ()),
         ):
             for size in (size * times for size in _LONG for times in (1, 2, 32)):
                 sizes = (
@@ -195,8 +203,8 @@ class Cases:
                     <= min(max(64 * self._sizes[name], 4200), 2 * _LONG[0])
                     else None
                 )
-                if sizes and (found := self._values(sizes)) and self._is_valid(found[0]):
-                    yield from self._at(sizes, f"{name}-{size}", changes)
+                if sizes and (found := list(self._at(sizes, f"{name}-{size}", changes))):
+                    yield from found
                     if size > 1000:
                         return
                     break
@@ -252,11 +260,6 @@ class Cases:
                 is_alike=change == "constant",
                 is_masked=change.startswith("inf"),
             )
-
-    def _is_valid(self, values: Sequence[Value]) -> bool:
-        with suppress(Invalid):
-            return self._cost(values) >= 0
-        return False
 
     def _varies(self, value: Value) -> bool:
         """Integers and masks come from the example."""

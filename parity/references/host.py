@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from parity.core.dtypes import find_format
 from parity.core.format import Floats, Format
 from parity.errors import UsageError
 from parity.runners.runner import LocalRunner, WorkerRunner
+
+Hosting = LocalRunner | WorkerRunner
+_FEWEST_EACH = 4
 
 
 class Invalid(UsageError):
@@ -72,13 +77,34 @@ class Case:
 
 
 class Host:
-    def __init__(self, runner: LocalRunner | WorkerRunner) -> None:
-        self.runner = runner
+    """`another` starts one more worker for the same reference."""
+
+    def __init__(self, runner: Hosting, another: Callable[[], Hosting] | None, most: int) -> None:
+        self._runners, self._another, self._most = [runner], another, most
+        self._idle = SimpleQueue[Hosting]()
+        self._idle.put(runner)
+
+    def each(self, work: Callable[[Case], object], cases: Sequence[Case]) -> None:
+        """On as many workers as it may have. `work` may ask them."""
+        while self._another and len(self._runners) < min(self._most, len(cases) // _FEWEST_EACH):
+            self._runners.append(runner := self._another())
+            self._idle.put(runner)
+        if len(self._runners) > 1:
+            with ThreadPoolExecutor(len(self._runners)) as pool:
+                list(pool.map(work, cases))
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
 
     def ask(
         self, what: str, arrays: Sequence[Array] = (), **header: Any
     ) -> tuple[Any, list[Array]]:
-        reply, got = self.runner.request({"ask": what, **header}, arrays)
+        runner = self._idle.get()
+        try:
+            reply, got = runner.request({"ask": what, **header}, arrays)
+        finally:
+            self._idle.put(runner)
         if "error" in reply:
             whose = "the example" if what == "example_at" else "the reference"
             raise (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,8 @@ from parity.core.signature import Signature, Tensor
 from parity.core.tensor_op import TensorOp
 from parity.errors import UsageError, require_known
 from parity.layout import Layout
-from parity.oracle.traced import Bound, ByReference
+from parity.oracle import Expected
+from parity.oracle.traced import RUNS, Bound, ByReference
 
 from .cases import EXAMPLE, Cases, Sizes
 from .host import Case, Host, Invalid, Value
@@ -68,7 +70,6 @@ class Reference:
             replace(value, name=re.sub(r"\W|^(?=\d)", "_", own), attribute=own)
             for own, value in zip(described["state"], state, strict=True)
         ]
-        self._costs: dict[bytes, int] = {}
         values = self._example(described["sizes"])
         tensors = {value.name: value for value in values if value.array is not None}
         lead = next((value for value in tensors.values() if value.fmt), None)
@@ -76,19 +77,23 @@ class Reference:
             raise UsageError("the example holds no tensor of floats")
         held = {name or lead.name: limits for name, limits in held.items()}
         require_known("input of the reference", held, tensors)
-        if large := [v for v in tensors.values() if np.size(v.array) > MOST_VALUES]:  # type: ignore[arg-type]
-            raise UsageError(
-                f"{large[0].name} has {np.size(large[0].array):,} values, and the limit is "  # type: ignore[arg-type]
-                f"{MOST_VALUES:,}: give the example smaller sizes"
-            )
+        _require_small({name: np.asarray(value.array).shape for name, value in tensors.items()})
         ends = {k: own and interval(own, tensors[k].fmt or FLOAT32) for k, own in held.items()}
-        self._cases = Cases(described["sizes"], self._example, self._cost, ends)
+        self._cases = Cases(described["sizes"], self._example, self._cost, self._trace, ends)
+        if self._cases.cost > _MOST_COST:
+            raise UsageError(
+                f"the reference makes {self._cases.cost:,} values of the example, and the limit is "
+                f"{_MOST_COST:,}: give the example smaller sizes"
+            )
         self._first = host.traced(Case(EXAMPLE, "the example", self._cases.given))
         self._lead, self._bounds = lead.name, dict[tuple[str, int], dict[str, Bound]]()
         self.fmt = lead.fmt if lead.dtype in FORMATS and lead.fmt else FLOAT32
         self._name_results(values)
-        self.left_out = 0
-        """How many cases the example is too large for."""
+        _require_small(
+            {"an output": max((own[1] for own in self._first.trace["outputs"]), key=math.prod)}
+        )
+        self._has_missed = self.left_out = False
+        """Whether the example is too large for some of the cases."""
         self.op = ReferenceOp(
             re.sub(r"[\s#=()]", "_", name),
             value=_untraced,
@@ -103,7 +108,7 @@ class Reference:
         )
 
     def close(self) -> None:
-        self._host.runner.close()
+        self._host.close()
 
     def cells(self) -> list[Cell]:
         """One for each direction, and each type that it gives."""
@@ -133,12 +138,10 @@ class Reference:
             "wanted": self._wanted(cell),
         }
 
-    def expected(self, rule: Rule) -> list[ByReference]:
-        cases = (
-            self._traced
-            if rule.direction != "forward"
-            else [c for c in self._traced if not c.has_constant_dy]
-        )
+    def expected(self, rule: Rule, name: str = "") -> list[Expected]:
+        """Of every case, or of the one with this name."""
+        cases = [case for case in self._traced if name in ("", case.name)]
+        cases = [case for case in cases if rule.direction != "forward" or not case.has_constant_dy]
         return [
             ByReference(
                 rule,
@@ -187,34 +190,35 @@ class Reference:
         self._state = state
         return [replace(value, grad=value.grad and has) for value in (*values, *state)]
 
+    def _trace(self, case: Case) -> Case | None:
+        try:
+            return case if case.trace else self._host.traced(case)
+        except Invalid:
+            return None
+
     def _cost(self, values: Sequence[Value]) -> int:
-        """It also shows whether the reference takes these values."""
-        is_early = not hasattr(self, "_cases")
-        cost = max(int(self._host.traced(Case("", "", values), exact=is_early).trace["cost"]), 1)
-        if cost > _MOST_COST and is_early and not self._costs:
-            raise UsageError(
-                f"the reference makes {cost:,} values of the example, and the limit is "
-                f"{_MOST_COST:,}: give the example smaller sizes"
-            )
-        self._costs[b""] = cost
-        return cost
+        return max(int(self._host.traced(Case("", "", values), exact=True).trace["cost"]), 1)
 
     @cached_property
     def _traced(self) -> list[Case]:
         """Those that the reference takes, that differ, and that there is time and memory for."""
         kept, seen, costs, outputs = dict[str, Case](), set[bytes](), 0.0, 0
         steps = self._cases.cost / max(self._first.trace["cost"], 1)
-        for case in self._cases:
-            key = cache.digest([(v.array, v.value) for v in case.values], case.has_constant_dy)
-            if key in seen or case.name in kept or (case.has_constant_dy and not self._varied):
+        for untraced in self._cases:
+            key = cache.digest(
+                [(v.array, v.value) for v in untraced.values], untraced.has_constant_dy
+            )
+            if (
+                key in seen
+                or untraced.name in kept
+                or (untraced.has_constant_dy and not self._varied)
+            ):
                 continue
             seen.add(key)
             if len(kept) >= _FEWEST_CASES and (costs > _ALL_COSTS or outputs > _ALL_OUTPUTS):
-                self.left_out = 1
+                self.left_out = True
                 break
-            try:
-                case = self._host.traced(case)
-            except Invalid:
+            if (case := self._trace(untraced)) is None:
                 continue
             forms = [
                 [(a, c) for a, _, c in own.trace["outputs"]] + own.trace["gradients"]
@@ -231,7 +235,11 @@ class Reference:
                 outputs += size + sum(
                     v.array.size for v in case.values if v.grad and v.array is not None
                 )
-        return list(kept.values())
+        first, *rest = kept.values()
+        self._bound(first, RUNS)
+        if self._has_missed:
+            self._host.each(lambda case: self._bound(case, RUNS), rest)
+        return [first, *rest]
 
     def _wanted(self, cell: Cell) -> list[str]:
         own = self._results.items()
@@ -267,6 +275,7 @@ class Reference:
         """It is kept under the reference's trace, so an edit of the kernel beside it finds it."""
 
         def made() -> dict[str, Bound]:
+            self._has_missed = True
             reply, arrays = self._host.run("bound", case, runs=runs)
             parts = zip(self._results.items(), arrays[::3], arrays[1::3], arrays[2::3], strict=True)
             return {
@@ -281,6 +290,15 @@ class Reference:
             key = case.trace["digest"], given, list(self._results), case.is_alike, runs
             self._bounds[case.name, runs] = cache.kept(None, key, made)
         return self._bounds[case.name, runs]
+
+
+def _require_small(shapes: Mapping[str, Sequence[int]]) -> None:
+    for name, shape in shapes.items():
+        if math.prod(shape) > MOST_VALUES:
+            raise UsageError(
+                f"{name} has {math.prod(shape):,} values, and the limit is {MOST_VALUES:,}: "
+                "give the example smaller sizes"
+            )
 
 
 def _format(dtype: str) -> Format:

@@ -17,4 +17,4 @@ def test_each_kernel_of_a_family_gets_its_verdict(family):
     verdicts = dict(
         zip([*sound, *faulty], (own - {"passed", "tolerated"} for own in outcomes), strict=True)
     )
-    assert verdicts == {**dict.fromkeys(sound, set()), **dict.fromkeys(faulty, {"failed"})}
+    assert verdicts == {name: set() for name in sound} | {name: {"failed"} for name in faulty}

@@ -150,7 +150,9 @@ def _repaired(chain: Chain, like: Likeness) -> tuple[Instance, str]:
                 {**chain.constants, name: replace(constant, value=value * k)} for k in (1, 1 + 1e-6)
             )
             y, beside = (replace(chain, constants=own)(x) for own in tried)
-            value *= 1 + 1e-6 * (beside - y) @ (due - y) / ((beside - y) @ (beside - y) + 1e-300)
+            value *= 1 + 1e-6 * float(
+                (beside - y) @ (due - y) / (np.sum((beside - y) ** 2) + 1e-300)
+            )
         if np.abs(due - y).max() < identifying.TOLERANCES[_narrowest(chain).name]:
             return op.instance(), f"its constant {constant.value:.7g} should be {value:.7g}"
     return like.instance, ""

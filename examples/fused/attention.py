@@ -1,38 +1,14 @@
-"""Fused kernels, each with a plain reference and an example."""
+"""Attention in blocks, a plain reference and an example."""
 
 import torch
-import torch.nn.functional as F
-
-BLOCK, CAP = 256, 30
 
 
-def example(rows=8, classes=1024):
-    return torch.randn(rows, classes, requires_grad=True), torch.randint(classes, (rows,))
-
-
-def plain(logits, target):
-    """The cross-entropy of soft-capped logits."""
-    return F.cross_entropy(CAP * torch.tanh(logits / CAP), target, reduction="none")
-
-
-def fused(logits, target):
-    """In blocks, whose padding is capped along with the logits."""
-    blocks = F.pad(logits, (0, -logits.shape[1] % BLOCK), value=-torch.inf)
-    capped = CAP * torch.tanh(blocks / CAP)
-    return capped.logsumexp(1) - capped.gather(1, target[:, None])[:, 0]
-
-
-def mended(logits, target):
-    capped = F.pad(CAP * torch.tanh(logits / CAP), (0, -logits.shape[1] % BLOCK), value=-torch.inf)
-    return capped.logsumexp(1) - capped.gather(1, target[:, None])[:, 0]
-
-
-def attention_example(heads=2, length=256, width=64):
+def example(heads=2, length=256, width=64):
     shape = (1, heads, length, width)
     return [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
 
 
-def attention(q, k, v):
+def plain(q, k, v):
     scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
     return (scores.softmax(-1) @ v.float()).to(q.dtype)
 
