@@ -49,12 +49,15 @@ def verdict(blame: Blame) -> str:
     return ("PASS", "FAIL", "UNANSWERED")[blame.exit_status]
 
 
+def worst_output(blame: Blame) -> Effect:
+    return max(blame.outputs, key=lambda o: (o.exceeds(blame.max_change), o.relative))
+
+
 def headline(blame: Blame) -> str:
     first, second = (f"{run.model} on {run.backend}" for run in (blame.reference, blame.tested))
     if blame.not_finite:
         return f"the reference, {first}, gives NaN or inf in {_some(blame.not_finite, _MOST_NAMES)}"
-    worst = max(blame.outputs, key=lambda o: (o.exceeds(blame.max_change), o.relative))
-    how = movement(worst, blame.max_change)
+    how = movement(worst_output(blame), blame.max_change)
     if blame.survival and blame.moves_too_far:
         how = f"the model does not survive {blame.survival.dtype}: {how}"
     elif blame.exit_status == 1 and not blame.moves_too_far:

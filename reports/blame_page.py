@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
-from importlib import resources
+from collections.abc import Sequence
 from typing import Any
-
-import jinja2
 
 from parity.core.results import Blame, Step
 
 from . import blame as words
+from .html import PAGES, part
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 790, 30, 270
+_TOP, _BOTTOM = 40, 270
 _LEAST, _MOST = -8, 1  # powers of ten
 _MOST_STEPS, _MOST_NAMES = 2000, 300
 
 
 def render(blame: Blame) -> str:
-    folder = resources.files(__package__) / "page"
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string((folder / "blame.html").read_text("utf-8"))
     tables = {"Outputs": words.output_rows(blame)[:_MOST_NAMES]}
     if blame.survival:
         tables["Range"] = words.extent_rows(blame.survival, None)[:_MOST_NAMES]
-    return template.render(
+    steps = _thinned(blame)
+    end = [Step("the outputs", words.worst_output(blame).relative, None)] if steps else []
+    return PAGES.get_template("blame.html").render(
+        first=_first(blame),
+        limit=_height(blame.max_change),
+        end=end and f"{end[0].accumulated:.2g}",
+        nodes=[["node", "has moved by", "its own error"], *map(_row, steps)],
         verdict=words.verdict(blame),
         headline=words.headline(blame),
         notes=[
@@ -39,37 +41,50 @@ def render(blame: Blame) -> str:
             for c in blame.culprits[:_MOST_NAMES]
         ],
         tables=tables,
-        points=_points(blame),
+        points=_points(blame, [*steps, *end]),
         ticks=[(_height(10.0**power), f"1e{power}") for power in range(_LEAST, _MOST, 2)]
         + [(_height(math.inf), "NaN, inf")],
-        left=_LEFT,
-        right=_RIGHT,
         ran=words.ran(blame)[0],
-        style=(folder / "page.css").read_text("utf-8"),
+        style=part("page.css"),
     )
 
 
-def _points(blame: Blame) -> list[dict[str, Any]]:
-    """Of a long graph, the worst step of each stretch."""
-    length = len(blame.steps) // _MOST_STEPS + 1
+def _first(blame: Blame) -> list[tuple[str, str]]:
+    culprit = next(iter(blame.culprits), None)
+    if culprit is None:
+        return []
+    return [("Culprit", words.title(culprit)), ("Why", culprit.explanation), ("Cure", culprit.cure)]
+
+
+def _thinned(blame: Blame) -> list[Step]:
+    """Of a long graph, a culprit or else the worst step of each stretch."""
+    length, blamed = (
+        len(blame.steps) // _MOST_STEPS + 1,
+        {n for c in blame.culprits for n in c.nodes},
+    )
     stretches = (blame.steps[n : n + length] for n in range(0, len(blame.steps), length))
-    steps = [max(own, key=lambda step: (step.own or 0, step.accumulated)) for own in stretches]
+    return [max(own, key=lambda s: (s.node in blamed, s.accumulated)) for own in stretches]
+
+
+def _points(blame: Blame, steps: Sequence[Step]) -> list[dict[str, Any]]:
     ranks = {name: n for n, c in reversed(list(enumerate(blame.culprits, 1))) for name in c.nodes}
     return [
         {
-            "x": round(_LEFT + 8 + (_RIGHT - _LEFT - 16) * number / max(1, len(steps) - 1), 1),
+            "x": round(2 + 96 * number / max(1, len(steps) - 1), 2),
             "y": _height(step.accumulated),
-            "own": _height(step.own) if step.own else None,
             "rank": ranks.get(step.node),
-            "title": _title(step),
+            "title": ": ".join(_row(step)[:2]),
         }
         for number, step in enumerate(steps)
     ]
 
 
-def _title(step: Step) -> str:
-    own = "" if step.own is None else f", its own {step.own:.2g}"
-    return f"{step.node[:200]}: accumulated {step.accumulated:.2g}{own}"
+def _row(step: Step) -> list[str]:
+    return [
+        step.node[:200],
+        f"{step.accumulated:.2g}",
+        "" if step.own is None else f"{step.own:.2g}",
+    ]
 
 
 def _height(error: float) -> float:

@@ -27,6 +27,8 @@ def render(one: Reproducer) -> str:
         "Error": worst.remark + ("" if ulp == "-" else f"; {ulp} ULP, {absolute} absolute"),
         "Extent": text.extent_text(finding, cell),
         "Condition": text.condition_text(finding),
+        "Trigger": "" if finding.when else finding.trigger,
+        "Smallest call": finding.call,
         "Cause": ": ".join(filter(None, (finding.cause, finding.explanation))),
         "Usual cure": finding.cure,
         "Versions": str(result.provenance),

@@ -8,7 +8,7 @@ from typing import Any
 
 from parity.core.impact import MINOR, TOLERATED
 from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
-from parity.core.results import GRADES, CellKey, Finding, Result, Results
+from parity.core.results import GRADES, CellKey, Comparison, Finding, Result, Results
 from parity.core.results.findings import FIXED, KNOWN, NEW, NOT_RERUN, WORSE
 
 from . import audit, text
@@ -39,11 +39,14 @@ def tallies(results: Results) -> list[str]:
     if results.comparisons:
         verdicts = Counter(comparison.verdict for comparison in results.comparisons)
         blamed = Counter(name for comparison in results.comparisons for name in comparison.blame)
-        counts = _counted(verdicts, ("mismatch", "match", "not_compared")).replace("_", " ")
+        counts = counted(verdicts, ("mismatch", "match", "not_compared")).replace("_", " ")
         first, second = results.comparisons[0].sides
         return [
             f"{first.backend} and {second.backend}: {counts}",
-            *(f"{name} is at fault in {count}" for name, count in blamed.most_common()),
+            *(
+                f"{name} is at fault in {text.plural(count, 'cell')}"
+                for name, count in blamed.most_common()
+            ),
         ]
     statuses: dict[str, Counter[str]] = defaultdict(Counter)
     for item in results.results or results.values:
@@ -52,7 +55,10 @@ def tallies(results: Results) -> list[str]:
     order = (ERROR, NOT_RUN, *GRADES[:0:-1], TOLERATED, GRADES[0], UNSUPPORTED)
     if len(statuses) > _MOST_BACKENDS:
         statuses = {f"{len(statuses)} backends": sum(statuses.values(), Counter())}
-    return [f"{name}: {_counted(counts, order)}" for name, counts in statuses.items()]
+    return [
+        f"{name}: {counted(counts, order, 'value' if results.values else 'cell')}"
+        for name, counts in statuses.items()
+    ]
 
 
 def is_tolerated(results: Results, result: Result) -> bool:
@@ -68,15 +74,34 @@ def tolerated(findings: Sequence[Finding], cell: CellKey) -> str:
     return f"{count}, at worst {numbers} at {text.where_text(worst, cell)}"
 
 
+def failing(results: Results) -> list[Result]:
+    """The cells that fail the run, or leave it unanswered."""
+    blamed = {(r.backend, r.cell) for r, finding in results.found if results.fails(finding, r)}
+    return [
+        r
+        for r in results.results
+        if results.outcome(r) in ("failed", "error") or (r.backend, r.cell) in blamed
+    ]
+
+
+def standings(results: Results) -> dict[tuple[str, CellKey], set[str | None]]:
+    """Those that each cell has."""
+    found: dict[tuple[str, CellKey], set[str | None]] = {}
+    for result in results.results:
+        own = {entry.standing for entry in result.stale} | ({LOST} if result.lost else set())
+        found[result.backend, result.cell] = set(own)
+    for result, finding in results.found:
+        found[result.backend, result.cell].add(finding.standing)
+    return found
+
+
 def terms(results: Results) -> list[str]:
     """What the verdict was measured against."""
-    counts = Counter(finding.standing for _, finding in results.found)
-    counts.update(entry.standing for result in results.results for entry in result.stale)
-    counts[LOST] = sum(result.lost for result in results.results)
-    standings = _counted(counts, (NEW, WORSE, LOST, FIXED, KNOWN, NOT_RERUN)) or "no findings"
+    counts = Counter(one for own in standings(results).values() for one in own)
+    told = counted(counts, (NEW, WORSE, LOST, FIXED, KNOWN, NOT_RERUN)) or "no findings"
     in_check = not (results.swept or results.values or results.audit)
     found = [
-        (results.baseline, f"against {results.baseline}: {standings}"),
+        (results.baseline, f"against {results.baseline}: {told}"),
         (results.limits, f"x from {' to '.join(results.limits or ())} only"),
         (in_check and not results.conditions, "plain vectors only"),
         (results.strict, "FIXED entries fail too"),
@@ -129,7 +154,8 @@ def headline(results: Results) -> str:
     scope = f"{text.plural(len(graded), 'cell')} {done} on {backends}"
     parts = tallies(results) if results.comparisons or results.audit else [scope]
     if not results.baseline and results.found and not results.audit:
-        parts.append(f"{text.plural(len(results.found), 'finding')}, and no baseline")
+        cells = {(result.backend, result.cell) for result, _ in results.found}
+        parts.append(f"faults in {text.plural(len(cells), 'cell')}, and no baseline")
     return shortened("; ".join([*parts, *terms(results)]), 4 if results.audit else 1)
 
 
@@ -138,16 +164,18 @@ def when(created: str) -> str:
 
 
 def describe(finding: Finding, cell: CellKey) -> str:
+    if failure := text.failure_text(finding):
+        return f"it {failure}."
     worst = finding.worst
     digits, where = text.digits_for(worst), text.where_text(worst, cell)
     numbers = f"got {worst.got:.{digits}g}, true {text.truth_text(worst.truth, digits)}"
-    first = f"{worst.grade}{text.size_text(worst)} at {where}: {numbers} ({worst.remark})"
     extent = f"it fails at {text.extent_text(finding, cell)}"
-    if finding.condition:
+    if finding.when:
         extent += f", {text.condition_text(finding)}"
     if finding.cause != "unknown":
         extent += f" (cause: {finding.cause})"
-    return f"{first}. {text.sentences(extent)}"
+    more = ("", "") if finding.when else (text.condition_text(finding), finding.trigger)
+    return f"at {where}: {numbers}; {text.error_text(worst)}. {text.sentences(extent, *more)}"
 
 
 def why(finding: Finding) -> str:
@@ -159,18 +187,25 @@ def headroom(result: Result) -> str:
     """Of a result that passed."""
     if result.max_ulp is None:
         return ""
-    if result.reference:
-        used = f"using {text.share(result.used or 0)} of its allowance, against float64"
-        return used + (
-            f"; this would catch a relative error of {percent(result.sharpness)}"
-            if result.sharpness
-            else ""
-        )
-    words = f"at most {result.max_ulp:.3g} ULP"
-    words += " off" if result.max_abs is None else f" and {result.max_abs:.2g} off"
-    if result.used is not None:
-        words += f", using {text.share(result.used)} of its allowance"
+    if result.used is None:
+        return f"at most {result.max_ulp:.3g} ULP off"
+    words = f"using {text.share(result.used)} of its tolerance"
+    words += ", against float64" if result.reference else ""
+    if result.sharpness:
+        words += f"; this would catch a relative error of {percent(result.sharpness)}"
     return words
+
+
+def difference(comparison: Comparison) -> str:
+    if (gap := comparison.difference) is None:
+        return ""
+    if not gap.share:
+        return "on ordinary inputs their outputs are the same, bit for bit"
+    most = f"{gap.max_ulp:.3g} ULP" if gap.max_ulp < 1000 else f"{gap.max_abs:.2g}"
+    share = f"{100 * gap.share:.3g}%" if gap.share > 0.99 else percent(max(gap.share, 1e-4))
+    words = f"on ordinary inputs {share} of their outputs differ"
+    words += f", by at most {most}" if gap.max_abs else ""
+    return f"{words}; {gap.closer or 'neither'} is closer to the truth"
 
 
 def percent(share: float) -> str:
@@ -238,5 +273,7 @@ def _named(backends: Sequence[str]) -> str:
     return ", ".join(backends) if len(backends) <= _MOST_UNCOVERED else f"{len(backends)} backends"
 
 
-def _counted(counts: Counter[Any], order: Sequence[str]) -> str:
-    return ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
+def counted(counts: Counter[Any], order: Sequence[str], unit: str = "cell") -> str:
+    """The first count names the unit."""
+    parts = [(counts[word], word) for word in order if counts[word]]
+    return ", ".join(f"{n if at else text.plural(n, unit)} {w}" for at, (n, w) in enumerate(parts))

@@ -96,8 +96,6 @@ def _repeats(found: Found, earlier: Found) -> bool:
     same_op, near = _op(result) == _op(first), _are_near(finding, theirs)
     if finding.cause == theirs.cause != "unknown":
         return near or result.cell == first.cell or bool(finding.worst.place or theirs.worst.place)
-    if theirs.cause == "out_of_range" and finding.cure == theirs.cure:
-        return near and result.cell == first.cell  # The same errors, where they pass no end.
     in_another_type = same_op and result.cell.dtype != first.cell.dtype
     if in_another_type and finding.cause in ("unknown", finding.symptom):
         return near and finding.symptom == theirs.symptom

@@ -31,18 +31,27 @@ _DETAIL = (
 )
 
 
+PAGES = jinja2.Environment(
+    loader=jinja2.FunctionLoader(lambda name: part(name)),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
+
+
+def part(name: str) -> str:
+    return (resources.files(__package__) / "page" / name).read_text("utf-8")
+
+
 def render(results: Results) -> str:
-    folder = resources.files(__package__) / "page"
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string((folder / "page.html").read_text("utf-8"))
-    script = "".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    template = PAGES.get_template("page.html")
+    script = "".join(part(f"{name}.js") for name in _SCRIPTS)
     top = html_top.of(results)
     terms = {
         "top": top,
         "tables": _tables(results),
         "versions": _versions(results),
         "timed": any(result.ns for result in results.results),
-        "style": (folder / "page.css").read_text("utf-8"),
+        "style": part("page.css"),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }

@@ -33,11 +33,10 @@ def of(results: Results, most_findings: int) -> list[Fields]:
     changes: dict[tuple[str, CellKey | None], list[str]] = defaultdict(list)
     for change in results.changes:
         changes[change.backend, change.cell].append(f"{change.kind}: {change.text}")
-    blamed = {(r.backend, r.cell) for r, finding in results.found if results.fails(finding, r)}
+    failing = {(result.backend, result.cell) for result in digest.failing(results)}
 
     def fails(result: Result) -> bool:
-        failed = results.outcome(result) in ("failed", "error")
-        return failed or (result.backend, result.cell) in blamed
+        return (result.backend, result.cell) in failing
 
     def gravity(result: Result) -> tuple[object, ...]:
         urgency = max((finding.urgency for finding in result.findings), default=())
@@ -82,7 +81,7 @@ def _cell(
         "impacts": [one for one in IMPACTS[::-1] if any(f.impact == one for f in findings)],
         "flags": list(dict.fromkeys(flags)),
         "fails": fails,
-        "figure": _figure(gravest, result) if gravest else _share(result),
+        "figure": _figure(gravest) if gravest else _share(result),
         "where": _where(gravest) if gravest else "",
         "ns": _short(result.ns) if result.ns else "",
         "variable": text.printable(place.variable) if place else "",
@@ -104,8 +103,8 @@ def _cell(
     return _filled(fields)
 
 
-def _figure(finding: Finding, result: Result) -> str:
-    """What decided a failing grade. An error in ULP seldom does: the allowance varies with x."""
+def _figure(finding: Finding) -> str:
+    """Of its worst output, whose input stands beside it."""
     worst, symptom = finding.worst, finding.symptom
     if symptom in _WITHOUT_OUTPUT:
         return _WITHOUT_OUTPUT[symptom]
@@ -114,13 +113,11 @@ def _figure(finding: Finding, result: Result) -> str:
         return f"out of range: {_short(worst.got) if abs(worst.got) < 0.1 else f'{worst.got:.8g}'}"
     if math.isinf(worst.ulp) or symptom == Symptom.FINITE.word:
         return f"{got} for {text.truth_text(worst.truth, 2).replace('nan', 'NaN')}"
-    if worst.grade == "wrong":
+    if worst.grade == "wrong" or worst.ulp >= 1000:
         return f"off by {_short(worst.absolute)}"
-    if result.used is None:
-        return f"{_short(worst.ulp)} ULP"
-    if result.used <= 1:  # as with a bias, or a sign, where no one error is too large
+    if worst.ulp <= 1:  # as with a bias, or a sign, where no one error is too large
         return text.printable(worst.remark.partition(";")[0])
-    return _share(result)
+    return f"off by {_short(worst.ulp)} ULP"
 
 
 def _share(result: Result) -> str:
@@ -173,6 +170,7 @@ def _finding(results: Results, result: Result, finding: Finding, of_the_cell: st
         "words": digest.describe(finding, result.cell),
         "reach": audit.reach(finding, result),
         "sample": f"{place.case}: {place.about}" if place else "",
+        "call": finding.call,
         "why": finding.explanation,
         "cure": finding.cure,
         "reason": finding.reason,

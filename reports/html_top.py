@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
-from parity.core.impact import IMPACTS, MINOR, SERIOUS
-from parity.core.results import NEW, WORSE, CellKey, Results
+from parity.core.impact import IMPACTS, SERIOUS
+from parity.core.results import NEW, Finding, Result, Results
 
-from . import audit, digest, faults, lists, text
-from .faults import Fault
+from . import audit, digest, lists, text
+from .faults import Found
 
-_MOST_ITEMS = 25
+_MOST_ITEMS, _MOST_TOLD = 25, 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Listing:
 class Backend:
     name: str
     faults: dict[str, int]
-    """How many there are of each impact, the gravest first."""
+    """How many of its cells have each impact, the gravest first."""
     failed: int
     """Its cells that fail the run or leave it unanswered."""
     accurate: int
@@ -51,6 +51,7 @@ class Top:
     verdict: str
     created: str
     headline: str
+    story: str
     meaning: str
     earlier: str
     worst: str
@@ -62,27 +63,35 @@ class Top:
 
 
 def of(results: Results) -> Top:
-    found = faults.of(results)
-    backends = _backends(results, found)
-    let_pass = [fault for fault in found if not _needs_a_look(results, fault)]
-    cells = {(result.backend, result.cell) for result in results.results}
+    backends = _backends(results)
+    cells = {(result.backend, result.cell): result for result in results.results}
+    flagged = {(item.backend, item.cell) for item in lists.each_cell(results) if item.finding}
+    let_pass: dict[object, Found] = {}
+    for result, finding in results.found:
+        if (key := (result.backend, result.cell)) not in flagged:
+            let_pass.setdefault(key, (result, finding))
 
     def line(item: lists.Item) -> Line:
-        cell = item.cell if (item.backend, item.cell) in cells else None
-        return Line(item.tag, item.subject, item.text, _link(item.backend, cell) if cell else "")
+        result = cells.get((item.backend, item.cell)) if item.cell else None
+        return Line(
+            item.tag, item.subject, item.text, _link(result, item.finding) if result else ""
+        )
 
     listings = [
         Listing(section.title, list(map(line, section.items)), section.left_out)
-        for section in lists.sections(results, _MOST_ITEMS)
+        for section in lists.sections(results, _MOST_ITEMS, by_cell=True)
     ]
-    told = [line(_item(fault)) for fault in let_pass[:_MOST_ITEMS]]
+    told = [line(_item(*found)) for found in list(let_pass.values())[:_MOST_ITEMS]]
     if told:
-        listings.append(Listing("Faults that do not fail the run", told, len(let_pass) - len(told)))
+        listings.append(
+            Listing("Cells whose faults do not fail the run", told, len(let_pass) - len(told))
+        )
     return Top(
         digest.verdict(results),
         digest.when(results.created),
         digest.headline(results),
-        _meaning(results, let_pass),
+        _story(results),
+        _meaning(results, [finding for _, finding in let_pass.values()]),
         _earlier(results),
         _worst(backends),
         next(iter([*map(line, lists.attention(results)[:1]), *told]), None),
@@ -92,29 +101,51 @@ def of(results: Results) -> Top:
     )
 
 
-def _needs_a_look(results: Results, fault: Fault) -> bool:
-    return any(f.standing in (NEW, WORSE) or results.fails(f, r) for r, f in fault.members)
+def _item(result: Result, finding: Finding) -> lists.Item:
+    words = f"{digest.describe(finding, result.cell)} {audit.reach(finding, result)}".rstrip()
+    tag = finding.impact.upper()
+    return lists.Item(tag, result.backend, result.cell, digest.shortened(words, 2), finding)
 
 
-def _item(fault: Fault) -> lists.Item:
-    result, finding = fault.result, fault.finding
-    also = f"Also in {fault.also}." if fault.also else ""
-    words = digest.describe(finding, result.cell), audit.reach(finding, result), also
-    told = digest.shortened(" ".join(filter(None, words)), 2)
-    return lists.Item(fault.impact.upper(), result.backend, result.cell, told)
+def _story(results: Results) -> str:
+    """What fails, on which backend, and what is new about that backend."""
+    by_backend: dict[str, list[Result]] = defaultdict(list)
+    for result in digest.failing(results):
+        by_backend[result.backend].append(result)
+    versions = {
+        change.backend: change.text for change in results.changes if change.kind == "VERSION"
+    }
+    parts = []
+    for backend, own in sorted(by_backend.items(), key=lambda pair: -len(pair[1]))[:_MOST_TOLD]:
+        words = f"{len(own):,} on {backend}" if own[1:] else f"{backend}'s {own[0].cell}"
+        was, _, now = (
+            v.split(", ") for v in versions.get(backend, "").partition(" \N{RIGHTWARDS ARROW} ")
+        )
+        if was == ["not run"]:
+            words += ", which is new in this run"
+        elif (gone := [w for w in was if w not in now]) and (
+            come := [w for w in now if w not in was]
+        ):
+            words += f", which went from {', '.join(gone)} to {', '.join(come)}"
+        parts.append(digest.shortened(words))
+    count = sum(map(len, by_backend.values()))
+    parts += ["more on other backends"] * (len(by_backend) > _MOST_TOLD)
+    verb = "could not be graded or fail" if results.exit_status == 2 else "fail"
+    return (
+        f"{text.plural(count, 'cell')} {verb}{'s' * (count == 1)}: {'; '.join(parts)}."
+        if count
+        else ""
+    )
 
 
-def _backends(results: Results, found: Sequence[Fault]) -> list[Backend]:
+def _backends(results: Results) -> list[Backend]:
     """The worst first: by serious faults, then by those at the edges, then by the rest."""
     impacts = Counter(
-        (fault.result.backend, max(fault.impact, MINOR, key=IMPACTS.index)) for fault in found
+        (result.backend, impact)
+        for result in results.results
+        for impact in {finding.impact for finding in result.findings}
     )
-    blamed = {(r.backend, r.cell) for r, finding in results.found if results.fails(finding, r)}
-    failed = Counter(
-        r.backend
-        for r in results.results
-        if results.outcome(r) in ("failed", "error") or (r.backend, r.cell) in blamed
-    )
+    failed = Counter(result.backend for result in digest.failing(results))
     accurate = Counter(result.backend for result in results.results if result.status == "accurate")
     graded = Counter(result.backend for result in results.results if result.graded)
     rows = [
@@ -135,26 +166,23 @@ def _worst(backends: Sequence[Backend]) -> str:
     if len(graded) < 2 or not any(graded[0].faults.values()):
         return ""
     tied = [row.name for row in graded if row.faults == graded[0].faults]
-    counts = ", ".join(f"{count:,} {impact}" for impact, count in graded[0].faults.items() if count)
-    noun = "fault" if sum(graded[0].faults.values()) == 1 else "faults"
-    return f"{text.listed(tied)}, with {counts} {noun}{' each' if tied[1:] else ''}."
+    counts = digest.counted(Counter(graded[0].faults), IMPACTS[::-1])
+    return f"{text.listed(tied)}: {counts}{', each' if tied[1:] else ''}."
 
 
-def _meaning(results: Results, let_pass: Sequence[Fault]) -> str:
-    """A PASS beside hundreds of findings needs a reason."""
+def _meaning(results: Results, let_pass: Sequence[Finding]) -> str:
+    """A PASS beside hundreds of findings needs a reason. `let_pass` has each cell's gravest."""
     if results.exit_status == 2:
         return "Something that was asked for could not be graded, so this is no pass."
     if not let_pass:
         return ""
-    known = [
-        fault for fault in let_pass if fault.finding.standing and fault.finding.standing != NEW
-    ]
+    known = [finding for finding in let_pass if finding.standing not in (None, NEW)]
     reasons = ["in the baseline"] if known else []
     if len(known) < len(let_pass):
         reasons.append("milder than what --fail-on asks for")
-    serious = sum(fault.impact == SERIOUS for fault in let_pass)
-    count = f"{text.plural(len(let_pass), 'fault')} ({serious:,} serious)"
-    words = f"{count} {'are' if let_pass[1:] else 'is'} {' or '.join(reasons)}"
+    serious = sum(finding.impact == SERIOUS for finding in let_pass)
+    count = f"{text.plural(len(let_pass), 'cell')} ({serious:,} serious)"
+    words = f"the faults of {count} are {' or '.join(reasons)}"
     if not results.passed:
         return f"Beside what fails, {words}."
     means = "nothing is new or worse" if len(known) == len(let_pass) else "nothing fails the gate"
@@ -166,9 +194,15 @@ def _earlier(results: Results) -> str:
         return "There was no earlier run to compare with, so no changes are shown."
     if not results.changes:
         return ""  # A closing line says so.
-    kinds = Counter(change.kind for change in results.changes)
-    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
-    return f"Changes since {lists.since(results)}: {counts}."
+    kinds = Counter(change.kind for change in results.changes if change.cell)
+    versions = sum(change.kind == "VERSION" for change in results.changes)
+    counts = (
+        digest.counted(kinds, list(kinds)),
+        versions and f"{text.plural(versions, 'backend')} changed",
+    )
+    return (
+        f"Since {lists.since(results)}: {'; '.join(map(str, filter(None, counts))) or 'see below'}."
+    )
 
 
 def _with_command(remark: str) -> tuple[str, str]:
@@ -176,10 +210,17 @@ def _with_command(remark: str) -> tuple[str, str]:
     return (words, f"parity {quoted[:-1]}") if quoted.endswith("`") else (remark, "")
 
 
-def _link(backend: str, cell: CellKey) -> str:
+def _link(result: Result, finding: Finding | None) -> str:
     """By name, so that it means the same cell in tomorrow's page."""
-    parts = map(text.printable, (cell.activation, cell.types, cell.direction))
-    return _address(cell="/".join([digest.shortened(backend), *parts]))
+    parts = map(text.printable, (result.cell.activation, result.cell.types, result.cell.direction))
+    fields = {"cell": "/".join([digest.shortened(result.backend), *parts])}
+    for number, own in enumerate(digest.known_last(result), 1) if finding else ():
+        assert finding
+        if (own.scope, own.symptom) == (finding.scope, finding.symptom):
+            is_apart = finding.worst.x < own.region[0] or finding.worst.x > own.region[1]
+            if own is finding or not ("finding" in fields or is_apart):
+                fields["finding"] = str(number)
+    return _address(**fields)
 
 
 def _address(**fields: str) -> str:

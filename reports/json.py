@@ -21,6 +21,7 @@ RAN = ("library", "version", "kernel", "target", "stack", "details", "in_process
 RENAMED = {"absolute": "abs_error", "ns": "ns_per_element", "file": "model", "uses": "activations"}
 EXACT, EXACT_PAIRS = ("x", "got", "witness"), ("region", "range")
 """Floats that must be exact, or may be infinite, are strings for `float()`."""
+_UNLESS_EMPTY = ("condition", "when", "index", "smallest", "call")
 _NULL_IF_EMPTY = ("reason", "remark", "explanation", "cure")
 
 
@@ -134,7 +135,7 @@ def profile_text(profile: Profile) -> str:
 
 
 def _finding(finding: Finding, cell: CellKey) -> Fields:
-    unused = (key for key in ("condition", "when", "index") if getattr(finding, key) in ("", None))
+    unused = (key for key in _UNLESS_EMPTY if getattr(finding, key) in ("", None, {}))
     return _point(finding.worst, cell) | _fields(finding, "worst", "layers", *unused)
 
 
@@ -155,6 +156,7 @@ def _comparison(comparison: Comparison) -> Fields:
         "verdict": comparison.verdict,
         "blame": comparison.blame,
         "both_off": comparison.both_off,
+        "difference": comparison.difference,
         "mismatches": [
             {
                 "backend": comparison.sides[m.side].backend,

@@ -124,7 +124,8 @@ def _comparison(given: Fields, sides: list[Fields]) -> Fields:
         side = sides[_checked("side", one["side"])]
         finding, other = _finding(one, side), _point(one["other"], side)
         mismatches.append(one | {"finding": finding, "other": other})
-    return {"sides": sides, "mismatches": mismatches, "both_off": given["both_off"]}
+    own = {"sides": sides, "mismatches": mismatches, "both_off": given["both_off"]}
+    return own | {"difference": given.get("difference")}
 
 
 def _finding(given: Fields, result: Fields) -> Fields:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, CellKey, Result, Results
+from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, CellKey, Finding, Result, Results
 
 from . import audit, faults, text
 from .digest import LOST, describe, shortened, when
@@ -25,6 +25,7 @@ class Item:
     backend: str
     cell: CellKey | None
     text: str
+    finding: Finding | None = field(default=None, compare=False)
 
     @property
     def subject(self) -> str:
@@ -38,7 +39,7 @@ class Section:
     left_out: int
 
 
-def sections(results: Results, most: int) -> list[Section]:
+def sections(results: Results, most: int, *, by_cell: bool = False) -> list[Section]:
     """The lists at the top of a report. Of `most` items in each, every tag gets a few."""
     versions, cells = changes(results)
     # What is both out of line and a change is said once.
@@ -47,7 +48,7 @@ def sections(results: Results, most: int) -> list[Section]:
         replace(item, text=f"{item.text} (not so in the earlier run)")
         if (item.tag, item.subject) in changed
         else item
-        for item in attention(results)
+        for item in (each_cell(results) if by_cell else attention(results))
     ]
     said = {(item.tag, item.subject) for item in flagged}
     unsaid = [item for item in cells if (item.tag, item.subject) not in said]
@@ -91,10 +92,20 @@ def attention(results: Results, *, grouped: bool = True) -> list[Item]:
         if finding.standing in (NEW, WORSE) or results.fails(finding, result):
             also = fault.also and f"also in {fault.also}"
             more = text.sentences(audit.reach(finding, result), also)
-            words = f"{finding.impact}: {describe(finding, result.cell)} {more}".rstrip()
-            tag = finding.standing or finding.grade.upper()
-            items.append(Item(tag, result.backend, result.cell, shortened(words, 2)))
+            words = f"{describe(finding, result.cell)} {more}".rstrip()
+            words = f"{finding.impact}: {words}" if finding.standing else words
+            tag = finding.standing or finding.impact.upper()
+            items.append(Item(tag, result.backend, result.cell, shortened(words, 2), finding))
     return _in_order(list(dict.fromkeys(items)))
+
+
+def each_cell(results: Results) -> list[Item]:
+    """A cell once for each standing that it has. Those that lead a fault come first."""
+    found: dict[object, Item] = {}
+    for item in (*attention(results), *attention(results, grouped=False)):
+        standing = item.finding.standing if item.finding else item.tag
+        found.setdefault((standing, item.backend, item.cell), item)
+    return _in_order(list(found.values()))
 
 
 def changes(results: Results) -> tuple[list[Item], list[Item]]:

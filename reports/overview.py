@@ -13,7 +13,6 @@ from .faults import Fault
 from .text import clipped, flat, paragraph, plural
 
 _INDENT = " " * 6
-_WHOLE_CALL = {"call_failed": "fails", "input_altered": "alters its input,"}
 
 
 def drafts(results: Results) -> Iterator[list[list[str]]]:
@@ -38,16 +37,22 @@ def _serious(results: Results, serious: Sequence[Fault], detail: int) -> list[st
             lines.append(clipped(f"  {who} {_example(fault)} ({_kind(fault)})"))
             continue
         lines += paragraph("  ", f"{who} {_example(fault)}{_truth(fault)}")
-        cause, also = f"cause: {finding.cause}", fault.also and f"also in {fault.also}"
-        about = [finding.worst.remark, text.condition_text(finding) if finding.when else ""]
-        about = [] if finding.symptom in _WHOLE_CALL else about
+        cause = "" if finding.cause == "unknown" else f"cause: {finding.cause}"
+        also = fault.also and f"also in {fault.also}"
+        about = [
+            text.error_text(finding.worst),
+            text.condition_text(finding) if finding.when else finding.trigger,
+        ]
+        about = [] if text.failure_text(finding) else about
         if detail == 1:
             lines.append(clipped(_INDENT + text.sentences(*about[:1], cause, also)))
             continue
         if not (finding.worst.place or finding.when):
             about.append(f"it fails at {text.extent_text(finding, cell)}")
         if finding.explanation:
-            cause = f"cause ({finding.cause}): {finding.explanation}"
+            cause = (
+                f"cause ({finding.cause}): {finding.explanation}" if cause else finding.explanation
+            )
         lines += paragraph(
             _INDENT, text.sentences(*about, audit.reach(finding, result), cause, also)
         )
@@ -61,16 +66,15 @@ def _example(fault: Fault) -> str:
     name = name if cell.types == "float32" else f"{cell.types} {name}"
     name += "" if cell.direction == "forward" else f" {cell.direction}"
     got = f"{worst.got:.{text.digits_for(worst)}g}"
-    if verb := _WHOLE_CALL.get(fault.finding.symptom):
-        where = f"in the case '{worst.place.about}'" if worst.place else ""
-        return f"{name} {verb} {fault.finding.condition or where}"
+    if failure := text.failure_text(fault.finding):
+        return f"{name} {failure}"
     if worst.place:
         return f"{name} = {got} in the case '{worst.place.about}'"
     return f"{name}({text.x_text(worst.x, cell)}) = {got}"
 
 
 def _truth(fault: Fault) -> str:
-    if fault.finding.symptom in _WHOLE_CALL:
+    if text.failure_text(fault.finding):
         return ""
     worst = fault.finding.worst
     return f", where the truth is {text.truth_text(worst.truth, text.digits_for(worst))}"
@@ -117,13 +121,11 @@ def _accurate(results: Results) -> dict[str, list[Result]]:
 
 def each_passing(results: Results) -> list[str]:
     """For each backend, the accurate cell that has least room to spare; and what ran."""
-    rows = [["accurate", "cells", "least room in", "ULP", "abs", "used", ""]]
+    rows = [["accurate", "cells", "least room in", "tolerance used", ""]]
     for backend, own in _accurate(results).items():
         r = max(own, key=lambda result: result.used or 0)
-        figures = f"{r.max_ulp or 0:.3g}", f"{r.max_abs or 0:.2g}", text.share(r.used or 0)
-        rows.append(
-            [backend, str(len(own)), str(r.cell), *figures, digest.own_contract(results, r)]
-        )
+        used, contract = text.share(r.used or 0), digest.own_contract(results, r)
+        rows.append([backend, str(len(own)), str(r.cell), used, contract])
     ran = dict.fromkeys(r.provenance.in_brief for r in results.results if r.graded)
     return (flat(text.table(rows)) if rows[1:] else []) + paragraph("  ran  ", "; ".join(ran))
 
@@ -134,7 +136,7 @@ def _all_passing(results: Results) -> list[str]:
         return []
     tightest = max(own, key=lambda result: result.used or 0)
     used = f"{tightest.backend} {tightest.cell} uses {text.share(tightest.used or 0)}"
-    return [clipped(f"  {plural(len(own), 'accurate cell')}; of its allowance, {used}")]
+    return [clipped(f"  {plural(len(own), 'accurate cell')}; of its tolerance, {used}")]
 
 
 def _more(results: Results, every: Sequence[Fault]) -> list[str]:

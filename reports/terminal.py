@@ -59,7 +59,7 @@ def _drafts(results: Results, everything: bool) -> Iterator[tuple[Sections, int]
     if everything or len(blocks) <= _MOST_IN_FULL:
         room = _ONE_SCREEN + sum(map(len, after)) + sum(map(len, before[1:]))
         for most in [None] if everything else _FINDINGS_OF_A_CELL:
-            own = [block.in_full(results, most) for block in blocks]
+            own = _in_full(results, blocks, most)
             yield [*before, *own, *after, _ungraded(results)], room
         return
     after[-1] = text.at_most(after[-1], 4, "more lines of FIXED entries")
@@ -67,10 +67,15 @@ def _drafts(results: Results, everything: bool) -> Iterator[tuple[Sections, int]
     room = MOST_LINES + sum(map(len, (*before[1:], *after[:-2])))
     if len(failing := [block for block in blocks if block.rows]) <= _MOST_IN_FULL:
         for most in _FINDINGS_OF_A_CELL:
-            own = [block.in_full(results, most) for block in failing]
+            own = _in_full(results, failing, most)
             yield [*before, *own, overview.each_passing(results), *after], room
     for *own, more in overview.drafts(results):
         yield [*before, *own, *after, more], room
+
+
+def _in_full(results: Results, blocks: Sequence[Block], most: int | None) -> Sections:
+    told = set[str]()
+    return [block.in_full(results, most, told) for block in blocks]
 
 
 def _headline(results: Results) -> list[str]:
@@ -135,10 +140,12 @@ def _ungraded(results: Results, *, brief: bool = False) -> list[str]:
         if status != NOT_RUN:
             lines += paragraph("      ", _cells(cells) + why)
     refused: dict[str, list[CellKey]] = defaultdict(list)
+    is_one = len({result.backend for result in results.results}) == 1
     for result in results.results:
+        name = "" if is_one else f"{result.backend} "
         before = "; the baseline had more graded" if result.lost else ""
         for words in result.untried if result.lost or not brief else ():
-            refused[f"{result.backend} {words}{before}"].append(result.cell)
+            refused[f"{name}{words}{before}"].append(result.cell)
     for words, cells in refused.items():
         lines += paragraph("NOT GRADED  ", words) + paragraph("      ", _cells(cells))
     if not brief:

@@ -14,6 +14,9 @@ from parity.core.results import CellKey, Finding, Point, Scope
 
 WIDTH = 100
 _LONGEST_EXPONENT = 5
+_DIGITS = re.compile(r"^(every digit lost|only \d+ digits? right)(; )?")
+_FAILURES = {"crash": "crashes", "exception": "raises an exception"}
+_FAILURES["wrong_form"] = "returns the wrong shape or type"
 _NAME = re.compile(r"\w*[(_\d]|[b-z] ")
 
 
@@ -59,12 +62,28 @@ def share(part: float) -> str:
 
 
 def condition_text(finding: Finding) -> str:
-    return f"only {finding.condition}" if finding.when else finding.condition
+    if finding.when:
+        return f"only {finding.condition}"
+    right = finding.condition.removeprefix("only in some calls: ")
+    return right and f"it fails on ordinary contiguous input, and is {right}"
 
 
-def size_text(point: Point) -> str:
-    """To follow a grade."""
-    return "" if math.isinf(point.ulp) else " by {} ULP ({})".format(*error_texts(point))
+def error_text(point: Point) -> str:
+    """What is wrong with an output. A count of digits would only repeat its size."""
+    remark = _DIGITS.sub("", point.remark)
+    if math.isinf(point.ulp):
+        return remark
+    ulp, absolute = error_texts(point)
+    size = f"off by {absolute}" + (f" ({ulp} ULP)" if point.ulp < 1000 else "")
+    return joined(size, remark)
+
+
+def failure_text(finding: Finding) -> str:
+    """Of a call that has no output to show. Empty for any other."""
+    verb = _FAILURES.get(finding.cause, "gives no result")
+    verb = {"call_failed": verb, "input_altered": "alters its input,"}.get(finding.symptom, "")
+    where = f"in the case '{place.about}'" if (place := finding.worst.place) else ""
+    return verb and f"{verb} {finding.condition if finding.when else where}"
 
 
 def x_text(x: float, cell: CellKey) -> str:
@@ -135,6 +154,12 @@ def paragraph(lead: str, text: str) -> list[str]:
     """`text` after `lead`, with further lines indented to match."""
     wrapper = textwrap.TextWrapper(WIDTH, lead, " " * len(lead), break_on_hyphens=False)
     return wrapper.wrap(printable(text))
+
+
+def cure(lead: str, words: str) -> list[str]:
+    """A formula stays on one line, to be pasted. What it is made of follows on another."""
+    parts = [words] if len(lead + words) <= WIDTH else re.split(r"(?<=,) (?=with )|(?<=;) ", words)
+    return flat(paragraph(" " * len(lead) if n else lead, part) for n, part in enumerate(parts))
 
 
 def command(lead: str, words: Iterable[str]) -> list[str]:

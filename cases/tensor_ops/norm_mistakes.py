@@ -68,6 +68,9 @@ class _Norm:
             words = f"its statistics are kept in {seen.fmt.name}"
             outputs = self.outputs(centred=centred, r=saved(r))
             yield Mistake("narrow_precision", words, _WIDEN, outputs, True)
+            words = f"its squares are rounded to {seen.fmt.name} before they are summed"
+            outputs = self.outputs(variance=_mean(saved(self._centred**2)))
+            yield Mistake("narrow_precision", words, _WIDEN, outputs, True)
         halves = (seen.fmt,) if seen.fmt.bits == 16 else (FLOAT16, BFLOAT16)
         for half in halves:
             words, cure = f"a sum is kept in {half.name}", "accumulate in float32"

@@ -95,7 +95,7 @@ class _Softmax:
             found[f"{low:.3g} is added to the padding, which does not remove it"] = _logs(added)
             words = f"the padding is set to {low:.3g}, which can still get a share"
             if low == -inf:
-                words = "a row of length 0 is all -inf, whose softmax is NaN"
+                words = "the padding is set to -inf and not zeroed afterwards, so it can become NaN"
             found[words] = _logs(np.where(inside, raw, low))
         for words, logs in found.items():
             yield "mask_leak", words, _SELECT, logs

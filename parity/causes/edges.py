@@ -74,7 +74,12 @@ def clamp(e: Evidence) -> Iterator[Claim]:
                 covers = _mask(e, range(*sorted((end, flat[-1]))))
                 covers[[end, flat[-1]]] = True
                 advice = "drop the clamp, or move it to where the result no longer changes"
-                yield Claim("clamp", words, advice, covers)
+                # No clamp is dropped to reach a branch: the function itself changes there.
+                beyond = [k for k in map(float, e.rule.instance.kinks) if k / edge[0] > 0.99]
+                if beyond and e.rule.direction != "forward":
+                    way = "above" if edge[0] > 0 else "below"
+                    advice = f"give x {way} {min(beyond, key=abs):g} a branch of its own"
+                yield Claim("threshold" if "branch" in advice else "clamp", words, advice, covers)
 
 
 def threshold(e: Evidence) -> Iterator[Claim]:

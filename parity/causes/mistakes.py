@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,13 @@ _PLAINLY_OFF, _FEWEST_PLACES, _SMALL = 8, 4, 1200
 
 
 class Mistakes:
-    """For one kernel on one cell. `held` has its outputs on each sample, by name."""
+    """For one kernel on one cell. `held` has its outputs on each sample, by name.
 
-    def __init__(self, held: Mapping[str, Screened]) -> None:
+    A mistake must also hold on the `fresh` outputs, from which no finding comes.
+    """
+
+    def __init__(self, held: Mapping[str, Screened], fresh: Sequence[Screened] = ()) -> None:
+        self._fresh = fresh
         self._held, self._fmt = held, next(iter(held.values())).expected.rule.fmt
 
     def causes(self, waiting: Waiting) -> Named:
@@ -42,7 +47,7 @@ class Mistakes:
 
     def _matches(self, held: Outputs, places: dict[int, int]) -> Named:
         graded = held.graded
-        for mistake, outputs in self._predictions(held):
+        for mistake, outputs in self._likeliest_first(held):
             fits = _fits(graded, outputs, self._left_over(mistake))
             if not graded.failing.all() and fits[~graded.failing].mean() < _PASSING:
                 continue
@@ -53,19 +58,32 @@ class Mistakes:
             if not places:
                 return
 
+    def _likeliest_first(self, held: Outputs) -> Iterator[tuple[Mistake, Floats]]:
+        """Of one cause's forms that follow each other, that which gives most failures elsewhere."""
+        kinds = groupby(self._predictions(held), lambda one: not one[0].rounding and one[0].cause)
+        for cause, alike in kinds:  # Those of rounding are slow to work out, and stay in order.
+            if not cause:
+                yield from alike
+            else:
+                yield from sorted(alike, key=lambda one: -self._support[one[0].explanation])
+
+    @property
+    def _support(self) -> Counter[str]:
+        return self._on_small_cases[2]
+
     def _is_refuted(self, mistake: Mistake) -> bool:
-        contradicted, shares = self._on_small_cases
+        contradicted, shares, _ = self._on_small_cases
         rare = shares.get(mistake.cause, 1) < _OF_ALL_FAILURES
         rare &= mistake.cause != "indeterminate"  # Few inputs are infinite.
         return rare or mistake.explanation in contradicted
 
     @cached_property
-    def _on_small_cases(self) -> tuple[set[str], dict[str, float]]:
+    def _on_small_cases(self) -> tuple[set[str], dict[str, float], Counter[str]]:
         """The mistakes that, in each of their forms, would make some case fail otherwise than it
-        does; and for each cause, the share of all failures that it is in keeping with."""
-        contradicted, kept, failures = set(), Counter[str](), 0
-        for held in (one.whole for one in self._held.values() if one.got.size <= _SMALL):
-            graded = held.graded
+        does; each cause's share of all failures; and how many each mistake gives."""
+        contradicted, kept, support, failures = set(), Counter[str](), Counter[str](), 0
+        for one in (one for one in (*self._held.values(), *self._fresh) if one.got.size <= _SMALL):
+            held, graded = one.whole, one.whole.graded
             unanswered = Symptom(graded.symptom[0]).usual == Symptom.CALL_FAILED
             if unanswered or held.expected.sample.cuts:
                 continue
@@ -84,11 +102,18 @@ class Mistakes:
                 absent = off.sum() >= _FEWEST_PLACES and like[off].mean() < 0.5
                 verdicts[mistake.explanation] = verdicts.get(mistake.explanation, True) and absent
                 causes[mistake.cause] = causes.get(mistake.cause, False) | (like & graded.failing)
+                support[mistake.explanation] += int((like & graded.failing).sum())
             contradicted |= {words for words, absent in verdicts.items() if absent}
+            if one in self._fresh:
+                continue
             kept.update({cause: int(like.sum()) for cause, like in causes.items()})
             failures += int(graded.failing.sum())
         enough = failures >= _FEWEST_FAILURES
-        return contradicted, {cause: count / failures for cause, count in kept.items() if enough}
+        return (
+            contradicted,
+            {cause: count / failures for cause, count in kept.items() if enough},
+            support,
+        )
 
     def _left_over(self, mistake: Mistake) -> float:
         """The share of an error that a mistake need not account for."""

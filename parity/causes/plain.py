@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -61,6 +62,7 @@ def nan_lost(e: Evidence, x: float) -> Cause:
 
 
 def out_of_range(e: Evidence) -> Iterator[Claim]:
+    """That is a symptom, and so a cause only where no mechanism shows."""
     low, high = e.rule.ends
     grids = list(rounding.on_a_grid(e)) if (e.symptom == Symptom.OUT_OF_RANGE).any() else []
     for end, past in ((low, e.got < low), (high, e.got > high)):
@@ -68,9 +70,8 @@ def out_of_range(e: Evidence) -> Iterator[Claim]:
             continue
         end_text, most = e.fmt.text(end), np.abs(e.got - end)[own].max()
         words = f"it passes the hard end at {end_text} by up to {most:.2g}"
-        for grid in grids:
-            if share(grid.covers[own]) >= 0.9:
-                yield Claim("out_of_range", f"{words}, since {grid.explanation}", grid.cure, own)
+        for grid in (grid for grid in grids if share(grid.covers[own]) >= 0.9):
+            yield replace(grid, covers=own)
         yield Claim("out_of_range", words, f"clamp the result at {end_text}", own)
 
 

@@ -25,7 +25,7 @@ from parity.core.sample import Sample
 from parity.engine.plan import Plan
 from parity.engine.session import outcome_of
 from parity.engine.spec import Spec
-from parity.grading.classify import grade
+from parity.grading.matching import accepted
 from parity.io import files
 from parity.layout import padded
 from parity.references.reference import ReferenceOp
@@ -67,6 +67,8 @@ def with_reproducers(plan: Plan, results: Results) -> Results:
         rules = {rule.key: rule for rule in (*plan.rules, *plan.rules_of(spec))}
         with plan.session([spec]) as session:
             for result, finding in own:
+                if small := finding.shrunk:
+                    finding = replace(finding, worst=small.worst, trial=small.trial)
                 rule, trial = rules[result.cell], finding.trial
                 stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{spec.label[-60:]} {result.cell}").strip("-")
                 numbers[stem] += 1
@@ -171,30 +173,19 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
 
 
 def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]:
-    """The rule itself is asked about the floats at the ends of the allowance and of the range."""
+    if finding.shrunk:
+        return finding.shrunk.accepted
     if isinstance(op := rule.instance.op, ReferenceOp):
         (expected,) = op.reference.expected(rule, trial.base.name)
     else:
         expected = _expect(rule, trial.base)
-    fmt = rule.out
     if trial.elsewhere is not None:
         return trial.elsewhere, trial.elsewhere
-    with np.errstate(all="ignore"):
-        truth = expected.truth[[trial.source]]
-        rounded = float(fmt.round(truth.value)[0])
-        if fmt.bits == 8 and np.isinf(rounded):  # A cast to float8 may saturate.
-            return (fmt.largest, rounded) if rounded > 0 else (rounded, -fmt.largest)
-        if not np.isfinite(rounded):
-            return rounded, rounded
-        sides = grade(expected, np.array([-np.inf, np.inf]), np.full(2, trial.source))
-        ends = fmt.held(truth.value) + np.array([-1, 1]) * sides.allowance
-        marks = fmt.round([*ends, *rule.ends, 0, rounded])
-        near = fmt.step(marks[np.isfinite(marks), None], np.arange(-2, 3)).ravel()
-        graded = grade(expected, near, np.full(near.size, trial.source))
-        good = np.append(near[~graded.failing & graded.measured], rounded)
-        low, high = good.min(), good.max()
-        if trial.base.is_vector and rule.direction != "forward" and trial.sample.size:
-            dy = float(fmt.unpack(trial.sample.tensors["dy"]).flat[trial.at])
+    fmt, (low, high) = rule.out, accepted(expected, trial.source)
+    is_finite = np.isfinite([low, high]).all()
+    if is_finite and trial.base.is_vector and rule.direction != "forward" and trial.sample.size:
+        dy = float(fmt.unpack(trial.sample.tensors["dy"]).flat[trial.at])
+        with np.errstate(all="ignore"):
             ends = np.sort(fmt.round([low * dy, high * dy]))
             rounds = dy != 1 and np.isfinite(ends).all() and not rule.is_exact
             low, high = fmt.step(ends, [-1, 1]) if rounds else ends

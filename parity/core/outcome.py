@@ -38,6 +38,11 @@ class Outcome:
         return Outcome(outputs, *rest)
 
     @property
+    def cause(self) -> str:
+        """Of a call that gave no result."""
+        return {CRASHED: "crash", FAILED: "wrong_form"}.get(self.ending, "exception")
+
+    @property
     def flat(self) -> Array:
         """The outputs end to end, each in row-major order."""
         arrays = [array.reshape(-1) for array in self.outputs.values()]

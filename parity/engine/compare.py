@@ -10,6 +10,7 @@ from parity.core.format import Mask
 from parity.core.grades import Graded
 from parity.core.results import Mismatch, Result, Scope
 from parity.core.summary import Summary
+from parity.grading.gap import Gap
 from parity.grading.matching import matches
 from parity.grading.outputs import Outputs
 from parity.grading.screen import Screened
@@ -43,10 +44,12 @@ class _Dispute:
 class Disputes:
     def __init__(self, judge: Judge) -> None:
         self.both_off, self.any_shared, self._judge = 0, False, judge
+        self.gap = Gap()
         self._found: tuple[dict[Scope, _Dispute], ...] = ({}, {})
 
     def add(self, *screened: Screened) -> None:
         self.any_shared = True
+        self.gap.add(*screened)
         if not (at := np.union1d(*(one.failures.places for one in screened))).size:
             return
         sides = [one.at(at) for one in screened]

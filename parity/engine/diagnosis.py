@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from parity.causes.naming import Cause, Named, Waiting, by_symptom, explained
 from parity.core import registry
 from parity.core.format import Floats
 from parity.core.grades import Graded, Symptom
+from parity.core.impact import TOLERATED
 from parity.core.instance import Params
 from parity.core.mistake import Part
 from parity.core.results import Finding
@@ -22,11 +24,13 @@ from parity.core.rule import Rule
 from parity.core.sample import Sample
 from parity.grading.classify import grade_at
 from parity.grading.outputs import Outputs
+from parity.grading.screen import Screened
 from parity.layout import padded
 from parity.oracle import vectorised
 from parity.runners.runner import Runner
 
 from .session import outcome_of, outputs_of
+from .shrinking.calls import calls_like
 from .side import Side
 
 
@@ -38,7 +42,8 @@ def diagnosed(
     def failed(waiting: Waiting) -> Named:
         for number, finding in list(waiting.items()):
             if finding.symptom == Symptom.CALL_FAILED.word:
-                yield number, Cause(finding.cause, side.outcomes[finding.scope.case].reason)
+                outcome = side.outcomes[finding.scope.case]
+                yield number, Cause(outcome.cause, outcome.reason)
 
     def own(waiting: Waiting) -> Named:
         if rule.cell.converts:
@@ -47,11 +52,26 @@ def diagnosed(
         if rule.instance.op.traced:
             return iter(())
         if side.held:
-            return Mistakes(side.held).causes(waiting)
+            return Mistakes(side.held, _fresh(side, waiting)).causes(waiting)
         runner = side.runner if side.runner.is_live else None
         return by_probing(rule, side.thinned, runner, waiting, survey=survey)
 
     return explained(rule, findings, failed, own, by_symptom, partial(_inherited, rule, side))
+
+
+def _fresh(side: Side, waiting: Waiting) -> list[Screened]:
+    """Outputs on a few failing cases at other scales, where mistakes that tie there part ways."""
+    found = []
+    names = dict.fromkeys(f.scope.case for f in waiting.values() if f.impact != TOLERATED)
+    small = [side.held[name].expected for name in names if side.held[name].got.size <= 1200]
+    for calls in map(calls_like, small[:2] if side.runner.is_live else ()):
+        for name, factor in product(calls.varied[:1], (0.6, 2.0**-10)):
+            scaled = calls.first.holding(name, calls.first.tensors[name] * factor)
+            if (expected := calls.expected(scaled)) is not None:
+                outcome = outcome_of(side.runner, expected.rule.cell, expected.sample)
+                if not outcome.status:
+                    found.append(Screened(expected, expected.rule.out.unpack(outcome.flat)))
+    return found
 
 
 def by_probing(

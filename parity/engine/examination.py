@@ -28,6 +28,7 @@ from .judge import ANY_WOULD_PASS
 from .memo import Memo
 from .observer import SLOW, Observer, Seen, Terms
 from .promised import unasked
+from .shrinking import shrunk
 from .side import Side
 
 T = TypeVar("T")
@@ -168,14 +169,16 @@ class Examination:
             result, own = results[index], []
             if all(other.graded for other in results):
                 own = disputes.mismatches(index, result, side, self._sides[1 - index])
-            named = self._diagnosed(side, [*result.findings, *(m.finding for m in own)])
+            every = [*result.findings, *(m.finding for m in own)]
+            named = self._diagnosed(side, every, len(result.findings))
             results[index] = replace(result, findings=tuple(named[: len(result.findings)]))
             rest = named[len(result.findings) :]
             mismatches += [replace(m, finding=f) for m, f in zip(own, rest, strict=True)]
         fail_on = self._rule.contract.fail_on
         mismatches = [m for m in mismatches if not m.finding.is_tolerated(fail_on)]
         mismatches.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
-        return Comparison((results[0], results[1]), tuple(mismatches), disputes.both_off)
+        sides = results[0], results[1]
+        return Comparison(sides, tuple(mismatches), disputes.both_off, disputes.gap.between(sides))
 
     def _result(self, side: Side) -> Result:
         def was_run(x: float) -> bool:
@@ -231,11 +234,12 @@ class Examination:
         flags = op.reference.flags if isinstance(op := self._rule.instance.op, ReferenceOp) else ()
         return Result(*names, self._rule.key, outcome.status, outcome.reason, ran, reference=flags)
 
-    def _diagnosed(self, side: Side, findings: Sequence[Finding]) -> list[Finding]:
+    def _diagnosed(self, side: Side, findings: Sequence[Finding], first: int = 0) -> list[Finding]:
+        """Those from `first` on are shown."""
         named = diagnosed(self._rule, findings, side, survey=not self._terms.golden)
         if side.effects and named:
-            return with_passing_layouts(self._rule, named, side.held, side.runner)
-        return named
+            named = with_passing_layouts(self._rule, named, side.held, side.runner)
+        return shrunk(self._rule, named, side, first) if side.held else named
 
 
 def _some(names: Sequence[str]) -> str:

@@ -80,8 +80,9 @@ class Observer:
         """An interpreter's time goes by the rows. The first call may compile."""
         if self._terms.patience == math.inf or not self._timed[1:]:
             return False
-        pace, rows = min(seconds / rows for seconds, rows in self._timed), _rows(sample)
-        is_long = rows > 2 * max(own for _, own in self._timed)
+        (start, fewest), most = min(self._timed), max(own for _, own in self._timed)
+        pace = min((s - start * (2 * fewest < n)) / n for s, n in self._timed if 2 * n > most)
+        is_long = (rows := _rows(sample)) > 2 * most
         spent = sum(seconds for seconds, _ in self._timed[1:])
         return spent > self._terms.patience or (is_long and pace * rows > self._terms.patience / 8)
 

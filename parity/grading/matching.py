@@ -1,4 +1,4 @@
-"""Where two backends match."""
+"""Where two backends match, and which outputs would match the truth."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import numpy as np
 
 from parity.core.format import Mask
 from parity.core.grades import Graded
+from parity.oracle import Expected
+
+from .classify import grade
 
 
 def matches(a: Graded, b: Graded) -> Mask:
@@ -16,3 +19,21 @@ def matches(a: Graded, b: Graded) -> Mask:
     same = (a.got == b.got) | (np.isnan(a.got) & np.isnan(b.got))
     match: Mask = (a.severity == b.severity) & (~a.failing | near | same)
     return match
+
+
+@np.errstate(all="ignore")
+def accepted(expected: Expected, at: int) -> tuple[float, float]:
+    """The rule itself is asked about the floats at the ends of the allowance and of the range."""
+    fmt, truth = expected.rule.out, expected.truth.value[[at]]
+    rounded = float(fmt.round(truth)[0])
+    if fmt.bits == 8 and np.isinf(rounded):  # A cast to float8 may saturate.
+        return (fmt.largest, rounded) if rounded > 0 else (rounded, -fmt.largest)
+    if not np.isfinite(rounded):
+        return rounded, rounded
+    sides = grade(expected, np.array([-np.inf, np.inf]), np.full(2, at))
+    ends = fmt.held(truth) + np.array([-1, 1]) * sides.allowance
+    marks = fmt.round([*ends, *expected.rule.ends, 0, rounded])
+    near = fmt.step(marks[np.isfinite(marks), None], np.arange(-2, 3)).ravel()
+    graded = grade(expected, near, np.full(near.size, at))
+    good = np.append(near[~graded.failing & graded.measured], rounded)
+    return float(good.min()), float(good.max())

@@ -94,23 +94,23 @@ class Cases:
         trace: Callable[[Case], Case | None],
         held: Mapping[str, Interval | None],
     ) -> None:
-        self._sizes, self._held, self._cost, self._trace = sizes, held, cost, trace
+        self.sizes, self._held, self._cost, self._trace = sizes, held, cost, trace
         self._example = cache(lambda *own: example(dict(zip(sizes, own, strict=True))))
-        self.given = self._within(self._example(*sizes.values()))
+        self.given = self.within(self._example(*sizes.values()))
         self.cost = cost(self.given)
         self._powers = {name: self._power(name) for name in sizes}
 
     def __iter__(self) -> Iterator[Case]:
         """The most telling come first, since a slow kernel or a large example gets no others."""
         yield Case(EXAMPLE, "the example", self.given)
-        cheap = self._fitted({}, _CHEAP) or self._sizes
+        cheap = self._fitted({}, _CHEAP) or self.sizes
         ragged = {name: max(size - 7, 3) | 1 for name, size in cheap.items()}
-        names = [value.name for value in self.given if self._varies(value) and not value.attribute]
+        names = [value.name for value in self.given if self.varies(value) and not value.attribute]
         kinds = [
             self._at(ragged, "ragged", _AT_RAGGED_SIZES),
-            self._changed(self._fitted({}, 4 * _CHEAP) or self._sizes, names, ""),
-            *(self._long(name) for name in reversed(list(self._sizes))),
-            *(self._sized(name) for name in reversed(list(self._sizes))),
+            self._changed(self._fitted({}, 4 * _CHEAP) or self.sizes, names, ""),
+            *(self._long(name) for name in reversed(list(self.sizes))),
+            *(self._sized(name) for name in reversed(list(self.sizes))),
             *(self._changed(cheap, [name], f"{name}-") for name in names if names[1:]),
             self._others(cheap),
         ]
@@ -118,24 +118,24 @@ class Cases:
             yield from filter(None, cases)
 
     def estimate(self, sizes: Sizes) -> float:
-        ratios = {name: size / self._sizes[name] for name, size in sizes.items()}
+        ratios = {name: size / self.sizes[name] for name, size in sizes.items()}
         return self.cost * math.prod(
             ratio ** self._powers[name][ratio > 1] for name, ratio in ratios.items()
         )
 
     def _power(self, name: str) -> tuple[float, float]:
         """How the cost follows that size: downwards, and at worst upwards."""
-        size = self._sizes[name]
+        size = self.sizes[name]
         for other in (size // 2, 2 * size) if size > 1 else (2,):
             with suppress(Invalid):
-                cost = self._cost(self._example(*{**self._sizes, name: other}.values()))
+                cost = self._cost(self._example(*{**self.sizes, name: other}.values()))
                 power = max(math.log(cost / self.cost) / math.log(other / size), 0)
                 return power, max(1, math.ceil(power - 0.1))
         return 1, 2
 
     def _fitted(self, fixed: Sizes, most: float) -> Sizes | None:
         """The other sizes are halved as far as need be, the first of them first."""
-        sizes = {**self._sizes, **fixed}
+        sizes = {**self.sizes, **fixed}
         last = next(reversed(sizes), None)  # Few kernels take a row or a head of under 16.
         for least in (16, 4, 1):
             for name in (name for name in sizes if name not in fixed):
@@ -145,7 +145,7 @@ class Cases:
                     sizes[name] //= 2
         return sizes if self.estimate(sizes) <= most else None
 
-    def _values(self, sizes: Sizes) -> tuple[list[Value], str] | None:
+    def values_at(self, sizes: Sizes) -> tuple[list[Value], str] | None:
         """With random values for weights of all ones or zeros, which hide a wrong index."""
         try:
             values = self._example(*sizes.values())
@@ -154,36 +154,36 @@ class Cases:
         random = np.random.default_rng(1)
         for at, value in enumerate(values := list(values)):
             if (
-                self._varies(value)
+                self.varies(value)
                 and not value.attribute
                 and np.ptp(x := value.floats) == 0
                 and x.size > 1
             ):
                 values[at] = value.holding(x + _size(x) * random.uniform(-0.5, 0.5, x.shape))
         words = ", ".join(
-            f"{name}={size}" for name, size in sizes.items() if size != self._sizes[name]
+            f"{name}={size}" for name, size in sizes.items() if size != self.sizes[name]
         )
-        return self._within(values), words
+        return self.within(values), words
 
     def _at(self, sizes: Sizes, name: str, changes: Sequence[str] = ()) -> Iterator[Case]:
-        found = self._values(sizes) if sizes != self._sizes else None
-        if found and (case := self._trace(Case(name, found[1], found[0], may_be_refused=True))):
+        found = self.values_at(sizes) if sizes != self.sizes else None
+        if found and (
+            case := self._trace(Case(name, found[1], found[0], may_be_refused=True, sizes=sizes))
+        ):
             yield case
-            names = [
-                value.name for value in found[0] if self._varies(value) and not value.attribute
-            ]
+            names = [value.name for value in found[0] if self.varies(value) and not value.attribute]
             yield from self._changed(sizes, names, f"{name}-", changes)
 
     def _sized(self, name: str) -> Iterator[Case]:
         """A size that the reference does not take, such as an odd one, gets its multiples."""
-        most = max(8 * self._sizes[name], 130)
+        most = max(8 * self.sizes[name], 130)
         for size in (size for size in _SIZES if size <= most or size in (257, 1025)):
             for times in (1, 2, 4, 8, 32):
                 fixed = {name: size * times}
                 sizes = self._fitted(fixed, _CHEAP) or self._fitted(
                     fixed, _MOST_OF_A_SIZE * (size % 16 == 1)
                 )
-                if not sizes or sizes == self._sizes:
+                if not sizes or sizes == self.sizes:
                     break
                 if found := next(self._at(sizes, f"{name}-{size * times}"), None):
                     yield found
@@ -198,9 +198,9 @@ class Cases:
             for size in (size * times for size in _LONG for times in (1, 2, 32)):
                 sizes = (
                     self._fitted({name: size}, most)
-                    if self._sizes[name]
+                    if self.sizes[name]
                     < size
-                    <= min(max(64 * self._sizes[name], 4200), 2 * _LONG[0])
+                    <= min(max(64 * self.sizes[name], 4200), 2 * _LONG[0])
                     else None
                 )
                 if sizes and (found := list(self._at(sizes, f"{name}-{size}", changes))):
@@ -211,7 +211,7 @@ class Cases:
 
     def _others(self, cheap: Sizes) -> Iterator[Case]:
         """The example with random weights, a module's parameters, and several sizes together."""
-        if (found := self._values(self._sizes)) is not None:
+        if (found := self.values_at(self.sizes)) is not None:
             yield Case("weights", "the example, with random weights", found[0])
         yield Case(
             CONSTANT_DY, "the same dy everywhere, as from a sum", self.given, has_constant_dy=True
@@ -219,16 +219,16 @@ class Cases:
         own = [
             value.name
             for value in self.given
-            if value.attribute and value.grad is not None and self._varies(value)
+            if value.attribute and value.grad is not None and self.varies(value)
         ]
         for case in (
             self._changed(cheap, own, "parameters-", ("spread", "small", "negative")) if own else ()
         ):
             yield replace(case, changes_state=True)
         for size in (
-            (1, 3, 17, 33, 65, 129) if self._sizes.keys() - [next(iter(self._sizes), "")] else ()
+            (1, 3, 17, 33, 65, 129) if self.sizes.keys() - [next(iter(self.sizes), "")] else ()
         ):
-            if self.estimate(sizes := dict.fromkeys(self._sizes, size)) <= _CHEAP:
+            if self.estimate(sizes := dict.fromkeys(self.sizes, size)) <= _CHEAP:
                 yield from self._at(sizes, f"all-{size}", _AT_RAGGED_SIZES[:1] * (size == 3))
 
     def _changed(
@@ -238,7 +238,7 @@ class Cases:
         prefix: str,
         changes: Sequence[str] = tuple(_CHANGES),
     ) -> Iterator[Case]:
-        if not names or (found := self._values(sizes)) is None:
+        if not names or (found := self.values_at(sizes)) is None:
             return
         for change in changes:
             (words, function), random = (
@@ -247,7 +247,7 @@ class Cases:
             )
             values = [
                 value.holding(function(value.floats, random))
-                if value.name in names and self._varies(value)
+                if value.name in names and self.varies(value)
                 else value
                 for value in found[0]
             ]
@@ -255,13 +255,14 @@ class Cases:
             yield Case(
                 prefix + change,
                 "; ".join(filter(None, (found[1], f"{who} {words}"))),
-                self._within(values),
-                may_be_refused=sizes != self._sizes,
+                self.within(values),
+                may_be_refused=sizes != self.sizes,
                 is_alike=change == "constant",
                 is_masked=change.startswith("inf"),
+                sizes=sizes,
             )
 
-    def _varies(self, value: Value) -> bool:
+    def varies(self, value: Value) -> bool:
         """Integers and masks come from the example."""
         if value.fmt is None or self._held.get(value.name, ()) is None:
             return False
@@ -273,7 +274,7 @@ class Cases:
         )
         return not is_mask
 
-    def _within(self, values: Sequence[Value]) -> list[Value]:
+    def within(self, values: Sequence[Value]) -> list[Value]:
         ends = [self._held.get(value.name) if value.fmt else None for value in values]
         return [
             v.holding(np.clip(v.floats, *own)) if own else v

@@ -71,6 +71,7 @@ class Case:
     """It was given -inf, and counts only where that leaves the outputs finite."""
     changes_state: bool = False
     has_constant_dy: bool = False
+    sizes: Mapping[str, int] = field(default_factory=dict)
     trace: Mapping[str, Any] = field(default_factory=dict)
     """What the reference gave: see `Tracer`."""
     cotangents: Sequence[Array] = ()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -79,13 +80,13 @@ class Reference:
         require_known("input of the reference", held, tensors)
         _require_small({name: np.asarray(value.array).shape for name, value in tensors.items()})
         ends = {k: own and interval(own, tensors[k].fmt or FLOAT32) for k, own in held.items()}
-        self._cases = Cases(described["sizes"], self._example, self._cost, self._trace, ends)
-        if self._cases.cost > _MOST_COST:
+        self.cases = Cases(described["sizes"], self._example, self._cost, self._trace, ends)
+        if self.cases.cost > _MOST_COST:
             raise UsageError(
-                f"the reference makes {self._cases.cost:,} values of the example, and the limit is "
+                f"the reference makes {self.cases.cost:,} values of the example, and the limit is "
                 f"{_MOST_COST:,}: give the example smaller sizes"
             )
-        self._first = host.traced(Case(EXAMPLE, "the example", self._cases.given))
+        self._first = host.traced(Case(EXAMPLE, "the example", self.cases.given))
         self._lead, self._bounds = lead.name, dict[tuple[str, int], dict[str, Bound]]()
         self.fmt = lead.fmt if lead.dtype in FORMATS and lead.fmt else FLOAT32
         self._name_results(values)
@@ -142,17 +143,32 @@ class Reference:
         """Of every case, or of the one with this name."""
         cases = [case for case in self._traced if name in ("", case.name)]
         cases = [case for case in cases if rule.direction != "forward" or not case.has_constant_dy]
-        return [
-            ByReference(
-                rule,
-                self._sample(rule.cell, case),
-                partial(self._bound, case),
-                self._lead,
-                is_masked=case.is_masked,
-                is_example=case.name == EXAMPLE,
-            )
-            for case in cases
+        return [self._expected(rule, case, partial(self._bound, case)) for case in cases]
+
+    def case(self, name: str) -> Case:
+        found = next(case for case in self._traced if case.name == name)
+        return replace(found, sizes=found.sizes or self.cases.sizes)
+
+    def expected_of(self, rule: Rule, untraced: Case) -> Expected | None:
+        """Of one more call, of which nothing is kept. None if the reference does not take it."""
+        if (case := self._trace(untraced)) is None or not self._is_like_the_example(case):
+            return None
+        return self._expected(rule, case, functools.cache(partial(self._new_bound, case)))
+
+    def _expected(
+        self, rule: Rule, case: Case, bounds: Callable[[int], Mapping[str, Bound]]
+    ) -> Expected:
+        sample, is_example = self._sample(rule.cell, case), case.name == EXAMPLE
+        return ByReference(
+            rule, sample, bounds, self._lead, is_masked=case.is_masked, is_example=is_example
+        )
+
+    def _is_like_the_example(self, case: Case) -> bool:
+        forms = [
+            [(a, c) for a, _, c in own.trace["outputs"]] + own.trace["gradients"]
+            for own in (case, self._first)
         ]
+        return forms[0] == forms[1] and any(math.prod(own[1]) for own in case.trace["outputs"])
 
     def _name_results(self, values: Sequence[Value]) -> None:
         trace, taken = self._first.trace, {value.name for value in values}
@@ -203,8 +219,8 @@ class Reference:
     def _traced(self) -> list[Case]:
         """Those that the reference takes, that differ, and that there is time and memory for."""
         kept, seen, costs, outputs = dict[str, Case](), set[bytes](), 0.0, 0
-        steps = self._cases.cost / max(self._first.trace["cost"], 1)
-        for untraced in self._cases:
+        steps = self.cases.cost / max(self._first.trace["cost"], 1)
+        for untraced in self.cases:
             key = cache.digest(
                 [(v.array, v.value) for v in untraced.values], untraced.has_constant_dy
             )
@@ -220,15 +236,9 @@ class Reference:
                 break
             if (case := self._trace(untraced)) is None:
                 continue
-            forms = [
-                [(a, c) for a, _, c in own.trace["outputs"]] + own.trace["gradients"]
-                for own in (case, self._first)
-            ]
-            size = sum(int(np.prod(shape)) for _, shape, _ in case.trace["outputs"])
-            if (
-                forms[0] == forms[1]
-                and size
-                and (case.trace["finite"] >= _LEAST_FINITE or not kept)
+            size = sum(math.prod(shape) for _, shape, _ in case.trace["outputs"])
+            if self._is_like_the_example(case) and (
+                case.trace["finite"] >= _LEAST_FINITE or not kept
             ):
                 kept[case.name] = case
                 costs += steps * case.trace["cost"]
@@ -273,23 +283,22 @@ class Reference:
 
     def _bound(self, case: Case, runs: int) -> Mapping[str, Bound]:
         """It is kept under the reference's trace, so an edit of the kernel beside it finds it."""
-
-        def made() -> dict[str, Bound]:
-            self._has_missed = True
-            reply, arrays = self._host.run("bound", case, runs=runs)
-            parts = zip(self._results.items(), arrays[::3], arrays[1::3], arrays[2::3], strict=True)
-            return {
-                name: Bound.of(_format(dtype), *own, **reply) for (name, (_, dtype)), *own in parts
-            }
-
         if (case.name, runs) not in self._bounds:
             given = (
                 [(v.array, v.value, v.dtype, v.strides) for v in case.values],
                 list(case.cotangents),
             )
             key = case.trace["digest"], given, list(self._results), case.is_alike, runs
-            self._bounds[case.name, runs] = cache.kept(None, key, made)
+            self._bounds[case.name, runs] = cache.kept(
+                None, key, partial(self._new_bound, case, runs)
+            )
         return self._bounds[case.name, runs]
+
+    def _new_bound(self, case: Case, runs: int) -> dict[str, Bound]:
+        self._has_missed = True
+        reply, arrays = self._host.run("bound", case, runs=runs)
+        parts = zip(self._results.items(), arrays[::3], arrays[1::3], arrays[2::3], strict=True)
+        return {name: Bound.of(_format(dtype), *own, **reply) for (name, (_, dtype)), *own in parts}
 
 
 def _require_small(shapes: Mapping[str, Sequence[int]]) -> None:

@@ -48,6 +48,7 @@ function findingItem(cell, finding, index) {
     facts({
       Sample: finding.sample && [finding.sample, " ", drawable && element("button", { className: "small", onclick: draw }, "Draw it")],
       Reach: finding.reach,
+      "Smallest call": finding.call,
       Why: finding.why,
       Cure: finding.cure,
       Baseline: finding.reason && withLinks(finding.reason),
@@ -97,4 +98,13 @@ function showCell(cell) {
   drawFigure(cell);
   close.focus();
   dialog.scrollTop = 0;
+}
+
+function markFinding(number) {
+  for (const item of byId("detail").querySelectorAll(".findings > li")) {
+    item.classList.toggle("chosen", item.value === Number(number));
+    if (item.value !== Number(number)) continue;
+    item.closest("details")?.setAttribute("open", "");
+    item.scrollIntoView({ block: "nearest" });
+  }
 }

@@ -80,7 +80,8 @@ function plot(cells, chosen, width) {
     const faded = { opacity: cell === chosen ? 1 : 0.55 };
     const [series, found] = [svg("g", { class: "series", ...faded }), svg("g", { class: "found", ...faded })];
     const scale = (cell === chosen ? 1 : 0.8) * (width < 500 ? 0.75 : 1);
-    for (const s of samples(cell).filter((one) => one.ulps < Infinity)) {
+    // The band is the chosen cell's, so another's accurate marks could lie outside it.
+    for (const s of samples(cell).filter((one) => one.ulps < Infinity && (cell === chosen || one.severity))) {
       const words = `${cell.backend}: ${variable} = ${s.x}, ${s.ulps} ULP, ${s.allowed} allowed`;
       series.append(titled(marker(cell, s.severity > 0, across(s.x), up(s.ulps), scale), words));
     }
@@ -113,7 +114,8 @@ function plotWithKey(chosen, width) {
       lanes.size && [swatch(span), "inputs of a finding whose error has no size"],
     ]),
     quiet(
-      `A mark is the worst output in a stretch of ${chosen.variable ?? "x"}. Both axes are logarithmic, and squeezed towards their ends.`,
+      `A mark is the worst output in a stretch of ${chosen.variable ?? "x"}. Of the other backends, only failures are drawn. `,
+      "A ULP is the distance between two neighbouring floats at the true value. Both axes are logarithmic, and squeezed towards their ends.",
       lanes.has("no size") && " “No size” is a number where NaN or an infinity is due, or a call that failed.",
     ),
   ];

@@ -4,7 +4,7 @@ const TITLE = document.title;
 const drawn = { filters: null, cell: null };
 
 function follow() {
-  const { cell: key, ...fields } = address();
+  const { cell: key, finding, ...fields } = address();
   if (fragment(fields) !== drawn.filters) {
     drawn.filters = fragment(fields);
     fillFilters(fields);
@@ -13,10 +13,17 @@ function follow() {
   const cell = BY_KEY.get(key);
   byId("missing").textContent = key && !cell ? `This run has no cell ${key}.` : "";
   document.title = cell ? `${cell.backend} ${place(cell)}: activation parity` : TITLE;
-  if (cell === drawn.cell) return;
+  const before = drawn.cell;
   drawn.cell = cell;
-  if (cell) showCell(cell);
-  else byId("detail").close();
+  if (!cell) return byId("detail").close();
+  if (cell !== before) showCell(cell);
+  markFinding(finding);
+}
+
+// As when a link to other filters is opened in a tab that has the page.
+function followFilters({ oldURL, newURL }) {
+  const [was, now] = [oldURL, newURL].map((url) => new URLSearchParams(new URL(url).hash.slice(1)));
+  if (!now.get("cell") && CONTROLS.some((id) => now.get(id) && now.get(id) !== was.get(id))) showMatrix();
 }
 
 function showMatrix() {
@@ -31,7 +38,7 @@ function followLink(event) {
   event.preventDefault();
   if (link.hash === "#results") return showMatrix();
   const fields = Object.fromEntries(new URLSearchParams(link.hash.slice(1)));
-  go(fields.cell ? { ...address(), cell: fields.cell } : fields);
+  go(fields.cell ? { ...address(), cell: fields.cell, finding: fields.finding } : fields);
   if (!fields.cell) showMatrix();
 }
 
@@ -44,6 +51,7 @@ function fitToWindow() {
 for (const id of CONTROLS) byId(id).addEventListener("change", () => go({ ...address(), cell: "", [id]: byId(id).value }));
 for (const source of document.querySelectorAll("main pre")) source.replaceWith(command(source.textContent));
 for (const name of ["addresschange", "popstate", "hashchange"]) addEventListener(name, follow);
+addEventListener("hashchange", followFilters);
 addEventListener("click", followLink);
 addEventListener("resize", fitToWindow);
 byId("matrix").addEventListener("keydown", moveInMatrix);

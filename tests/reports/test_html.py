@@ -8,6 +8,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import parity
+from parity.backend import Provenance
+from parity.commands.history.changes import with_changes
+from parity.core.results import Blame, Culprit, Effect, Run, Step
+from parity_reports import blame_page
 from parity_reports.html import render
 
 
@@ -229,3 +233,84 @@ def test_a_vast_run_stays_under_5_mb_and_keeps_every_cell(open_page, vast_result
     assert page.locator("#matrix .cell").count() == 3000
     assert "To keep this page small" in page.inner_text("main")
     assert "in the JSON" not in page.content()
+
+
+def test_a_figure_belongs_to_the_input_beside_it(open_page):
+    def kernel(x):
+        y = np.exp(x.astype(float))
+        return (y * np.select([x == 20, x == -0.5], [1 + 2e-5, 1 + 6e-6], 1)).astype(x.dtype)
+
+    page = open_page(parity.check(kernel, "exp", direction="forward", inputs=[-0.5, 20]))
+    figure, where = cell(page, "kernel exp float32 forward").locator("small").all_inner_texts()
+    error = float(figure.split()[2])
+    due = np.exp(20) * 2e-5 / (32 if "ULP" in figure else 1)
+    assert (where, error) == ("at x = 20", pytest.approx(due, rel=0.05))
+
+
+def test_the_counts_on_top_agree_with_the_lists_and_the_matrix(open_page, tmp_path):
+    def at(*places):
+        return lambda x: np.where(np.isin(x, places), 99, np.maximum(x, 0))
+
+    options = {"dtype": ["float16", "float32"], "direction": "forward"}
+    before = parity.check(at(3), "relu", save_baseline=tmp_path / "b", **options)
+    now = parity.check(at(1, 7, 12), "relu", baseline=tmp_path / "b", **options)
+    page = open_page(with_changes(now, before))
+    assert page.inner_text("#story").startswith("2 cells fail")
+    assert page.inner_text("header").count("2 cells NEW, 2 FIXED") == 2
+    assert [page.locator(f"main .items .tag.{tag}").count() for tag in ("new", "fixed")] == [2, 2]
+    for link in page.locator("#backends td a").all():
+        link.click()
+        assert len(shown(page)) == int(link.inner_text())
+
+
+def test_a_link_shows_its_finding_and_a_filter_its_result(open_page, results):
+    page = open_page(results)
+    page.locator(".items a").last.evaluate("(link) => link.click()")
+    assert 0 <= page.locator(".findings .chosen").bounding_box()["y"] < 800
+    page.click("#close")
+    page.evaluate("scrollTo(0, 0); location.hash = 'backend=ort'")
+    page.wait_for_function("() => scrollY > 0")
+    assert page.locator("#matrix .cell").first.bounding_box()["y"] < 800
+
+
+def test_every_verdict_fits_320_px(open_page, results, odd_results):
+    runs = [results, odd_results, parity.check("numpy", "relu"), parity.check(np.sum, "relu")]
+    runs += [parity.compare("numpy", "ort", "tanh"), parity.check(np.exp, "softmax")]
+    pages = [open_page(run, width=320) for run in runs]
+    assert {page.inner_text("h1")[2:] for page in pages} == {"FAIL", "PASS", "UNANSWERED", "MATCH"}
+    assert {page.evaluate("document.documentElement.scrollWidth") for page in pages} == {320}
+
+
+def test_a_fused_kernels_page_has_its_smallest_call(open_page):
+    torch = pytest.importorskip("torch")
+    found = parity.check(lambda x: x.cumsum(0), reference=torch.tanh, inputs=(torch.randn(2, 3),))
+    page = open_page(found, width=320)
+    page.click("#first a")
+    assert "Smallest call" in page.inner_text(".findings .chosen")
+
+
+@pytest.mark.parametrize(("nodes", "culprits"), [(5, [4]), (600, [3, 300, 599]), (9, [])])
+def test_blames_culprits_and_limit_are_in_view_on_a_phone(browser, nodes, culprits):
+    run = Run("m.onnx", "ort", Provenance())
+    effect = Effect("", "y", 8, changed=8, max_change=0.32 * bool(culprits), scale=1)
+    blame = Blame(
+        run,
+        run,
+        (effect,),
+        1e-3,
+        culprits=tuple(
+            Culprit((f"n{at}",), "Gelu", "variant", "why", "use erf") for at in culprits
+        ),
+        steps=tuple(Step(f"n{at}", 1e-7 * (1 + at), 1e-7) for at in range(nodes)),
+    )
+    page = browser.new_page(viewport={"width": 360, "height": 800})
+    page.set_content(blame_page.render(blame))
+    boxes = [one.bounding_box() for one in page.locator(".culprit, #limit, #end").all()]
+    assert len(boxes) == len(culprits) + 2
+    assert all(box["x"] >= 0 and box["x"] + box["width"] <= 360 for box in boxes)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert f"by {page.text_content('#end')} of" in page.inner_text("header")
+    assert ("use erf" in page.inner_text("header")) == bool(culprits)
+    page.press("summary", "Enter")
+    assert page.locator("details td:visible").count() == 3 * nodes
+    page.close()

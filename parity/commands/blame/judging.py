@@ -18,6 +18,7 @@ from parity.commands.model.hosted import Tensors
 from parity.commands.model.loading import coarsest
 from parity.commands.model.tracing import Graph
 from parity.commands.model.values import Sketch, Stored, error
+from parity.commands.model.verdict import drift
 from parity.core.format import Format
 from parity.core.results import Step
 from parity.oracle import identifying
@@ -146,7 +147,11 @@ class Judge:
 
     def steps(self) -> tuple[Step, ...]:
         return tuple(
-            Step(self.tested.makers[name].name, self._accumulated(name), own)
+            Step(
+                self.tested.makers[name].name,
+                drift(self.reference.sketches[self.pairs[name]], self.tested.sketches[name]),
+                own,
+            )
             for name, own in self.errors.items()
         )
 

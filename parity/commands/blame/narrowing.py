@@ -17,6 +17,7 @@ from parity.commands.model.hosted import Hosted, Tensors, Whole
 from parity.commands.model.precision import Rounding, switch_of, widened
 from parity.commands.model.tracing import Graph
 from parity.commands.model.values import Sketch
+from parity.commands.model.verdict import drift
 from parity.core.format import Format
 from parity.core.results import Culprit, Extent, Step, Survival
 
@@ -108,7 +109,7 @@ class Narrowed:
         for name, array in graph.traced(feeds):
             sketch, node = Sketch.of(array), graph.makers[name]
             if sketch.is_float:
-                steps.append(Step(node.name, wide[name].error_of(sketch), None))
+                steps.append(Step(node.name, drift(wide[name], sketch), None))
                 if np.isfinite(wide[name].sample).all() and not np.isfinite(sketch.sample).all():
                     if spoilt.isdisjoint(graphs.reads(node)):
                         self._events[name] = "nan" if np.isnan(sketch.sample).any() else "overflow"

@@ -17,6 +17,7 @@ from .hosted import Host, Tensors
 from .loading import Model
 from .precision import widened
 from .tracing import Graph
+from .values import Sketch
 
 NEGLIGIBLE = 1e-5
 """Of an output's scale. Float32's rounding moves a deep model about so far."""
@@ -77,6 +78,11 @@ def effect_on(name: str, expected: Array, got: Array, like: Array | None = None)
     scales = np.maximum(np.nan_to_num(np.abs(due), posinf=0), scale)
     worst = np.argmax(gaps if effect.discrete else gaps / scales)
     return replace(effect, max_change=float(gaps[worst]), scale=float(scales[worst]))
+
+
+def drift(reference: Sketch, tested: Sketch) -> float:
+    """How far a tensor inside a model moves, by the measure of an output."""
+    return effect_on("", reference.sample, tested.sample).relative
 
 
 def change_of(first: Tensors, second: Tensors, like: Tensors | None = None) -> float:

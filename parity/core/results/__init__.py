@@ -8,7 +8,7 @@ from parity.core.scope import Scope
 from .audit import Audit, Effect, Unrecognised, Use
 from .blame import Blame, Culprit, Extent, Run, Step, Survival
 from .cells import Result, Tallied
-from .comparisons import Comparison, Mismatch
+from .comparisons import Comparison, Difference, Mismatch
 from .findings import (
     FIXED,
     KNOWN,

@@ -21,6 +21,19 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """How far apart the sides are, on ordinary inputs."""
+
+    share: float
+    """Of the outputs whose bits differ."""
+    max_ulp: float
+    max_abs: float
+    """Both are over the outputs that are finite on both sides."""
+    closer: str
+    """The backend nearer the truth, or empty if neither is."""
+
+
+@dataclass(frozen=True)
 class Comparison:
     """Two backends on one cell."""
 
@@ -28,6 +41,7 @@ class Comparison:
     mismatches: tuple[Mismatch, ...] = ()
     both_off: int = 0
     """Inputs at which the two agree though neither is accurate."""
+    difference: Difference | None = None
 
     @property
     def cell(self) -> CellKey:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from parity.core.grades import GRADES, Symptom
 from parity.core.impact import IMPACTS, MINOR, SERIOUS, TOLERATED, noticeable
-from parity.core.sample import Sample
+from parity.core.sample import Sample, Shape
 from parity.core.scope import Scope
 
 NEW, WORSE, KNOWN, FIXED, NOT_RERUN = "NEW", "WORSE", "KNOWN", "FIXED", "NOT RUN"
@@ -79,6 +80,14 @@ class Trial:
         return made
 
 
+class Shrunk(NamedTuple):
+    """The smallest call that shows a fault, its worst output, and what would pass there."""
+
+    trial: Trial
+    worst: Point
+    accepted: tuple[float, float]
+
+
 @dataclass(frozen=True)
 class Layer:
     """A place in a model where a finding is met: by `count` of its `values`."""
@@ -113,6 +122,13 @@ class Finding:
     """The worst output's place in a vector, if it needs a condition."""
     trial: Trial | None = field(default=None, repr=False, compare=False)
     layers: tuple[Layer, ...] = ()
+    smallest: Mapping[str, Shape] = field(default_factory=dict, hash=False)
+    """For a tensor op, the shape of each input in the smallest call found that fails this way."""
+    trigger: str = ""
+    """In words, what separates failing calls from passing ones. Empty if all fail."""
+    call: str = ""
+    """That call and its result in words, if it was searched for."""
+    shrunk: Shrunk | None = field(default=None, repr=False, compare=False)
 
     @property
     def grade(self) -> str:

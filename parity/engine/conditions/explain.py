@@ -72,7 +72,8 @@ def described(
             explanation += ", or its gaps were written to"
     elif position < 0:
         where = _listed(schedule.conditions[call] for call in failures.every_call)
-        explanation, cure = effects.run.outcomes[call].reason, ""
+        outcome = effects.run.outcomes[call]
+        cause, explanation, cure = outcome.cause, outcome.reason, ""
     else:
         symptom = failures.outputs.graded.symptom[at]
         own = failures.every_position[failures.every_symptom == symptom]

@@ -1,0 +1,125 @@
+"""Runs the kernel on one call after another, within a budget."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Self
+
+import numpy as np
+
+from parity.core.dtypes import find_format
+from parity.core.format import Floats, Indices
+from parity.core.grades import GRADES, Symptom
+from parity.core.impact import TOLERATED
+from parity.core.outcome import CRASHED, ERROR
+from parity.core.results import Finding, Trial
+from parity.core.results.findings import Shrunk
+from parity.grading.matching import accepted
+from parity.grading.screen import Screened
+from parity.runners.runner import Runner
+
+from ..session import outcome_of
+from .calls import Calls, Inputs
+
+# For each of the three stages. A small call costs as much as so many values.
+_MOST_VALUES, _LEAST_VALUES, _MOST_SECONDS = 1 << 21, 1 << 15, 5
+_MOST_PRINTED = 12
+
+
+class Search:
+    """Once the budget is spent, or the kernel has crashed, a call neither fails nor passes."""
+
+    def __init__(self, calls: Calls, runner: Runner, finding: Finding) -> None:
+        self.calls, self._runner, self._finding = calls, runner, finding
+        self._seen: dict[Inputs, Screened | None] = {}
+        self._has_crashed = False
+        self.afresh()
+
+    def afresh(self) -> Self:
+        self._left, self._deadline = _MOST_VALUES, time.monotonic() + _MOST_SECONDS
+        return self
+
+    @property
+    def is_spent(self) -> bool:
+        return self._has_crashed or self._left <= 0 or time.monotonic() > self._deadline
+
+    def fails(self, inputs: Inputs) -> bool:
+        """In the finding's way."""
+        screened = self.graded(inputs)
+        return screened is not None and bool(self._alike(screened).size)
+
+    def is_clean(self, inputs: Inputs) -> bool:
+        return (screened := self.graded(inputs)) is not None and not self._faults(screened).size
+
+    def passes(self, inputs: Inputs) -> bool:
+        """Where zeros would pass too, that says nothing."""
+        if (screened := self.graded(inputs)) is None or not self.is_clean(inputs):
+            return False
+        expected = screened.expected
+        return bool((np.abs(expected.truth.value) > 4 * expected.allowance[0]).any())
+
+    def graded(self, inputs: Inputs) -> Screened | None:
+        if inputs not in self._seen:
+            self._seen[inputs] = self._run(inputs)
+        return self._seen[inputs]
+
+    def described(self, inputs: Inputs) -> dict[str, Any]:
+        """A finding's fields, for a call that fails."""
+        screened = self.graded(inputs)
+        assert screened is not None
+        failures, expected, own = screened.failures, screened.expected, self._alike(screened)
+        index = int(own[np.argmax(failures.graded.absolute[own])])
+        at, sample, point = int(failures.places[index]), expected.sample, failures.point(index)
+        small = Shrunk(Trial(sample, at, at), point, accepted(expected, at))
+        shapes = {name: array.shape for name, array in sample.tensors.items()}
+        cell = expected.rule.cell
+        types = cell.tensor_op.call_form(cell).get("types", {}) if cell.op.traced else {}
+        given = [
+            f"{name} of shape {list(array.shape)}"
+            if array.size > _MOST_PRINTED
+            else f"{name} = {_text(inputs.tensors[name])}"
+            if name in inputs.tensors
+            else f"{name} = {_text(find_format(types[name]).unpack(array), 4)}"
+            for name, array in sample.tensors.items()
+        ]
+        words = ", ".join([*given, *(f"{name} = {value}" for name, value in inputs.params.items())])
+        if self._finding.symptom != Symptom.CALL_FAILED.word:
+            name, place = sample.locate(at)
+            got, true = (sample.shaped(flat)[name] for flat in (screened.got, expected.truth.value))
+            if got.size > _MOST_PRINTED:
+                name, got, true = f"{name}{list(place)}", got[place], true[place]
+            digits = next((n for n in (4, 8) if _text(got, n) != _text(true, n)), 17)
+            words += f" gives {name} = {_text(got, digits)}, not {_text(true, digits)}"
+        return {"smallest": shapes, "call": words, "shrunk": small}
+
+    def _run(self, inputs: Inputs) -> Screened | None:
+        if self.is_spent or (expected := self.calls.expected(inputs)) is None:
+            return None
+        rule, sample = expected.rule, expected.sample
+        self._left -= max(_LEAST_VALUES, sample.size, sample.first.size)
+        outcome = outcome_of(self._runner, rule.cell, sample)
+        self._has_crashed = outcome.ending == CRASHED
+        if not outcome.status:
+            return Screened(expected, rule.out.unpack(outcome.flat))
+        if outcome.status != ERROR or self._has_crashed:
+            return None
+        return Screened(expected, np.full(sample.size, np.nan), Symptom.CALL_FAILED)
+
+    def _faults(self, screened: Screened) -> Indices:
+        """Among its failures."""
+        least = 0 if self._finding.impact == TOLERATED else 1
+        return np.flatnonzero(screened.failures.graded.impact >= least)
+
+    def _alike(self, screened: Screened) -> Indices:
+        finding, failures, at = self._finding, screened.failures, self._faults(screened)
+        part = screened.expected.sample.parts[finding.scope.output]
+        alike = (failures.places >= part.start) & (failures.places < part.stop)
+        symptoms = Symptom.forms(finding.symptom)
+        symptoms += [Symptom.FAR_OFF] if finding.grade == GRADES[1] else []
+        return np.extract((alike & np.isin(failures.graded.symptom, symptoms))[at], at)
+
+
+def _text(values: Floats, digits: int = 8) -> str:
+    if np.ndim(values):
+        return f"[{', '.join(_text(part, digits) for part in values)}]"
+    return f"{float(values) + 0:.{digits}g}"
