@@ -54,6 +54,8 @@ def name_of(op: Any) -> str:
 def kind_of(op: Any) -> str:
     if getattr(op, "namespace", "") not in ("aten", "prims") or op is torch.ops.aten.view.dtype:
         return UNKNOWN
+    if name_of(op) == "to":  # By its schema a view, since it may return its input.
+        return ARITHMETIC
     return EXACT if op.is_view else _BY_NAME.get(name_of(op), UNKNOWN)
 
 

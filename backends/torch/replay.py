@@ -28,7 +28,7 @@ SIGMAS = 7
 _LIBRARY_SPACINGS = 4  # 2 ULP either way
 _MOST_POOLED = 2.5  # So many times its own deviation may an output borrow from its row and column.
 _EXPONENT = 0x7FF << 52
-_CASTS = ("_to_copy", "convert_element_type")
+_CASTS = ("to", "_to_copy", "convert_element_type")
 
 
 @dataclass

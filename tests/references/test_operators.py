@@ -66,3 +66,16 @@ def test_an_operator_is_bounded_and_tightly(name):
     assert [found.outcome(result) for result in found.results] == ["passed", "failed"] * 2
     excused = sum(result.notes.get("beyond_the_reference", 0) for result in found.results[::2])
     assert excused < sum(result.inputs for result in found.results[::2]) / 4
+
+
+def test_a_16_bit_softmax_may_round_its_shares_before_a_product():
+    def plain(scores, v):
+        return scores.softmax(-1) @ v
+
+    def as_in_flash_attention(scores, v):
+        p = (scores.float() - scores.amax(-1, keepdim=True)).exp()
+        return (p.half().float() @ v.float() / p.sum(-1, keepdim=True)).half()
+
+    generator = torch.Generator().manual_seed(0)
+    scores, v = (torch.randn(shape, generator=generator).half() for shape in ((32, 4), (4, 64)))
+    assert parity.check(as_in_flash_attention, reference=plain, inputs=(scores / 1024, v))
