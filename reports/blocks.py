@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parity.core.impact import TOLERATED
+from parity.core.impact import EDGE, SERIOUS, TOLERATED
 from parity.core.results import CellKey, Comparison, Finding, Point, Result, Results
 
 from . import audit, digest, text
@@ -63,12 +63,10 @@ class Block:
         ]
         states = {}
         for index, side in enumerate(comparison.sides):
-            is_blamed = any(m.side == index for m in comparison.mismatches)
+            impacts = {m.finding.impact for m in comparison.mismatches if m.side == index}
+            blamed = "wrong" if impacts & {SERIOUS, EDGE} else "less accurate"
             blameless = "accurate" if side.status == "accurate" else "accurate where they differ"
-            states[index] = (
-                not is_blamed,
-                f"{side.backend} is {'at fault' if is_blamed else blameless}",
-            )
+            states[index] = (not impacts, f"{side.backend} is {blamed if impacts else blameless}")
         statement = ", ".join(words for _, words in sorted(states.values(), key=lambda s: s[0]))
         if not comparison.mismatches:
             worst = comparison.sides[0].worst
@@ -129,8 +127,8 @@ class Block:
                 lines += paragraph("  excused ", words)
         for side in (side for side in self.sides if side.unreached):
             lines += paragraph("  not reached  ", audit.unreached(side))
-        words = digest.repeat(results, self.sides, rows[0].finding) if rows else []
-        return lines + (text.command("  repeat  ", words) if words else [])
+        again = digest.repeat(results, self.sides, rows[0].finding) if rows else []
+        return lines + (text.command("  repeat  ", again) if again else [])
 
     def _chosen(self, most: int) -> list[Row]:
         """The worst of each kind comes first, so that many of one kind cannot crowd out another.

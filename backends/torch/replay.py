@@ -384,7 +384,8 @@ def _decision(one: _Planned, op: Any, args: Any, kwargs: Any, is_noisy: bool, ti
     push = SIGMAS * torch.as_tensor(one.spread / runs).sqrt()
     # Sound kernels differ at an exact tie too: in its order, at a kink, and at one half.
     if one.kind == ORDER or one.step.is_backward or name == "round":
-        push = push + (margin.abs() * 2.0**-23 + 1e-300).nan_to_num_(0, 0)
+        least = 2.0**-126 if one.kind == ORDER else 1e-300  # What underflows is tied at 0.
+        push = push + (margin.abs() * 2.0**-23 + least).nan_to_num_(0, 0)
     if name in ("eq", "ne"):
         is_near = (margin.abs() <= push) & one.step.is_backward
         return [(op(*given, **kwargs) != (name == "ne")).logical_or(is_near) != (name == "ne")]

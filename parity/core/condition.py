@@ -181,6 +181,8 @@ class Variations:
 def laid_out(shape: Shape, kind: str, *numbers: int) -> Layout:
     if kind == "offset":
         return Layout.dense(*shape, offset=numbers[0])
+    if not shape:
+        return Layout.dense()
     if kind == "every_other":
         return Layout(shape, tuple(2 * stride for stride in Layout.dense(*shape).strides))
     if kind == "gaps":

@@ -40,7 +40,7 @@ def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, comma
     ("backend", "activation", "direction", "x", "cause", "words"),
     [
         ("onednn", "softplus", "forward", -17, "cancellation", "log1p(exp(-abs(x)))"),
-        ("onednn", "softplus", "forward", -20, "out_of_range", "spacing near x"),
+        ("onednn", "softplus", "forward", -20, "cancellation", "spacing near x"),
         ("ort", "elu", "forward", -1e-8, "cancellation", "expm1"),
         ("torch", "tanh", "gradient", 10, "gradient_from_output", "nothing is left above x = 9"),
     ],

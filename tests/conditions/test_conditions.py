@@ -89,7 +89,12 @@ FAULTS = {
     "strides ignored": (ignores_strides, "strided transposed", "layout", "stride of 2"),
     "memory order": (lambda x: tanh(x.ravel("K")).reshape(x.shape), "transposed", "layout", "when"),
     "rank 3": (lambda x: tanh(x) / x.dtype.type(1 + (x.ndim == 3)), "rank", "layout", "at rank 3"),
-    "comes back flat": (lambda x: tanh(x.ravel()), "rank strided transposed", "layout", "shape"),
+    "comes back flat": (
+        lambda x: tanh(x.ravel()),
+        "rank strided transposed",
+        "wrong_form",
+        "shape",
+    ),
     "misaligned": (
         lambda x: tanh(x) / x.dtype.type(1 + (x.ctypes.data % 16 != 0)),
         "misaligned",
@@ -97,7 +102,7 @@ FAULTS = {
         "by 1 element",
     ),
     "alters its input": (scribbles, "input", "unknown", "x no longer holds"),
-    "empty": (refuses_when(lambda x: not x.size, IndexError), "length", "position", "length 0"),
+    "empty": (refuses_when(lambda x: not x.size, IndexError), "length", "exception", "length 0"),
 }
 
 

@@ -113,7 +113,9 @@ def grid_is_too_small(x):
 )
 def test_a_fault_at_one_size_is_found(name, kernel):
     found = parity.check(kernel, name, direction="forward").findings
-    assert {(f.when, f.cause) for f in found} == {("size", "position")}
+    assert {(f.when, f.cause) for f in found} == {
+        ("size", "exception" if kernel is grid_is_too_small else "position")
+    }
     assert found[0].grade == "wrong"
 
 

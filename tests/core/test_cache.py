@@ -127,7 +127,7 @@ def test_a_plug_ins_formula_is_never_kept(monkeypatch, folder):
         op = Activation("relu", lambda m, x, p, k=factor: k * m.if_positive(x, x, 0), kinks=[0])
         monkeypatch.setattr(registry, "activations", lambda op=op: {"relu": op})
         assert check(named_elu(lambda x: np.maximum(x, 0)), "relu").passed is passes
-    assert not list(folder.iterdir())
+    assert not list(folder.glob("*"))
 
 
 def test_an_edit_of_the_products_own_formula_misses(tmp_path):

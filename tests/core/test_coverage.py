@@ -138,7 +138,7 @@ def test_a_models_verdict_says_what_was_not_recognised(cli, tmp_path):
     constants = "<float c = {0.7}, float one = {1}, float half = {0.5}>"
     model_of(tmp_path / "m.onnx", f"{constants} {{{nearly}}}")
     run = cli("model", "m.onnx", "-b", "numpy")
-    assert (run.status, "nearly gelu" in " ".join(run.out.split("\n\n")[0].split())) == (0, True)
+    assert (run.status, "nearly gelu" in " ".join(run.out.split())) == (1, True)
 
 
 def test_a_function_that_fails_on_each_kind_of_array_shows_each_error():

@@ -79,3 +79,22 @@ def test_a_16_bit_softmax_may_round_its_shares_before_a_product():
     generator = torch.Generator().manual_seed(0)
     scores, v = (torch.randn(shape, generator=generator).half() for shape in ((32, 4), (4, 64)))
     assert parity.check(as_in_flash_attention, reference=plain, inputs=(scores / 1024, v))
+
+
+def test_shares_that_underflow_are_tied():
+    def plain(x):
+        return x.softmax(-1).topk(2).indices
+
+    def lowest_index_first(x):
+        return x.softmax(-1).sort(descending=True, stable=True).indices[:, :2]
+
+    x = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
+    assert parity.check(lowest_index_first, reference=plain, inputs=(x,))
+
+
+def test_a_loss_of_one_number_has_its_gradient_graded():
+    x = torch.linspace(-1, 1, 12).reshape(3, 4).requires_grad_()
+    found = parity.check(
+        lambda x: (x * x).mean(), reference=lambda x: x.square().mean(), inputs=(x,)
+    )
+    assert [result.status for result in found.results] == ["accurate"] * 2

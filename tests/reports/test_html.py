@@ -66,13 +66,13 @@ def shown(page):
 def test_the_verdict_is_on_top_even_without_javascript(open_page, results):
     page = open_page(results, java_script_enabled=False)
     assert page.inner_text("h1").endswith("FAIL")
-    assert page.locator(".items li").first.inner_text().startswith("WRONG")
+    assert page.locator(".items li").first.inner_text().startswith("SERIOUS")
 
 
 def test_the_top_names_the_worst_backend_and_where_to_begin(open_page, results):
     page = open_page(results)
     assert page.inner_text("#worst").startswith("naive")
-    assert "serious" in page.inner_text("#first")
+    assert "SERIOUS" in page.inner_text("#first")
     assert "no earlier run" in page.inner_text("#earlier")
 
 
@@ -168,7 +168,7 @@ def test_a_cell_opens_its_plot_findings_provenance_and_command(open_page, result
     assert "1.2\N{NO-BREAK SPACE}ns" in cell(page, "ort elu float32 forward").inner_text()
     cell(page, "ort elu float32 forward").click()
     words = page.inner_text("dialog")
-    for expected in ("onnxruntime 1.", "parity eval elu -", "-b ort", "digits right"):
+    for expected in ("onnxruntime 1.", "parity eval elu -", "-b ort", "off by"):
         assert expected in words
     assert page.locator(".plot .series").count() == 3
     page.keyboard.press("Escape")
@@ -236,15 +236,18 @@ def test_a_vast_run_stays_under_5_mb_and_keeps_every_cell(open_page, vast_result
 
 
 def test_a_figure_belongs_to_the_input_beside_it(open_page):
-    def kernel(x):
-        y = np.exp(x.astype(float))
-        return (y * np.select([x == 20, x == -0.5], [1 + 2e-5, 1 + 6e-6], 1)).astype(x.dtype)
+    shares = {0.01: 2e-6, 20: 2.6e-5, -80: 1e-4}
 
-    page = open_page(parity.check(kernel, "exp", direction="forward", inputs=[-0.5, 20]))
+    def kernel(x):
+        off = np.select([x == np.float32(at) for at in shares], list(shares.values()))
+        return (np.exp(x.astype(float)) * (1 + off)).astype(x.dtype)
+
+    options = {"direction": "forward", "inputs": list(shares), "fail_on": "imprecise"}
+    page = open_page(parity.check(kernel, "exp", **options))
     figure, where = cell(page, "kernel exp float32 forward").locator("small").all_inner_texts()
-    error = float(figure.split()[2])
-    due = np.exp(20) * 2e-5 / (32 if "ULP" in figure else 1)
-    assert (where, error) == ("at x = 20", pytest.approx(due, rel=0.05))
+    x = float(where.split()[-1])
+    due = np.exp(x) * shares[x] / (np.spacing(np.float32(np.exp(x))) if "ULP" in figure else 1)
+    assert float(figure.split()[2]) == pytest.approx(due, rel=0.05)
 
 
 def test_the_counts_on_top_agree_with_the_lists_and_the_matrix(open_page, tmp_path):
@@ -275,7 +278,7 @@ def test_a_link_shows_its_finding_and_a_filter_its_result(open_page, results):
 
 def test_every_verdict_fits_320_px(open_page, results, odd_results):
     runs = [results, odd_results, parity.check("numpy", "relu"), parity.check(np.sum, "relu")]
-    runs += [parity.compare("numpy", "ort", "tanh"), parity.check(np.exp, "softmax")]
+    runs += [parity.compare("numpy", "ort", "relu", inputs=[1]), parity.check(np.exp, "softmax")]
     pages = [open_page(run, width=320) for run in runs]
     assert {page.inner_text("h1")[2:] for page in pages} == {"FAIL", "PASS", "UNANSWERED", "MATCH"}
     assert {page.evaluate("document.documentElement.scrollWidth") for page in pages} == {320}

@@ -21,11 +21,11 @@ def test_one_cell_begins_with_its_verdict_and_shows_both_errors():
     assert lines[0].endswith("; forward only")
     del lines[:2]
     assert lines[0] == "MISMATCH  relu float32 forward: kernel is wrong, numpy is accurate"
-    assert [line.split() for line in lines[2:4]] == [
+    assert [line.split() for line in lines[3:5]] == [
         ["x", "true", "numpy", "kernel"],
         ["2", "2", "2", "2.5"],
     ]
-    assert "wrong by 2.1e+06 ULP (0.5)" in lines[4]
+    assert "serious, in kernel: off by 0.5" in lines[5]
 
 
 def test_enough_digits_are_shown_for_the_error_to_be_seen():
@@ -66,7 +66,7 @@ def test_known_findings_are_counted_and_new_ones_shown(tmp_path):
 
     parity.check(faulty_at(3, 12), "relu", save_baseline=tmp_path / "b")
     text = " ".join(render(parity.check(faulty_at(3, 7), "relu", baseline=tmp_path / "b")).split())
-    assert "1 NEW, 1 FIXED, 1 KNOWN" in text
+    assert "1 cell NEW, 1 FIXED, 1 KNOWN" in text
     assert "1 input at 7" in text
     assert "1 input at 3" not in text
 

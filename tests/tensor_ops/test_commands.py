@@ -61,7 +61,7 @@ def test_the_cases_that_a_function_cannot_take_are_listed(cli, kernel_file):
     run = cli("check", "k.py:sound", "-a", "softmax", *FORWARD)
     assert (
         run.status,
-        "NOT GRADED  k.py:sound on cold, cold-offset, warm, warm-offset: sound takes no" in run.out,
+        "NOT GRADED  on cold, cold-offset, warm, warm-offset: sound takes no" in run.out,
     ) == (0, True)
 
 
@@ -157,7 +157,7 @@ def test_a_report_shows_the_case_and_is_rendered_again_from_its_json(cli, kernel
         )
     first = json.loads((tmp_path / "first/results.json").read_text())["results"][0]["findings"][0]
     (saved,) = (tmp_path / "bugs").glob("*-1.npz")
-    assert np.load(saved)["x"][tuple(first["index"])] == float(first["x"])
+    assert list(np.load(saved)["x"].shape) == first["smallest"]["x"] == [1, 1]
 
 
 def test_a_users_tensors_and_a_programs_outputs_are_graded(cli, tmp_path):

@@ -52,6 +52,7 @@ class Calls:
     """The tensors whose values may change."""
     along = -1
     """The axis of a row."""
+    cotangents: tuple[str, ...] = ()
 
     def taken(self, inputs: Inputs, size: str, picks: Indices) -> Inputs:
         """With only these places along one size."""
@@ -82,6 +83,7 @@ class _OfCatalogue(Calls):
         self._signature, params = cell.instance.op.signature, cell.params(sample)
         tensors, lead = cell.widened(sample.tensors), sample.first.shape
         self._objection, self.along = cell.tensor_op.objection, getattr(params, "axis", -1)
+        self.cotangents = cell.cotangents
         is_free = self._objection is not None and not sample.cuts
         self.varied = [k for k in tensors if is_free and k not in cell.op.signature.types]
 
@@ -115,7 +117,7 @@ class _OfCatalogue(Calls):
     def taken(self, inputs: Inputs, size: str, picks: Indices) -> Inputs:
         """A target follows its class, and a length counts the places that are left."""
         found = super().taken(inputs, size, picks)
-        tensors = dict(found.tensors)
+        tensors: dict[str, Any] = dict(found.tensors)
         for name in self._signature.with_role(Role.INDEX) if size == "width" else ():
             moved = np.minimum(np.searchsorted(np.sort(picks), tensors[name]), picks.size - 1)
             tensors[name] = np.where(tensors[name] < 0, tensors[name], moved)

@@ -21,7 +21,7 @@ def of_errors(held: Screened, finding: Finding) -> str:
         np.moveaxis(sample.shaped(flat)[name], axis, -1).reshape(-1, shape[axis])
         for flat in (held.got, expected.truth.value, expected.allowance[0], failing)
     )
-    columns, rows = np.flatnonzero(bad.any(0)), bad.any(1)
+    columns, rows = np.flatnonzero(bad.any(0)), np.count_nonzero(bad, 1) > 0
     got, truth, room = got[rows], truth[rows], 2 * room[rows]
     if np.isfinite(got - truth).all() and bad[rows].sum() >= _FEWEST * rows.sum():
         if not got.any():

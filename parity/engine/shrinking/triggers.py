@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -54,11 +53,11 @@ def _least(search: Search, small: Inputs, size: str) -> str:
     every = np.arange(length := small.sizes[size])
     if length <= 1 + (size == list(search.calls.axes)[-1]):
         return ""
-    if not all(search.passes(search.calls.taken(small, size, p)) for p in (every[1:], every[:-1])):
-        return ""
-    if length == 2 or length % 8 == 1:
+    cut = [search.calls.taken(small, size, picks) for picks in (every[1:], every[:-1])]
+    if (length == 2 or length % 8 == 1) and all(map(search.passes, cut)):
         return _up_to(size, length - 1)
-    return f"it needs about {_named(size, length)}"
+    half = search.calls.taken(small, size, every[: length // 2])
+    return f"it needs about {_named(size, length)}" if length > 8 and search.passes(half) else ""
 
 
 def _pattern(search: Search, small: Inputs, size: str) -> str:
@@ -82,16 +81,19 @@ def _pattern(search: Search, small: Inputs, size: str) -> str:
         return f"fails up to {_named(size, bad[-1])}, and is right from {good[0]:,} on"
     start, later = f"fails at {_named(size, bad[0])}", [n for n in good if n > bad[0]]
     noun = size if size in ("width", "length") else "size"
-    if all(n & (n - 1) for n in bad) and not any(n & (n - 1) for n in later):
+    if all(n & (n - 1) for n in bad) and not any(n & (n - 1) for n in good):
         return f"{start}, and at every {noun} tried but a power of two"
-    if all(n % (block := int(np.gcd.reduce(later))) for n in bad):
+    if later[1:] and all(n % (block := int(np.gcd.reduce(later))) for n in bad):
         return f"{start}, and at every larger {noun} tried but a multiple of {block:,}"
+    if bad[0] > max(8, good[0]):
+        return _up_to(size, max(n for n in good if n < bad[0]))
     return f"{start}, and is right at {', '.join(map(str, good[-5:]))}"
 
 
 def _up_to(size: str, length: int) -> str:
-    is_one_row = (size, length) == ("rows", 1)
-    return "right for one row" if is_one_row else f"right up to {_named(size, length)}"
+    if length == 1:
+        return "right for one row" if size == "rows" else f"right at {_named(size, 1)}"
+    return f"right up to {_named(size, length)}"
 
 
 def _named(size: str, length: int) -> str:
@@ -144,11 +146,13 @@ class _Values:
             yield f"{name} holds zeros"
         if self._is_lead and x.size > 1 and not np.ptp(x) and self._by_ordinary(lambda x: x == x):
             yield f"the values of {name} are all equal"
-        if not self._is_lead and np.ptp(x) and self._by(lambda x: np.full(x.shape, 0.75)):
+        # Any product is cured by a factor of 0, and any sum made easier by equal terms.
+        is_factor = not self._is_lead and (x.ndim < 2 or name in self._search.calls.cotangents)
+        if is_factor and np.ptp(x) and self._by(lambda x: np.full(x.shape, 0.75)):
             yield f"the values of {name} differ"
-        for neutral in () if self._is_lead else (1, 0):
-            if self._by(partial(np.full_like, fill_value=neutral)):
-                yield f"{name} is not {neutral}"
+        neutral = int("bias" not in name)
+        if is_factor and self._by(lambda x: np.full(x.shape, float(neutral))):
+            yield f"{name} is not {neutral}"
         if (x < 0).any() and self._by(np.abs):
             yield f"{name} has negative values"
 
