@@ -23,11 +23,8 @@ test: install-dev ort-dnnl ggml
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS) \
 		-m 'not (docs or hub or platforms or slow or parity or parity_speed)'
 
-# The baseline has no entries from AVX-512 for these cells, whose kernels differ there.
-UNRECORDED := torch and (gru or lstm) and float16 and gradient
 test-matrix: install-dev ort-dnnl
-	$(BIN)/python -m pytest pyproject.toml -m parity -q \
-		$(if $(shell grep -sm1 -o avx512f /proc/cpuinfo),-k 'not ($(UNRECORDED))') $(ARGS)
+	$(BIN)/python -m pytest pyproject.toml -m parity -q $(ARGS)
 
 test-slow: install-dev ort-dnnl ggml .tools/tosa .tools/liger
 	$(BIN)/python -m pytest -m slow --numprocesses=auto --maxprocesses=4 $(ARGS)
@@ -93,7 +90,7 @@ ort-dnnl ggml: install
 upstream:
 	rm -rf $(UPSTREAM)
 	$(PYTHON) -m venv $(UPSTREAM)/venv
-	$(UPSTREAM)/venv/bin/python -m pip install --quiet --editable . '$(TORCH)' pytest pytest-benchmark
+	$(UPSTREAM)/venv/bin/python -m pip install --quiet --editable '.[onnxruntime]' '$(TORCH)' pytest pytest-benchmark
 	$(UPSTREAM)/venv/bin/parity setup ort-dnnl
 	$(FROM_CONDA_FORGE) $(abspath $(UPSTREAM))/onednn onednn
 
@@ -102,7 +99,7 @@ upstream:
 
 .tools/python3.14:
 	$(FROM_CONDA_FORGE) $(abspath $@) python=3.14 pip
-	$@/bin/python -m pip install --quiet --editable .
+	$@/bin/python -m pip install --quiet --editable '.[onnxruntime]'
 
 # Run by qemu-user. The launcher stands in for the interpreter, so that workers are emulated too.
 # pip would read the environment markers for this CPU, so it gets the dependencies that have none.
@@ -110,7 +107,7 @@ upstream:
 .tools/aarch64: | install
 	CONDA_SUBDIR=linux-aarch64 $(FROM_CONDA_FORGE) $(abspath $@) python=3.11 sysroot_linux-aarch64
 	sed -n '/^dependencies/,/^]/s/^ *"\([^;]*\)",$$/\1/p' pyproject.toml > $@/requirements.txt
-	$(INSTALL) --no-compile --only-binary=:all: --python-version 3.11 --requirement $@/requirements.txt \
+	$(INSTALL) --no-compile --only-binary=:all: --python-version 3.11 --requirement $@/requirements.txt onnxruntime \
 		$(foreach n,17 24 26 27 28,--platform manylinux_2_$(n)_aarch64) --platform manylinux2014_aarch64 \
 		--target $@/lib/python3.11/site-packages
 	$(INSTALL) --no-deps --editable . --target $@/lib/python3.11/site-packages
@@ -131,7 +128,7 @@ upstream:
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: set PYTHON" if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[onnxruntime]'
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -1,4 +1,4 @@
-"""The built wheel works outside the checkout, without torch."""
+"""The built wheel works outside the checkout, also without torch and onnxruntime."""
 
 import os
 import re
@@ -12,6 +12,7 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import onnx
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -31,12 +32,12 @@ def wheel(tmp_path_factory):
     return next((source / "dist").glob("*.whl"))
 
 
-def environment_with(source, home):
-    """Runs commands where `source` is installed beside our dependencies, but not torch."""
+def environment_with(source, home, without=()):
+    """Runs commands where `source` is installed beside our dependencies."""
     venv.create(home, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": home}))
     for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(word in path.name for word in ("torch", "parity", ".pth", "__pycache__")):
+        if not any(word in path.name for word in (*without, "parity", ".pth", "__pycache__")):
             (site / path.name).symlink_to(path)
     for library in Path(sys.prefix, "lib").glob("libdnnl*"):
         (home / "lib" / library.name).symlink_to(library)
@@ -65,9 +66,10 @@ def from_git(tmp_path_factory):
     return environment_with(f"git+{ROOT.as_uri()}", tmp_path_factory.mktemp("environment"))
 
 
-@pytest.fixture
-def installed(from_wheel):
-    return partial(from_wheel, "parity")
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    home = tmp_path_factory.mktemp("environment")
+    return partial(environment_with(wheel, home, ("torch", "onnxruntime")), "parity")
 
 
 @pytest.mark.slow
@@ -112,3 +114,16 @@ def test_without_torch_the_message_has_the_command_that_installs_it(installed):
     done = installed("check", "torch", "-a", "relu")
     assert done.returncode == 2
     assert "pip install torch==2.13.0" in done.stdout
+
+
+def test_onnxruntime_is_an_extra_and_what_needs_it_says_so(wheel, installed, tmp_path):
+    with zipfile.ZipFile(wheel) as files:
+        about = files.read(next(n for n in files.namelist() if n.endswith("METADATA"))).decode()
+    lines = re.findall(r"^Requires-Dist: onnxruntime.*", about, re.MULTILINE)
+    assert {"extra ==" in line for line in lines} == {True}
+    text = '<ir_version: 9, opset_import: ["" : 17]> g (float[4] x) => (float[4] y) { y = Tanh(x) }'
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    for words in (("check", "ort", "-arelu"), ("model", model), ("blame", model, model)):
+        done = installed(*words)
+        assert done.returncode == 2
+        assert "pip install onnxruntime" in " ".join((done.stdout + done.stderr).split())

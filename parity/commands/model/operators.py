@@ -115,7 +115,12 @@ def applied(node: NodeProto, *inputs: Any) -> Any:
 def settings(node: NodeProto) -> dict[str, Any]:
     """Its attributes, with the defaults of those that are left out."""
     function = function_of(node)
-    params = inspect.signature(function).parameters if function and is_activation(node) else {}
+    has_signature = function and not isinstance(function, np.ufunc)  # Before 2.4, none has one.
+    params = (
+        inspect.signature(function).parameters
+        if function and has_signature and is_activation(node)
+        else {}
+    )
     defaults = {k: p.default for k, p in params.items() if isinstance(p.default, int | float)}
     return {k: float(np.float32(value)) for k, value in defaults.items()} | graphs.attributes(node)
 

@@ -32,7 +32,10 @@ def session_of(
 ) -> Any:
     """For a part of the model, or else for its file as it stands."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The import itself would start it.
-    import onnxruntime
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{error}: run `pip install onnxruntime`, or onnxruntime-gpu") from None
 
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(_FATAL)
