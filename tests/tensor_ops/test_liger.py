@@ -41,3 +41,8 @@ def test_its_cross_entropy_is_nan_after_a_block_of_masked_logits(check):
     assert [(f["case"], f["cause"], f["impact"]) for f in found["faults"]] == [
         ("minus-inf-run", "indeterminate", "serious")
     ]
+
+
+def test_its_fused_add_and_norm_is_accurate_against_the_plain_form(check):
+    (result,) = check("fused.py:add_norm", "--direction=forward")["results"]
+    assert (result["status"], result["sharpness"] < 1e-4) == ("accurate", True)
