@@ -174,7 +174,8 @@ def test_the_first_run_on_a_gpu_works_with_the_cpu_as_its_device(tmp_path, need,
     log = (tmp_path / "gpu-run/log.txt").read_text()
     assert done.returncode == 0, log
     assert all(
-        words in log for words in ("Triton's interpreter", "true: 8 accurate", "4,294,967,296")
+        words in log
+        for words in ("Triton's interpreter", "true: 8 cells accurate", "4,294,967,296")
     )
     assert cli("check", "torch", "-alstm", "--baseline=gpu-run/baseline.txt").status == 0
     assert cli("check", "gpu-run/gelu.parity", "--json=-").json["results"][0]["inputs"] > 10_000

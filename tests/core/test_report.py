@@ -114,6 +114,7 @@ def test_a_changed_library_version_is_named(cli, need, tmp_path):
 def test_an_absent_backend_fails_only_if_it_is_required(cli, tmp_path):
     (tmp_path / "x.txt").write_text("-2 3")
     arguments = ("report", "--out=out", "-aleaky_relu", "--direction=forward", "--inputs=x.txt")
+    arguments += ("--fail-on=serious",)  # With AMX, OpenVINO computes in bfloat16.
     assert cli(*arguments, CUDA_VISIBLE_DEVICES="").status == 0
     run = cli(*arguments, "--require", "torch-cuda", CUDA_VISIBLE_DEVICES="")
     assert (run.status, "ABSENT  torch-cuda" in run.out) == (2, True)

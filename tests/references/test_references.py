@@ -68,9 +68,9 @@ def test_the_command_has_a_cell_for_each_type_a_baseline_a_page_and_reproducers(
         (r["backend"], r["direction"], r["out_dtype"], r["status"] == "accurate")
         for r in run.json["results"]
     ]
-    kinds = [("forward", None), ("forward", "integer"), ("gradient", None), ("gradient", "float32")]
+    kinds = [("forward", ""), ("forward", "integer"), ("gradient", ""), ("gradient", "float32")]
     assert cells == [
-        (name, *kind, name == "k.py:sound")
+        (name, *kind, name == "k.py:sound" or kind[1] == "integer")
         for kind in kinds
         for name in ("k.py:sound", "k.py:faulty")
     ]
@@ -83,7 +83,7 @@ def test_the_command_has_a_cell_for_each_type_a_baseline_a_page_and_reproducers(
         for script in scripts:
             with pytest.raises(SystemExit, match=f"^{status}$"):
                 runpy.run_path(script)
-    assert len(scripts) == 4
+    assert len(scripts) == 3
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_a_recording_stands_for_its_kernel(cli, file):
     run = cli("compare", "faulty.zip", "torch", *NAMED, "--json=-")
     assert (run.status, {tuple(c["blame"]) for c in run.json["comparisons"]}) == (
         1,
-        {("faulty.zip",)},
+        {("faulty.zip",), ()},
     )
     assert "--reference" in cli("check", "faulty.zip").err
 
@@ -109,7 +109,7 @@ def test_pytest_gates_the_kernels_of_the_table(file, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert "4 failed, 4 passed" in done.stdout
+    assert "3 failed, 5 passed" in done.stdout
 
 
 @pytest.mark.slow

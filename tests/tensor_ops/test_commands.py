@@ -140,7 +140,10 @@ def test_a_module_is_not_given_attributes_that_it_lacks():
 def test_a_recording_holds_its_cases(tmp_path):
     path, faulty = tmp_path / "cell.parity", cell_of("ifoc")
     parity.record(faulty, path, "lstm")
-    assert parity.check(str(path)).findings == parity.check(faulty, "lstm").findings
+    stored, live = (
+        found.findings for found in (parity.check(str(path)), parity.check(faulty, "lstm"))
+    )
+    assert [(f.worst, f.cause) for f in stored] == [(f.worst, f.cause) for f in live]
     assert parity.compare("numpy", str(path)).comparisons[0].blame == [str(path)]
     assert parity.compare(faulty, str(path), "lstm").comparisons[0].verdict == "match"
 

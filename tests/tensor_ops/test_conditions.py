@@ -179,7 +179,8 @@ def test_a_real_finding_shows_with_its_framework_alone(
     found = parity.check(backend, activation, repro=tmp_path, **{"direction": "forward", **options})
     assert len(list(tmp_path.glob("*.py"))) == len(found.findings) > 0
     for number in (1, len(found.findings)):
-        (script,), worst = tmp_path.glob(f"*-{number}.py"), found.findings[number - 1].worst
+        (script,), finding = tmp_path.glob(f"*-{number}.py"), found.findings[number - 1]
+        worst = (finding.shrunk or finding).worst
         done = run(script)
         assert (done.returncode, done.stderr) == (1, "")
         assert f"got {worst.got!r}, true {worst.truth}" in done.stdout

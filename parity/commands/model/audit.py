@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from parity import oracle
 from parity.core import registry
 from parity.core.cell import Cell
+from parity.core.contract import ALLOWANCES
 from parity.core.format import BFLOAT16, FORMATS
 from parity.core.results import ERROR, Audit, CellKey, Result, Results, Use
 from parity.core.rule import Rule
@@ -92,7 +94,7 @@ def audit(
         tuple(one for one in survey.unrecognised if not grouped.issuperset(one.nodes)),
         tuple(effect for own in run.effects for effect in own.found),
         limit_for(model, model.fmt) if max_change is None else max_change,
-        by_change_alone=not options.keys() & {"fail_on", "baseline"},
+        by_change_alone=not options.keys() & {"fail_on", "baseline", *chain(*ALLOWANCES)},
         same_functions=max_change is None,
         unmeasured=tuple(run.unmeasured()),
     )

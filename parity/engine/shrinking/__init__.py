@@ -31,7 +31,7 @@ def shrunk(rule: Rule, findings: Sequence[Finding], side: Side, first: int = 0) 
         is_shown = lead.standing != KNOWN and not lead.is_tolerated(rule.contract.fail_on)
         if lead.when or not (is_shown and lead.trial) or (lead.symptom, lead.cause) in kinds:
             continue
-        if len(kinds) == _MOST_SEARCHES:
+        if len(kinds) == (1 if rule.instance.op.traced else _MOST_SEARCHES):  # A trace is slow.
             break
         kinds.add((lead.symptom, lead.cause))
         found = _searched(lead, side)
@@ -60,7 +60,7 @@ def _searched(finding: Finding, side: Side) -> dict[str, Any]:
     search = Search(calls_like(held.expected), side.runner, finding)
     if varies := history(search):
         return words | {"trigger": varies}
-    if not search.fails(search.calls.first):
+    if not search.afresh().fails(search.calls.first):
         return words
     small, other = smallest(search)
     words["trigger"] = trigger(search.afresh(), small, other)

@@ -22,7 +22,7 @@ from ..session import outcome_of
 from .calls import Calls, Inputs
 
 # For each of the three stages. A small call costs as much as so many values.
-_MOST_VALUES, _LEAST_VALUES, _MOST_SECONDS = 1 << 21, 1 << 15, 5
+_MOST_VALUES, _LEAST_VALUES, _MOST_SECONDS = 1 << 21, 1 << 15, 2
 _MOST_PRINTED = 12
 
 
