@@ -142,3 +142,9 @@ def need():
             (pytest.fail if required else pytest.skip)(f"{backend} is absent: {absent[backend]}")
 
     return need
+
+
+@pytest.fixture
+def no_search(monkeypatch):
+    """For tests of many faults that look only at the verdict or the cause."""
+    monkeypatch.setattr("parity.engine.examination.shrunk", lambda rule, found, *_: found)

@@ -5,7 +5,7 @@ from fused_kernels import FAMILIES
 
 import parity
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_search")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

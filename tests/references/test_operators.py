@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import parity
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark += [pytest.mark.usefixtures("no_search")]
 INDEX = torch.tensor([2, 0, 2, 1])
 ACTIVATIONS = "silu gelu mish softplus elu selu celu hardswish hardsigmoid hardtanh leaky_relu"
 ACTIVATIONS += " logsigmoid softsign tanhshrink relu6 glu normalize"

@@ -82,7 +82,7 @@ def test_the_command_has_a_cell_for_each_type_a_baseline_a_page_and_reproducers(
         file.write_text(source)
         for script in scripts:
             with pytest.raises(SystemExit, match=f"^{status}$"):
-                runpy.run_path(script)
+                runpy.run_path(str(script))
     assert len(scripts) == 3
 
 

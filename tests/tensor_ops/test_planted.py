@@ -10,6 +10,7 @@ from tensor_kernels import cell_of, softmax_of
 
 import parity
 
+pytestmark = pytest.mark.usefixtures("no_search")
 SOFTMAX, _ = softmax_of()
 BY_SYMPTOM = {"unknown", "nan_lost", "out_of_range"}
 

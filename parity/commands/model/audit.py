@@ -94,7 +94,8 @@ def audit(
         tuple(one for one in survey.unrecognised if not grouped.issuperset(one.nodes)),
         tuple(effect for own in run.effects for effect in own.found),
         limit_for(model, model.fmt) if max_change is None else max_change,
-        by_change_alone=not options.keys() & {"fail_on", "baseline", *chain(*ALLOWANCES)},
+        by_change_alone=not options.keys()
+        & {"fail_on", "baseline", "ignore_below", *chain(*ALLOWANCES)},
         same_functions=max_change is None,
         unmeasured=tuple(run.unmeasured()),
     )
