@@ -93,7 +93,7 @@ def float16_mask(model, layer=3):
         ("Cast", ["half mask"], "mask", ("to", 1)),
     ]
     _insert(model, add, *steps)
-    return "half mask"
+    return "half lowest"  # It overflows there, and the product only makes NaN of it.
 
 
 MISTAKES = (tanh_gelu, gelu_constant, eps, softmax_axis, float16_mask)
