@@ -55,8 +55,10 @@ def test_each_command_takes_a_published_rule_and_a_gate(cli, kernel_file, comman
 def test_each_command_keeps_to_the_range(cli, kernel_file, command):
     kernel_file("def coarse(x): return np.where(x > 0.55, x, np.tanh(x))")
     arguments = [word for word in COMMANDS[command] if word != "0.57"]
-    assert cli(*arguments, "--range", "0.5:0.55").status == 0
-    assert cli(*COMMANDS[command], "--range", "0.5:0.58").status == 1
+    # A model's values outside the range still move its output.
+    waived = ("--max-change=1", "--fail-on=minor") if command == "model" else ()
+    assert cli(*arguments, *waived, "--range", "0.5:0.55").status == 0
+    assert cli(*COMMANDS[command], *waived, "--range", "0.5:0.58").status == 1
 
 
 @pytest.mark.parametrize("command", ["eval", "model"])
