@@ -35,7 +35,7 @@ def test_python_3_14_checks_and_sweeps(on):
     status, found = on("python3.14", "check", "numpy", "onednn", "ort", *cells, baseline)
     assert (status, len(found["results"])) == (0, 9)
     status, found = on("python3.14", "sweep", "onednn", "-asoftplus", "--range=-20:-17", cells[-1])
-    assert (status, found["faults"][0]["cause"]) == (1, "cancellation")
+    assert (status, found["faults"][0]["cause"]) == (1, "out_of_range")
 
 
 @pytest.mark.platforms
