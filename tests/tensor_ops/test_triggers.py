@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from tensor_kernels import softmax_of
+from tensor_kernels import cell_of, softmax_of
 
 import parity
 
@@ -202,3 +202,12 @@ def test_compare_says_how_far_apart_two_accurate_kernels_are():
         "max_abs": 2.0**-22,
         "closer": "rounded_once",
     }
+
+
+def test_a_cell_keeps_its_parameters_while_it_is_shrunk():
+    def kernel(x, *weights, batch_first=False):
+        y, h = cell_of("rzh")(x, *weights, batch_first=batch_first)
+        return y + np.float32(batch_first), h
+
+    finding = gravest(kernel, "gru")
+    assert finding.call.count("batch_first = ") == finding.smallest["x"][0] == 1

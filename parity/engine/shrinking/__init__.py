@@ -34,7 +34,13 @@ def shrunk(rule: Rule, findings: Sequence[Finding], side: Side, first: int = 0) 
         if len(kinds) == (1 if rule.instance.op.traced else _MOST_SEARCHES):  # A trace is slow.
             break
         kinds.add((lead.symptom, lead.cause))
-        found = _searched(lead, side)
+        try:
+            found = _searched(lead, side)
+        except (
+            ValueError,
+            IndexError,
+        ):  # A call whose shapes do not fit must not cost the verdict.
+            continue
         same = lead.scope, lead.symptom
         done = [replace(f, **found) if (f.scope, f.symptom) == same else f for f in done]
     return done

@@ -142,6 +142,8 @@ class _OfCatalogue(Calls):
             self._sample, about=ABOUT, tensors=tensors, params=inputs.params, layouts={}
         )
         params = cell.params(sample)
+        if not self._objection and inputs.params != self.first.params:  # Its axes may mean others.
+            return None
         if self._objection and self._objection(_finite(tensors), params):
             return None
         shapes = zip(cell.cotangents, self._signature.shapes(tensors, params), strict=False)

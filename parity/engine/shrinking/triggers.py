@@ -144,7 +144,7 @@ class _Values:
             yield from self._scale()
         if not x.all() and self._by_ordinary(lambda x: x == 0):
             yield f"{name} holds zeros"
-        if self._is_lead and x.size > 1 and not np.ptp(x) and self._by_ordinary(lambda x: x == x):
+        if self._is_lead and x.size > 1 and not np.ptp(x) and self._by(_parted):
             yield f"the values of {name} are all equal"
         # Any product is cured by a factor of 0, and any sum made easier by equal terms.
         is_factor = not self._is_lead and (x.ndim < 2 or name in self._search.calls.cotangents)
@@ -209,3 +209,8 @@ class _Values:
 
 def _about(value: float) -> str:
     return f"{float(f'{value:.2g}'):g}"
+
+
+def _parted(x: Floats) -> Floats:
+    """No longer equal, but of the same size and sign."""
+    return x * np.random.default_rng(0).uniform(1, 1.5, x.shape)
