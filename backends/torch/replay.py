@@ -1,7 +1,6 @@
 """Runs a tape in float64: exactly for the truth, and with each step disturbed for the allowance.
 
-A step's noise is as large as its rounding, and is a hash of its value, since equal values round
-alike. Reruns keep the correlations that a bound for each operator would lose. In those runs every
+Reruns keep the correlations that a bound for each operator would lose. In those runs every
 decision (a comparison, a rounding, an index of a maximum) stays as in the truth. Other runs then
 push each decision's input both ways by what it may be off, to see what a near tie can change.
 """
@@ -11,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,14 +18,13 @@ from torch import Tensor
 
 from parity.errors import UsageError
 
-from . import operators
+from . import floats, operators
 from .operators import ARITHMETIC, COMPARISON, EXACT, LIBRARY, ORDER, PRODUCT, ROUNDING, SUM
 from .tape import Slot, Step, Tape, mapped
 
 SIGMAS = 7
 _LIBRARY_SPACINGS = 4  # 2 ULP either way
 _MOST_POOLED = 2.5  # So many times its own deviation may an output borrow from its row and column.
-_EXPONENT = 0x7FF << 52
 _CASTS = ("to", "_to_copy", "convert_element_type")
 
 
@@ -185,7 +182,9 @@ class Replay:
         values = {s: t.clone() if self._mutates else t for s, t in self._given.items()}
         for slot in self._inputs if noise else ():
             # By half a float of the working type, as every op's inputs may.
-            values[slot] = _moved(values[slot], _working(self._inputs[slot]), noise)
+            values[slot] = floats.moved(
+                values[slot], floats.working_type(self._inputs[slot]), noise
+            )
         for number, one in enumerate(self._plan):
             step, op, kwargs = one.step, one.op, one.kwargs
             args = [values[arg] if type(arg) is Slot else arg for arg in one.args]
@@ -266,78 +265,33 @@ def _in_float64(one: _Planned, dtypes: list[torch.dtype], *, mutates: bool) -> N
             one.whole = [at for at, slot in slots if not dtypes[slot].is_floating_point]
 
 
-def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
-    info, powers = torch.finfo(dtype), (values.view(torch.int64) & _EXPONENT).view(torch.float64)
-    return powers.clamp_(info.tiny, 1e300).mul_(info.eps)
-
-
-def _hashed(x: Tensor, random: np.random.Generator, lowest: int = 64) -> Any:
-    """From -2^63 to 2^63, by the `lowest` bits alone, and 0 where those are. numpy is quickest."""
-    factor = (int(random.bit_generator.random_raw()) | 1) << 64 - lowest & (1 << 64) - 1
-    return np.asarray(x.numpy().view(np.int64) * (factor - (factor >> 63 << 64)))
-
-
-def _plus(x: Tensor, hashed: Any, width: int) -> Tensor:
-    """With noise in so many of its lowest bits."""
-    hashed >>= 64 - width
-    hashed += x.numpy().view(np.int64)
-    return torch.from_numpy(hashed.view(np.float64))
-
-
-@cache
-def _dropped(dtype: torch.dtype) -> int:
-    """How many of float64's bits a type lacks."""
-    return max(52 + round(math.log2(torch.finfo(dtype).eps)), 1)
-
-
-def _moved(x: Tensor, dtype: torch.dtype, random: Any, spacings: int = 1) -> Tensor:
-    """Within so many spacings, a power of 2, around x. Zero, infinity and a mask's 1 stay."""
-    return _plus(x, _hashed(x, random, 52), _dropped(dtype) + spacings.bit_length() - 1)
-
-
-def _rounded(x: Tensor, dtype: torch.dtype, random: np.random.Generator) -> Tensor:
-    """Within half a spacing. A value that the type holds loses nothing."""
-    if dtype == torch.float64:
-        return _moved(x, dtype, random, 2)
-    hashed = _hashed(x, random, _dropped(dtype))
-    if dtype in (torch.float32, torch.bfloat16):
-        return _plus(x, hashed, _dropped(dtype))
-    info = torch.finfo(dtype)  # Its subnormals are in common use.
-    below = torch.as_tensor(hashed * (info.tiny * info.eps * 2.0**-64))
-    return _plus(x, hashed, _dropped(dtype)).add_(below)
-
-
 def _disturbed(one: _Planned, op: Any, args: Any, kwargs: Any, random: np.random.Generator) -> Any:
-    working, args = _working(one.dtype), list(args)
+    working, args = floats.working_type(one.dtype), list(args)
     for at, dtype in one.operands.items():
-        args[at] = _rounded(args[at], dtype, random)
+        args[at] = floats.rounded(args[at], dtype, random)
     if one.kind == LIBRARY and isinstance(args[0], Tensor) and args[0].is_floating_point():
-        args[0] = _moved(args[0], working, random)  # as exp(x) through exp2 does
+        args[0] = floats.moved(args[0], working, random)  # as exp(x) through exp2 does
     made = _listed(op(*args, **kwargs))
     for at, y in enumerate(made):
         if not (isinstance(y, Tensor) and y.is_floating_point()):
             continue
         y = y.double()
         if one.kind == LIBRARY:
-            y = _moved(y, working, random, _LIBRARY_SPACINGS)
+            y = floats.moved(y, working, random, _LIBRARY_SPACINGS)
         elif one.lost and (lost := one.lost[at]) is not None:
-            hashed = torch.as_tensor(_hashed(y + lost, random).astype(np.float64))
+            hashed = torch.as_tensor(floats.hash_of(y + lost, random).astype(np.float64))
             y = torch.addcmul(y, hashed, lost, value=2.0**-63)
         if not one.is_last and (one.kind == ARITHMETIC or one.dtype != working):
-            y = _rounded(y, one.dtype, random)
+            y = floats.rounded(y, one.dtype, random)
         made[at] = y
     return made
-
-
-def _working(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32
 
 
 def _lost_in_sums(
     one: _Planned, op: Any, args: Any, kwargs: Any, values: dict[Slot, Tensor], alike: bool
 ) -> list[Tensor | None]:
     """In any order, a sum of n terms is off by about sqrt(n) / 4 spacings of their sizes' sum."""
-    working, found = _working(one.dtype), list[Tensor | None]()
+    working, found = floats.working_type(one.dtype), list[Tensor | None]()
     sizes = mapped(
         lambda t: t.abs().nan_to_num_(0, 0) if t.is_floating_point() else t, Tensor, args
     )
@@ -346,12 +300,12 @@ def _lost_in_sums(
             found.append(None)
             continue
         count = operators.terms(op, mapped(lambda t: t.shape, Tensor, args), size.numel())
-        spacing = _spacing(size := size.double(), working).masked_fill_(size == 0, 0)
+        spacing = floats.spacing(size := size.double(), working).masked_fill_(size == 0, 0)
         lost = spacing * max(math.sqrt(count) / 4, 0.5, count / 16 if alike else 0)
         if operators.name_of(op) in ("sum", "mean") and count > 64:
             # Equal and tiny terms are all rounded one way.
             axes, x = (args[1] if args[1:] else None) or list(range(args[0].ndim)), args[0].double()
-            unit = _spacing(sizes[0].double().sum(axes, keepdim=True), working)
+            unit = floats.spacing(sizes[0].double().sum(axes, keepdim=True), working)
             left = (x - (x / unit).round_() * unit).nan_to_num_(0, 0, 0)
             lost = torch.maximum(lost, op(left, *args[1:], **kwargs).abs_() / 3)
         if one.saved_output:

@@ -73,13 +73,14 @@ def clamp(e: Evidence) -> Iterator[Claim]:
             if (words := _clamp_words(e, edge, got, level, flat, gate)) is not None:
                 covers = _mask(e, range(*sorted((end, flat[-1]))))
                 covers[[end, flat[-1]]] = True
+                cause = "clamp"
                 advice = "drop the clamp, or move it to where the result no longer changes"
                 # No clamp is dropped to reach a branch: the function itself changes there.
                 beyond = [k for k in map(float, e.rule.instance.kinks) if k / edge[0] > 0.99]
                 if beyond and e.rule.direction != "forward":
-                    way = "above" if edge[0] > 0 else "below"
+                    cause, way = "threshold", "above" if edge[0] > 0 else "below"
                     advice = f"give x {way} {min(beyond, key=abs):g} a branch of its own"
-                yield Claim("threshold" if "branch" in advice else "clamp", words, advice, covers)
+                yield Claim(cause, words, advice, covers)
 
 
 def threshold(e: Evidence) -> Iterator[Claim]:

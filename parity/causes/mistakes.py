@@ -24,7 +24,7 @@ from .naming import Cause, Named, Waiting
 # A mistake must give this share of a finding's outputs, and of those that pass.
 _FAILING, _PASSING = 0.75, 0.9
 _OF_ALL_FAILURES, _FEWEST_FAILURES = 0.2, 50
-_PLAINLY_OFF, _FEWEST_PLACES, _SMALL = 8, 4, 1200
+_PLAINLY_OFF, _FEWEST_PLACES, SMALL = 8, 4, 1200
 
 
 class Mistakes:
@@ -82,7 +82,7 @@ class Mistakes:
         """The mistakes that, in each of their forms, would make some case fail otherwise than it
         does; each cause's share of all failures; and how many each mistake gives."""
         contradicted, kept, support, failures = set(), Counter[str](), Counter[str](), 0
-        for one in (one for one in (*self._held.values(), *self._fresh) if one.got.size <= _SMALL):
+        for one in (one for one in (*self._held.values(), *self._fresh) if one.got.size <= SMALL):
             held, graded = one.whole, one.whole.graded
             unanswered = Symptom(graded.symptom[0]).usual == Symptom.CALL_FAILED
             if unanswered or held.expected.sample.cuts:

@@ -175,12 +175,12 @@ def _script(spec: Spec, rule: Rule, trial: Trial, result: Result) -> Script:
 def _accepted(rule: Rule, finding: Finding, trial: Trial) -> tuple[float, float]:
     if finding.shrunk:
         return finding.shrunk.accepted
+    if trial.elsewhere is not None:
+        return trial.elsewhere, trial.elsewhere
     if isinstance(op := rule.instance.op, ReferenceOp):
         (expected,) = op.reference.expected(rule, trial.base.name)
     else:
         expected = _expect(rule, trial.base)
-    if trial.elsewhere is not None:
-        return trial.elsewhere, trial.elsewhere
     fmt, (low, high) = rule.out, accepted(expected, trial.source)
     is_finite = np.isfinite([low, high]).all()
     if is_finite and trial.base.is_vector and rule.direction != "forward" and trial.sample.size:

@@ -11,7 +11,7 @@ import numpy as np
 
 from parity.causes import conversion, numbers
 from parity.causes.evidence import Evidence, Probe, thinned
-from parity.causes.mistakes import Mistakes, observed
+from parity.causes.mistakes import SMALL, Mistakes, observed
 from parity.causes.naming import Cause, Named, Waiting, by_symptom, explained
 from parity.core import registry
 from parity.core.format import Floats
@@ -63,7 +63,7 @@ def _fresh(side: Side, waiting: Waiting) -> list[Screened]:
     """Outputs on a few failing cases at other scales, where mistakes that tie there part ways."""
     found = []
     names = dict.fromkeys(f.scope.case for f in waiting.values() if f.impact != TOLERATED)
-    small = [side.held[name].expected for name in names if side.held[name].got.size <= 1200]
+    small = [side.held[name].expected for name in names if side.held[name].got.size <= SMALL]
     for calls in map(calls_like, small[:2] if side.runner.is_live else ()):
         for name, factor in product(calls.varied[:1], (0.6, 2.0**-10)):
             scaled = calls.first.holding(name, calls.first.tensors[name] * factor)

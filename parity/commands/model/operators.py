@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -115,12 +115,10 @@ def applied(node: NodeProto, *inputs: Any) -> Any:
 def settings(node: NodeProto) -> dict[str, Any]:
     """Its attributes, with the defaults of those that are left out."""
     function = function_of(node)
-    has_signature = function and not isinstance(function, np.ufunc)  # Before 2.4, none has one.
-    params = (
-        inspect.signature(function).parameters
-        if function and has_signature and is_activation(node)
-        else {}
-    )
+    params: Mapping[str, inspect.Parameter] = {}
+    # Before numpy 2.4, a ufunc has no signature.
+    if function and not isinstance(function, np.ufunc) and is_activation(node):
+        params = inspect.signature(function).parameters
     defaults = {k: p.default for k, p in params.items() if isinstance(p.default, int | float)}
     return {k: float(np.float32(value)) for k, value in defaults.items()} | graphs.attributes(node)
 

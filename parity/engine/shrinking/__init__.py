@@ -36,10 +36,7 @@ def shrunk(rule: Rule, findings: Sequence[Finding], side: Side, first: int = 0) 
         kinds.add((lead.symptom, lead.cause))
         try:
             found = _searched(lead, side)
-        except (
-            ValueError,
-            IndexError,
-        ):  # A call whose shapes do not fit must not cost the verdict.
+        except (ValueError, IndexError):  # Shapes that do not fit must not cost the verdict.
             continue
         same = lead.scope, lead.symptom
         done = [replace(f, **found) if (f.scope, f.symptom) == same else f for f in done]
