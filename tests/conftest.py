@@ -19,6 +19,9 @@ from parity.cli import main
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# In this process too, idle threads would spin, and starve the other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -71,6 +74,7 @@ def cli(tmp_path):
         out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:  # noqa: PT012
             patch.chdir(tmp_path)
+            patch.setattr("parity.engine.jobs.cores", lambda: 1)  # Other tests have the others.
             for name, value in {"OPENBLAS_NUM_THREADS": "1", **environment}.items():
                 patch.setenv(name, str(value))
             patch.setattr(sys, "argv", ["parity", *map(str, arguments)])

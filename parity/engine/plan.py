@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, Unpack, cast
 
 from parity.backend import Backend
@@ -223,6 +224,20 @@ class Plan:
 
     def serves(self, spec: Spec, rule: Rule) -> bool:
         return rule in self._own[spec.text]
+
+    def is_spent(self, spec: Spec, rule: Rule) -> bool:
+        """Whether all its cells come before this one."""
+        return self._lasts[spec.text] < self._places[rule]
+
+    @cached_property
+    def _places(self) -> dict[Rule, int]:
+        return {rule: place for place, rule in enumerate(self.rules)}
+
+    @cached_property
+    def _lasts(self) -> dict[str, int]:
+        return {
+            k: max(map(self._places.__getitem__, own), default=0) for k, own in self._own.items()
+        }
 
     def session(self, specs: Sequence[Spec] = ()) -> Session:
         session = Session(specs or self.specs, self.timeout)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import chain, groupby
 from typing import TypeVar
 
 from parity.core.results import Comparison, Result
@@ -45,13 +46,28 @@ def compare(plan: Plan) -> list[Comparison]:
 
 
 def _each(plan: Plan, rules: Sequence[Rule], work: Callable[[Group, Rule], T]) -> list[T]:
-    """Each job starts its own workers."""
+    """Each job starts its own workers, so of many kernels each is left to one job."""
+    count = plan.most_jobs(plan.jobs or 1)
+    tasks = [list(own) for _, own in groupby(rules, lambda rule: rule.instance.op.name)]
+    if len(tasks) < 4 * count or any(spec.backend.catalogued for spec in plan.specs):
+        tasks = [[rule] for rule in rules]
+
+    def worked(task: Sequence[Rule]) -> list[T]:
+        end_spent(plan, session().started, task[0])
+        return [work(session().started, rule) for rule in task]
+
     with ExitStack() as stack:
         session = cache(lambda: stack.enter_context(plan.session()))
-        count = plan.most_jobs(plan.jobs or 1)
-        done = stack.enter_context(jobs.mapped(lambda r: work(session().started, r), rules, count))
+        done = chain.from_iterable(stack.enter_context(jobs.mapped(worked, tasks, count)))
         progress = stack.enter_context(Progress("starting", shown=plan.progress))
         return [next(done) for _ in progress.through(rules, lambda rule: rule.key)]
+
+
+def end_spent(plan: Plan, started: Group, rule: Rule) -> None:
+    """A worker that has imported a framework holds hundreds of megabytes."""
+    for spec, runner in started:
+        if plan.is_spent(spec, rule):
+            runner.close()
 
 
 def check_cell(plan: Plan, started: Group, rule: Rule) -> list[Result]:

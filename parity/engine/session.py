@@ -18,9 +18,11 @@ from parity.runners.runner import Runner
 
 from .spec import Spec
 
+_AT_ONCE = 6  # Dozens of imports of a framework, side by side, would look like a hang.
+
 
 class Session(ExitStack):
-    """Leaving the context ends the workers."""
+    """Of many workers, each starts when it is first needed. Leaving the context ends them all."""
 
     def __init__(self, specs: Sequence[Spec], timeout: float, *, briefly: bool = False) -> None:
         super().__init__()
@@ -28,7 +30,7 @@ class Session(ExitStack):
         self.started: list[tuple[Spec, Runner]] = []
         with ExitStack() as started:
             for spec in specs:
-                runner = spec.start(timeout, briefly=briefly)
+                runner = spec.start(timeout, briefly=briefly, lazily=len(specs) > _AT_ONCE)
                 started.callback(runner.close)
                 self.started.append((spec, runner))
             self.push(started.pop_all())
@@ -46,6 +48,8 @@ def submitted(
     runners: Sequence[Runner], call: Call, works: Sequence[Work]
 ) -> Callable[[], list[list[Outcome]]]:
     """Sets each runner to its work, and returns what waits for each one's outcomes."""
+    for runner in runners[:_AT_ONCE]:
+        runner.start()
     for runner, work in zip(runners, works, strict=True):
         runner.submit(call, work)
     require_subnormals()

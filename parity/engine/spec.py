@@ -48,7 +48,7 @@ class Spec:
     settings: Mapping[str, Any] | None = None
     """The run's options as they hold for it, if it has an entry of its own in the table."""
 
-    def start(self, timeout: float, *, briefly: bool = False) -> Runner:
+    def start(self, timeout: float, *, briefly: bool = False, lazily: bool = False) -> Runner:
         """For a few calls, the built-in reference is not worth a worker."""
         if briefly and self.text in registry.entry_points("references"):
             return LocalRunner(self.text, self.backend({}), is_named=True)
@@ -62,7 +62,7 @@ class Spec:
                 return LocalRunner(self.text, backend)
             except Absent as error:
                 raise UsageError(str(error)) from None
-        return WorkerRunner(self.text, self.label, self.backend, self.options, timeout)
+        return WorkerRunner(self.text, self.label, self.backend, self.options, timeout, lazily)
 
 
 def backends() -> dict[str, type[Backend]]:

@@ -21,7 +21,7 @@ from parity.engine import jobs
 from parity.engine.coverage import as_required, stand_ins, tried
 from parity.engine.matrix import project_plan
 from parity.engine.plan import Plan
-from parity.engine.run import check_cell
+from parity.engine.run import check_cell, end_spent
 from parity.engine.session import Session
 from parity.engine.spec import Spec
 from parity.errors import UsageError
@@ -68,6 +68,7 @@ class _Sessions(ExitStack):
         return self._started[spec.text]
 
     def graded(self, spec: Spec, rule: Rule) -> Result | UsageError:
+        end_spent(self._plan, [one.started[0] for one in self._started.values()], rule)
         try:
             return check_cell(self._plan, self.of(spec).started, rule)[0]
         except UsageError as error:

@@ -40,6 +40,9 @@ class Runner:
         """Whether it is absent or has hung, and so tries no more calls."""
         return False
 
+    def start(self) -> None:
+        """Get ready in the background, ahead of the first call."""
+
     def submit(self, call: Call, samples: Work) -> None:
         raise NotImplementedError
 
@@ -130,6 +133,7 @@ class WorkerRunner(Runner):
         backend: type[Backend],
         options: Mapping[str, str],
         timeout: float,
+        lazily: bool = False,
     ) -> None:
         super().__init__(text, label)
         self._backend, self._options, self._timeout = backend, options, timeout
@@ -138,7 +142,8 @@ class WorkerRunner(Runner):
         self._prepared: dict[str, Any] = {}
         self._given_up: Outcome | None = None  # the answer to every further call
         self._count = 1  # of the samples under way
-        self._start()
+        if not lazily:
+            self.start()
 
     @property
     def has_given_up(self) -> bool:
@@ -229,7 +234,9 @@ class WorkerRunner(Runner):
             self._worker.end()
             self._worker = None
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._worker or self._given_up:
+            return
         try:
             self._worker = Worker(self._backend, self._options)
         except Absent as error:
@@ -238,8 +245,7 @@ class WorkerRunner(Runner):
             self._given_up = Outcome({}, NOT_RUN, f"cannot start its interpreter: {error}")
 
     def _live_worker(self) -> Worker | None:
-        if self._worker is None and self._given_up is None:
-            self._start()
+        self.start()
         worker = self._worker
         if worker is not None and not worker.greeted:
             worker.channel.settimeout(max(self._timeout, _LEAST_START_TIME))

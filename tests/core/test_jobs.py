@@ -32,3 +32,23 @@ def test_an_error_in_a_job_is_told_as_it_is_without_jobs(process, kernel_file):
     words = ["check", "k.py:gone", "-arelu", "-aelu", "-atanh"]
     one, two = (process(*words, f"-j{n}") for n in (1, 2))
     assert (two.status, two.out, two.err) == (2, one.out, one.err)
+
+
+def test_of_many_kernels_only_a_few_are_loaded_at_a_time(cli, kernel_file, tmp_path):
+    kernel_file("""
+        import os, pathlib, psutil
+        pathlib.Path(f"{os.getpid()}.pid").touch()
+        alive = sum(psutil.pid_exists(int(file.stem)) for file in pathlib.Path().glob("*.pid"))
+        pathlib.Path(f"{os.getpid()}.pid").write_text(str(alive))
+        def __getattr__(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return lambda x: x
+    """)
+    names = ["relu", "relu6", "tanh", "sigmoid", "softsign", "hardswish", "silu", "mish"]
+    table = "".join(f'"k.py:{name}" = "{name}"\n' for name in names)
+    (tmp_path / "pyproject.toml").write_text("[tool.parity.kernels]\n" + table)
+    run = cli("check", "--direction=forward", "--no-conditions", "-j2", "--json=-")
+    assert [result["activation"] for result in run.json["results"]] == names
+    alive = [int(file.read_text()) for file in tmp_path.glob("*.pid")]
+    assert (len(alive), max(alive) <= 2) == (len(names), True)
