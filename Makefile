@@ -9,11 +9,12 @@ BACKENDS ?=
 PASS ?= 0
 TORCH ?= torch
 UPSTREAM := .upstream
+FIRST_RUN = examples/gpu/first_run.py --baseline cases/baseline.txt $(ARGS)
 CONDA_TOOL ?= $(shell command -v micromamba || command -v mamba || command -v conda || echo micromamba)
 FROM_CONDA_FORGE := $(CONDA_TOOL) create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test test-matrix test-slow test-docs test-hub test-platforms lint lint-workflow benchmark report nightly summary gpu tables exhaustive
-.PHONY: install install-dev ort-dnnl ggml upstream
+.PHONY: demo test test-matrix test-slow test-docs test-hub test-platforms lint lint-workflow benchmark report nightly summary gpu gpu-wheels tables exhaustive
+.PHONY: test-gpu-stand-in install install-dev ort-dnnl ggml upstream
 
 # Status 1 is the mismatch that the demo is there to find.
 demo: install ort-dnnl
@@ -37,6 +38,10 @@ test-hub: install-dev
 
 test-platforms: install-dev .tools/python3.14 .tools/aarch64
 	$(BIN)/python -m pytest tests/test_platforms.py -m platforms --numprocesses=2 $(ARGS)
+
+# Not in CI: the only build of torch 2.11 on PyPI brings gigabytes of CUDA.
+test-gpu-stand-in: install-dev .tools/torch2.11
+	$(BIN)/python -m pytest tests/test_first_run.py -m platforms -k torch2 $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .
@@ -70,9 +75,25 @@ summary:
 benchmark: install-dev ort-dnnl .tools/polygraphy
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=min,median,max,rounds $(ARGS)
 
-# Installs nothing: it takes the torch that is there, and needs no network.
+# For a machine without network, whose Python is FOR. ONLY names the dependencies that it lacks.
+FOR ?= 3.12
+PLATFORMS = --platform manylinux2014_$(1) $(foreach n,17 24 26 27 28,--platform manylinux_2_$(n)_$(1))
+gpu-wheels:
+	rm -rf .gpu build
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .gpu/wheels .
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --only-binary=:all: --dest .gpu/wheels \
+		--python-version $(FOR) $(call PLATFORMS,x86_64) --platform manylinux1_x86_64 \
+		$(if $(ONLY),--no-deps $(ONLY),.gpu/wheels/*.whl)
+
+# With the torch that is there. The wheels go into a folder of their own, and change nothing else.
 gpu:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) examples/gpu/first_run.py --baseline cases/baseline.txt $(ARGS)
+ifeq ($(wildcard .gpu/wheels),)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) $(FIRST_RUN)
+else
+	rm -rf .gpu/site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target .gpu/site .gpu/wheels/*.whl
+	PYTHONPATH="$$PWD/.gpu/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) $(FIRST_RUN)
+endif
 
 exhaustive: install-dev ort-dnnl
 	$(BIN)/parity sweep onednn ort ort-dnnl torch --table docs/exhaustive.md $(ARGS) || test $$? -eq 1
@@ -101,6 +122,18 @@ upstream:
 	$(FROM_CONDA_FORGE) $(abspath $@) python=3.14 pip
 	$@/bin/python -m pip install --quiet --editable '.[onnxruntime]'
 
+.tools/torch2.11:
+	$(FROM_CONDA_FORGE) $(abspath $@) python=3.12 pip
+	$@/bin/python -m pip install --quiet --no-compile torch==2.11.0
+
+# Each dependency at the floor that pyproject.toml declares.
+.tools/lowest: pyproject.toml
+	rm -rf $@
+	$(PYTHON) -m venv --without-pip $@
+	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([0-9.]*\).*/\1==\2/p; s/^onnxruntime.*>=\([0-9.]*\).*/onnxruntime==\1/p' \
+		pyproject.toml > $@/floors.txt
+	$(BIN)/python -m pip --python $@/bin/python install --quiet --no-compile --constraint $@/floors.txt --editable '.[onnxruntime]'
+
 # Run by qemu-user. The launcher stands in for the interpreter, so that workers are emulated too.
 # pip would read the environment markers for this CPU, so it gets the dependencies that have none.
 # onnxruntime crashes on the host's /proc/cpuinfo, so qemu shows it a Neoverse N1's.
@@ -108,8 +141,7 @@ upstream:
 	CONDA_SUBDIR=linux-aarch64 $(FROM_CONDA_FORGE) $(abspath $@) python=3.11 sysroot_linux-aarch64
 	sed -n '/^dependencies/,/^]/s/^ *"\([^;]*\)",$$/\1/p' pyproject.toml > $@/requirements.txt
 	$(INSTALL) --no-compile --only-binary=:all: --python-version 3.11 --requirement $@/requirements.txt onnxruntime \
-		$(foreach n,17 24 26 27 28,--platform manylinux_2_$(n)_aarch64) --platform manylinux2014_aarch64 \
-		--target $@/lib/python3.11/site-packages
+		$(call PLATFORMS,aarch64) --target $@/lib/python3.11/site-packages
 	$(INSTALL) --no-deps --editable . --target $@/lib/python3.11/site-packages
 	install -D tests/qemu/cpuinfo $@/aarch64-conda-linux-gnu/sysroot/proc/cpuinfo
 	install tests/qemu/python $@/python

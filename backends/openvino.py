@@ -127,12 +127,16 @@ def request_for(shapes, weights):
     return compile_for(shapes, {threads}, weights).create_infer_request()
 
 
+def dynamic(shape):  # A model's norm has a fixed width, without which RMS is not fused.
+    return (*[-1] * (len(shape) - 1), shape[-1]) if {is_norm} else (-1,) * len(shape)
+
+
 def run(x, *others):
     weights, others = others[:{weights}], others[{weights}:]
     if weights:  # A cell's are constants of its model, and it needs a state.
         state = np.zeros((x.shape[1 - {batch_first}], weights[1].shape[1]), x.dtype)
         others = [state if part is None else part for part in others]
-    shapes = tuple(a.shape if {static} or weights else (-1,) * a.ndim for a in (x, *others))
+    shapes = tuple(a.shape if {static} or weights else dynamic(a.shape) for a in (x, *others))
     return infer(request_for(shapes, weights), x, *others)
 """
 _CELL = """\
@@ -300,6 +304,7 @@ def _source(call: Call, options: Mapping[str, str], narrows: bool, threads: int)
         threads=threads,
         weights=4 if is_cell else 0,
         batch_first=int(call.values.get("batch_first", 0)),
+        is_norm=call.activation.endswith("_norm"),
         static=choice(options, "shape", _SHAPES) == "static",
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity.core.cell import Cell
 from parity.core.contract import Bound
-from parity.core.format import Floats
+from parity.core.format import FLOAT32, Floats
 from parity.core.sample import Sample
 
 _OPENCL_ULPS = {
@@ -28,6 +28,7 @@ _WEBNN_FLOATS = {
     "hardswish": (4, 4),
     "tanh": (16, 16),
     **dict.fromkeys(("elu", "gelu", "softplus"), (18, 18)),
+    "exp": (32, 1),
     "sigmoid": (34, 10),
 }
 
@@ -104,7 +105,12 @@ def xnnpack(cell: Cell, sample: Sample | None) -> Bound | None:
     fmt, name = cell.fmt, _forward(cell)
     if name == "log" and fmt.name in ("float32", "float16", "bfloat16"):
         eps = fmt.epsilon
-        return Bound(lambda x, t: eps * np.maximum(2, 6 * t), range=(eps, 1000))
+        return Bound(lambda x, t: eps * np.maximum(2, 6 * t), range=(FLOAT32.epsilon, 1000))
+    if name == "rsqrt" and fmt.name == "float32":
+        return Bound(lambda x, t: 2 * fmt.epsilon * t, range=(fmt.epsilon, fmt.largest / 4))
+    if name == "rsqrt" and fmt.name in ("float16", "bfloat16"):
+        ends = (1e-4, 10) if fmt.name == "float16" else (1, fmt.largest)
+        return Bound(lambda x, t: np.maximum(1e-4, 5e-3 * t), range=ends)
     if terms := _XNNPACK_BY_TYPE.get((name, fmt.name)):
         absolute, relative, reach = terms
     elif name in _XNNPACK_IN_EPS and fmt.name in ("float32", "float16", "bfloat16"):

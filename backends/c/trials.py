@@ -39,6 +39,12 @@ def found(address: int, given: Form | None, lanes: int | None, *, derivative: bo
         raise Absent("it needs an instruction set that this CPU lacks")
     if not isinstance(ending, signal.Signals):
         outcome = _apart(lambda: _of_numbers(address, form, lanes, is_declared=bool(given)))
+    elif lanes and lanes > 1 and not given:
+        raise Failed(
+            f"it uses a pointer, as where {lanes} lanes fill more than one register and are "
+            "returned in memory: name a variant that fits, such as _ZGVbN4v_ or _ZGVdN8v_ for "
+            "floats. For a function of arrays, leave out lanes="
+        )
     elif given or lanes:
         raise Failed("it takes pointers, not numbers: give their order, as in args=n+y+x")
     else:

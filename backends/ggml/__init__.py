@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,8 @@ from parity.layout import Layout
 
 from .. import source
 from ..composed import Composing
-from ..host import home, launch_python, plain_target
-from . import conda
+from ..host import cpu_target, plain_target
+from . import builds
 
 # g.NAME(...) is ggml_NAME(context, ...). A second entry is what ggml's backward pass builds.
 KERNELS = {
@@ -55,14 +56,13 @@ _TYPES = {"float32": 0, "float16": 1, "bfloat16": 30}
 # ggml aborts on a type that an op lacks.
 _IN_BFLOAT16 = "relu elu sigmoid tanh hardsigmoid hardswish softplus softrelu exp expm1 log xielu"
 _FLOAT32_ALONE = ("softmax", "rms_norm", "layer_norm", "swiglu_oai")
-_PACKAGES = ("llama.cpp=9222=cpu*", "libgcc", "libstdcxx", "llvm-openmp", "_openmp_mutex")
 
 _SOURCE = """\
 import ctypes as c
 
 import numpy as np
 
-ggml, threads = c.CDLL({library!r}), [{threads}]
+base, ggml, threads = c.CDLL({base!r}), c.CDLL({library!r}), [{threads}]
 
 
 class Settings(c.Structure):
@@ -105,7 +105,7 @@ def run(*arrays):
 
 class Ggml(Composing):
     summary = "ggml's CPU backend, as in llama.cpp"
-    options = {"lib": "your own build's libggml-cpu.so, or its folder"}  # noqa: RUF012
+    options = {"lib": "your own libggml-cpu.so, or a folder of builds"}  # noqa: RUF012
 
     @classmethod
     def has_own(cls, call: Call) -> bool:
@@ -113,34 +113,41 @@ class Ggml(Composing):
 
     @classmethod
     def set_up(cls) -> Path:
-        if not (home() / "ggml/lib/libggml-cpu.so").is_file():
-            conda.create(home() / "ggml", *_PACKAGES)
-        return home() / "ggml"
+        return builds.fetched()
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
-        _library(options)
-        return launch_python({})
+        return builds.launch(options)
 
     @classmethod
     def own_script(
         cls, call: Call, options: Mapping[str, str], layout: Layout, ran: Provenance
     ) -> Script:
-        return Script(_source(call, _library(options), layout.threads))
+        path = next(one for one in builds.candidates(options) if one.name in ran.details)
+        setup, launch = _source(call, path, layout.threads), builds.launch(options)
+        if home := launch.environment.get("PYTHONHOME"):
+            words = ["env", f"PYTHONHOME={home}", *launch.command]
+            setup = f"# With a glibc before 2.38, run this by: {shlex.join(words)!r}\n{setup}"
+        return Script(setup)
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        self._path, self._threads = _library(options), [1]
+        self._path, self._threads = builds.chosen(builds.candidates(options)), [1]
         try:
-            self._ggml = ggml = ctypes.CDLL(self._path)
+            self._ggml = ggml = ctypes.CDLL(str(self._path))
             ggml.ggml_version.restype = ggml.ggml_commit.restype = ctypes.c_char_p
             ggml.ggml_cpu_init()
-        except (OSError, AttributeError) as error:
+        except AttributeError as error:
             raise Absent(f"it cannot be loaded as ggml's CPU backend: {error}") from None
         # These say what it was compiled for.
         built = [isa for isa in ("avx512", "avx2") if ggml[f"ggml_cpu_has_{isa}"]()]
-        version, commit = ggml.ggml_version().decode(), ggml.ggml_commit().decode()
-        target = built[0] if built else plain_target()
-        self.provenance = Provenance("ggml", version, target=target, stack=f"commit {commit}")
+        is_lacking = not built and cpu_target().startswith("avx")
+        self.provenance = Provenance(
+            "ggml (built without this CPU's vector code)" if is_lacking else "ggml",
+            ggml.ggml_version().decode(),
+            target=built[0] if built else plain_target(),
+            stack=f"commit {ggml.ggml_commit().decode()}",
+            details=(self._path.name,),
+        )
 
     def use_threads(self, count: int) -> None:
         self._threads[0] = count
@@ -153,16 +160,6 @@ class Ggml(Composing):
         names["threads"] = self._threads
         run = source.along_last_axis(source.by_name(names["run"], call), call, "ggml")
         return Kernel(run, replace(self.provenance, kernel=" ".join(dict.fromkeys(used))))
-
-
-def _library(options: Mapping[str, str]) -> str:
-    given = Path(options["lib"]) if "lib" in options else home() / "ggml"
-    for path in (given, *(given / folder / "libggml-cpu.so" for folder in ("", "lib", "bin"))):
-        if path.is_file():
-            return str(path)
-    if "lib" in options:
-        raise Absent(f"there is no libggml-cpu.so at lib={given}")
-    raise Absent("run `parity setup ggml`, or name your own build with ggml:lib=PATH")
 
 
 def _expression(call: Call) -> str:
@@ -191,11 +188,12 @@ def _expression(call: Call) -> str:
     return forms[call.direction != "forward"].format(**fields)
 
 
-def _source(call: Call, library: str, threads: int) -> str:
+def _source(call: Call, library: Path, threads: int) -> str:
     halves = source.output_shape(call, (2,)) == (1,)
     return _SOURCE.format(
         expression=_expression(call),
-        library=library,
+        base=builds.base_of(library),
+        library=str(library),
         threads=threads,
         element=_TYPES[call.dtype],
         shape="arrays[0][..., ::2].shape" if halves else "arrays[0].shape",

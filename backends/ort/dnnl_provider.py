@@ -20,10 +20,12 @@ from parity.backend import (
 )
 from parity.layout import Layout
 
+from ..debian import Tree
 from ..host import plain_target, target_of
 from ..onednn import dnnl
-from . import OPTIONS, Ort, debian
+from . import OPTIONS, Ort
 
+DEBIANS = Tree("onnxruntime", "python3-onnxruntime")
 _LIBRARY_VARIABLE = "PARITY_WORKER_LIBDNNL"  # a foreign interpreter cannot find the library itself
 _NORM = "dnnl_layer_normalization_forward_primitive_desc_create_v2"
 
@@ -42,7 +44,7 @@ class OrtDnnl(Ort):
 
     @classmethod
     def set_up(cls) -> Path:
-        return debian.unpack()
+        return DEBIANS.unpack()
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
@@ -50,12 +52,12 @@ class OrtDnnl(Ort):
         dnnl.named_isa(options)
         launch = super().launch(options)
         if "python" not in options:
-            if not debian.is_unpacked():
+            if not DEBIANS.is_unpacked:
                 raise Absent(
                     "onnxruntime's wheel has no DNNL provider: run `parity setup ort-dnnl` to "
                     "fetch Debian's build, or name your own with ort-dnnl:python=PATH"
                 )
-            launch = debian.launch(launch, library.parent)
+            launch = DEBIANS.launch(launch, library.parent)
         return replace(launch, environment={**launch.environment, _LIBRARY_VARIABLE: str(library)})
 
     @classmethod

@@ -41,8 +41,10 @@ OPTIONS = {
     "inplace": "true for the forms that overwrite x",
 }
 
-# torch's words for a type that a kernel lacks, and for a parameter that a type cannot hold.
-_REFUSAL = re.compile(r"not implemented|does not support|without overflow|lambda must be in range")
+# torch's words for a type or a device that a kernel lacks, and a parameter that a type cannot hold.
+_REFUSAL = re.compile(
+    r"not implemented|does not support|^Could not run '|without overflow|lambda must be in range"
+)
 
 
 class Torch(Backend):
@@ -138,7 +140,9 @@ class Torch(Backend):
             provenance = self._first_run(call, run)
         except RuntimeError as error:
             if _REFUSAL.search(str(error)):
-                raise Unsupported(f"torch refuses it: {error}") from None
+                raise Unsupported(
+                    f"torch refuses it: {str(error).split('. This could')[0]}"
+                ) from None
             raise
         self._require_isa(provenance.target)
         if self._compile:

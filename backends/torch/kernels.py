@@ -112,6 +112,8 @@ def cell(kind, batch_first, x, w_ih, w_hh, b_ih, b_hh, *state):
     weights = {name: w.to(x.dtype) for (name, _), w in zip(layer.named_parameters(), weights)}
     # Without an initial state, torch makes zeros on x's device and in its type.
     state = [part[None] for part in state if part is not None]
+    if not x.is_cpu:  # cuDNN takes no other state.
+        state = [part.contiguous() for part in state]
     given = x, *([tuple(state)] if len(state) > 1 else state)
     with torch.set_grad_enabled(layer.training):
         y, final = torch.func.functional_call(layer, weights, given)

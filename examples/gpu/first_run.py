@@ -4,6 +4,7 @@ A step that errs, or outruns its share of the time, is logged, and the next one 
 """
 
 import argparse
+import importlib.util
 import os
 import shlex
 import shutil
@@ -22,29 +23,33 @@ def steps(device, activations, out):
     eager = "torch" if device == "cpu" else f"torch-cuda:device={device.partition(':')[2] or 0}"
     eager = eager.removesuffix(":device=0")
     compiled = f"{eager}{',' if ':' in eager else ':'}compile=true"
-    triton = f"{HERE / 'triton_silu.py'}:silu,arrays=torch,device={device}"
+    silu, norm = HERE / "triton_silu.py", HERE / "triton_add_norm.py"
+    reference = [f"--reference={norm}:plain", f"--inputs={norm}:example"]
     asked, few = ([f"-a{name}" for name in names] for names in (activations, COMPILED))
     types, save = [f"-d{name}" for name in TYPES], ["--save-baseline", out / "baseline.txt"]
     forward, plain = "--direction=forward", "--no-conditions"
+    slow, sweep = [], ["--checkpoint", out / "sweep.txt"]
+    if device == "cpu":  # A rehearsal, in which Triton is interpreted.
+        slow, sweep, types = [plain, "--timeout=15"], [*sweep, "--range=1:2"], types[:2]
     return [
-        (1, ["doctor", eager]),
+        (8, ["doctor", eager]),  # It pays for the first import of CUDA, from a cold disk.
         (1, ["record", eager, "-agelu", forward, "-o", out / "gelu.parity"]),
-        (2, ["check", triton, "-asilu", forward, *([plain] if device == "cpu" else [])]),
-        (3, ["sweep", eager, "-asigmoid", forward]),
-        (4, ["check", compiled, *(asked[:1] or few), *types, plain, *save]),
+        (2, ["check", f"{silu}:silu,arrays=torch,device={device}", "-asilu", forward, *slow]),
+        (3, ["check", f"{norm}:fused,device={device}", *reference, *slow]),
         *((4, ["check", eager, *asked, dtype, *save]) for dtype in types),
+        (4, ["check", compiled, *(asked[:1] or few), *types, plain, *save]),
+        (2, ["sweep", eager, "-asigmoid", forward, *sweep]),
     ]
 
 
-def run(arguments, seconds, environment):
-    """The exit status, or None if the time ran out; and what it printed."""
-    command = [sys.executable, "-m", "parity", *arguments]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+def run(arguments, seconds, environment, log):
+    """The exit status, or None if the time ran out. It prints straight into the log."""
+    command = [sys.executable, "-P", "-u", "-m", "parity", *arguments]
     try:
-        done = subprocess.run(command, env=environment, timeout=seconds, **pipes)
+        done = subprocess.run(command, env=environment, timeout=seconds, stdout=log, stderr=log)
     except subprocess.TimeoutExpired:
-        return None, ""
-    return done.returncode, done.stdout
+        return None
+    return done.returncode
 
 
 def main():
@@ -52,12 +57,15 @@ def main():
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N or cpu")
     parser.add_argument("--out", type=Path, default=Path("gpu-run"))
     parser.add_argument("--baseline", type=Path, help="a baseline to start from")
-    parser.add_argument("--minutes", type=float, default=9.5)
+    parser.add_argument("--minutes", type=float, default=9)
     parser.add_argument("-a", action="append", default=[], help="only these activations")
     given = parser.parse_args()
     if given.device.partition(":")[0] not in ("cuda", "cpu"):
         parser.error(f"the device is cuda, cuda:N or cpu, not {given.device}")
+    if not importlib.util.find_spec("parity_backends"):
+        parser.error("activation-parity is not installed: run `make gpu-wheels` or `pip install .`")
     given.out.mkdir(parents=True, exist_ok=True)
+    (given.out / "sweep.txt").unlink(missing_ok=True)
     if given.baseline:
         shutil.copy(given.baseline, given.out / "baseline.txt")
     environment = {**os.environ, "TRITON_INTERPRET": str(int(given.device == "cpu"))}
@@ -67,12 +75,13 @@ def main():
         while left:
             began, shares = time.monotonic(), sum(share for share, _ in left)
             share, arguments = left.pop(0)
-            arguments = list(map(str, arguments))
-            status, printed = run(arguments, (deadline - began) * share / shares, environment)
+            line = f"$ parity {shlex.join(arguments := list(map(str, arguments)))}"
+            print(line, file=log)
+            status = run(arguments, (deadline - began) * share / shares, environment, log)
             ending = "out of time" if status is None else f"status {status}"
-            line = f"$ parity {shlex.join(arguments)}  # {ending}, {time.monotonic() - began:.0f} s"
-            print(line, flush=True)
-            print(line, printed, sep="\n", file=log)
+            ending = f"# {ending}, {time.monotonic() - began:.0f} s"
+            print(line, ending, flush=True)
+            print(ending, end="\n\n", file=log)
             unanswered += status not in (0, 1)
     print(f"{unanswered} steps went unanswered. The log, baseline and recording are in {given.out}")
     return 2 if unanswered else 0

@@ -207,3 +207,12 @@ def test_a_real_librarys_lanes_are_read_from_the_name(need, library, symbol, nam
         assert result.status == "not_run"
     else:
         assert (result.status, result.provenance.details) == ("accurate", (f"{lanes} lanes",))
+
+
+@needs_avx2
+def test_gccs_clone_that_spans_two_registers_is_pointed_to_one_that_fits(c_library):
+    source = "#pragma omp declare simd simdlen(8) notinbranch\n"
+    library = c_library(source + "float f(float x) { return x < 0 ? 0 : x; }", "-fopenmp-simd")
+    names = [f"{library}:_ZGV{isa}N8v_f" for isa in "bd"]
+    split, whole = parity.check(names, "relu", **FORWARD).results
+    assert (split.status, "_ZGVdN8v_" in split.reason, whole.status) == ("error", True, "accurate")

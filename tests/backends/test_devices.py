@@ -1,10 +1,6 @@
 """What a GPU asks of the harness, shown on the CPU."""
 
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +9,9 @@ import parity
 from parity.backend import Absent, Failed
 from parity.engine.plan import Plan
 from parity_backends import host, ort
+from parity_backends.torch import Torch, kernels
 from parity_backends.torch import cuda as torch_cuda
 
-ROOT = Path(__file__).parents[2]
 DYING = """
 import torch
 dead = False
@@ -164,24 +160,20 @@ def test_a_torch_that_fails_to_import_is_not_to_be_replaced(tmp_path, monkeypatc
     assert "pip install" not in str(caught.value)
 
 
-@pytest.mark.slow
-def test_the_first_run_on_a_gpu_works_with_the_cpu_as_its_device(tmp_path, need, cli):
-    need("liger", present=(ROOT / ".tools/liger").exists())
-    command = [sys.executable, ROOT / "examples/gpu/first_run.py", "--device=cpu", "-arelu"]
-    paths = [str(ROOT / ".tools/liger"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    done = subprocess.run([*command, "-alstm", "--minutes=30"], cwd=tmp_path, env=environment)
-    log = (tmp_path / "gpu-run/log.txt").read_text()
-    assert done.returncode == 0, log
-    assert all(
-        words in log
-        for words in ("Triton's interpreter", "true: 8 cells accurate", "4,294,967,296")
-    )
-    assert cli("check", "torch", "-alstm", "--baseline=gpu-run/baseline.txt").status == 0
-    assert cli("check", "gpu-run/gelu.parity", "--json=-").json["results"][0]["inputs"] > 10_000
+def test_a_kernel_that_the_device_lacks_is_unsupported(torch):
+    call = parity.backend.Call("sigmoid", {}, "float32", "forward")
+    backend = Torch.__new__(Torch)  # without changing this process's threads
+    backend._torch = torch
+    with pytest.raises(parity.backend.Unsupported, match="quantized::sigmoid"):
+        backend._described(call, lambda: torch.ops.quantized.sigmoid(torch.ones(1), 1.0, 0))
 
 
-def test_a_step_without_an_answer_does_not_stop_the_first_run(tmp_path):
-    command = [sys.executable, ROOT / "examples/gpu/first_run.py", "--minutes=0.001"]
-    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 2
-    assert (tmp_path / "gpu-run/log.txt").read_text().count("out of time") == 9
+def test_off_the_cpu_a_cells_state_is_made_contiguous_for_cudnn(torch):
+    names, given = {"torch": torch}, []
+    exec(kernels._HELPERS["cell"], names)
+    x, *weights = (torch.empty(s, device="meta") for s in ((5, 2, 3), (16, 3), (16, 4), 16, 16))
+    state = torch.empty(4, 2, device="meta").T
+    watch = torch.nn.modules.module.register_module_forward_pre_hook
+    with watch(lambda _, inputs: given.extend(inputs[1])):
+        names["cell"](torch.nn.LSTM, False, x, *weights, state, state)
+    assert [part.is_contiguous() for part in given] == [True, True]

@@ -1,10 +1,12 @@
-"""ggml, as conda-forge builds it. A type that an op lacks would abort it."""
+"""ggml, as Debian and conda-forge build it. A type that an op lacks would abort it."""
 
 import pytest
 from reproducing import run
 
 import parity
-from parity_backends import ggml
+from parity_backends import debian, ggml
+from parity_backends.ggml import builds
+from parity_backends.host import cpu_target
 
 ORDINARY = [-3.5, -2.25, -0.9, -0.2, 0.3, 0.8, 1.7, 4.0, 6.5]
 UNARY = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "sigmoid", "tanh", "hardsigmoid"}
@@ -60,25 +62,45 @@ def test_its_tensor_ops_have_the_layout_and_the_backward_ops_that_we_say(name, c
 def test_its_gelu_goes_through_a_float16_table_and_a_script_shows_it(tmp_path):
     found = parity.check("ggml", "gelu_tanh", direction="forward", repro=tmp_path)
     assert found.findings[0].cause == "narrow_precision"
-    done = run(next(tmp_path.glob("*-1.py")))
+    done = run(next(tmp_path.glob("*-1.py")), launch=ggml.Ggml.launch({}))
     assert (done.returncode, done.stderr) == (1, "")
 
 
-@pytest.mark.parametrize(
-    ("text", "name"),
-    [
-        ("ggml_vec_silu_f32,args=n+y+x", "silu"),
-        ("ggml_vec_swiglu_f32,args=n+y+x+up", "swiglu:gate=separate"),
-    ],
-)
-def test_its_exported_vector_functions_are_graded_as_they_are_declared(text, name):
-    library = ggml.Ggml.set_up() / "lib/libggml-cpu.so"
-    parity.assert_accurate(f"{library}:{text}", name, direction="forward", fail_on="serious")
+def ran(backend):
+    return parity.check(backend, "tanh", inputs=[1.0], direction="forward").results[0]
 
 
-def test_without_it_the_message_has_the_command_that_gets_it(monkeypatch, tmp_path):
-    own = f"ggml:lib={ggml.Ggml.set_up() / 'lib'}"
+def test_the_build_that_is_set_up_has_this_cpus_vector_code():
+    own = ran("ggml").provenance
+    assert (own.library, own.target) == ("ggml", cpu_target().removesuffix("_fp16"))
+
+
+def test_of_a_releases_variants_the_highest_score_wins_and_zero_never_does(c_library, tmp_path):
+    plain = c_library("int f;", name="libggml-cpu")
+    scored = {
+        name: c_library(f"int ggml_backend_score() {{ return {n}; }}", name=f"libggml-cpu-{name}")
+        for name, n in {"x64": 1, "haswell": 64, "zen4": 0}.items()
+    }
+    assert builds.chosen(builds.candidates({"lib": str(tmp_path)})) == scored["haswell"]
+    assert builds.chosen([scored["zen4"], plain]) == plain
+    with pytest.raises(parity.backend.Absent, match="lacks their instruction sets"):
+        builds.chosen([scored["zen4"]])
+
+
+@pytest.mark.slow
+def test_without_apt_it_comes_from_conda_forge_and_each_verdict_says_what_that_lacks(
+    monkeypatch, tmp_path, cli
+):
     monkeypatch.setenv("PARITY_HOME", str(tmp_path))
-    absent, present = parity.check(["ggml", own], "tanh", inputs=[1.0], direction="forward").results
+    absent = ran("ggml")
     assert (absent.status, "`parity setup ggml`" in absent.reason) == ("not_run", True)
-    assert present.status == "accurate"
+    monkeypatch.setattr(debian, "obstacle", lambda: "no apt-get")
+    library = ggml.Ggml.set_up() / "lib/libggml-cpu.so"
+    said = cli("check", "ggml", "-atanh", "--direction=forward", "--no-conditions").out
+    assert ("without this CPU's vector code" in said) == cpu_target().startswith("avx")
+    exported = {
+        "ggml_vec_silu_f32,args=n+y+x": "silu",
+        "ggml_vec_swiglu_f32,args=n+y+x+up": "swiglu:gate=separate",
+    }
+    for text, name in exported.items():
+        parity.assert_accurate(f"{library}:{text}", name, direction="forward", fail_on="serious")

@@ -8,8 +8,7 @@ import pytest
 
 import parity
 from parity_backends.onednn import dnnl
-from parity_backends.ort import debian
-from parity_backends.ort.dnnl_provider import OrtDnnl
+from parity_backends.ort.dnnl_provider import DEBIANS, OrtDnnl
 
 
 def result_of(backend, activation="softplus", **options):
@@ -32,7 +31,7 @@ def test_an_isa_that_the_cpu_lacks_is_an_error_and_not_a_quiet_substitute(need):
 
 def test_lib_puts_another_onednn_under_the_provider(need):
     need("ort-dnnl")
-    debians = next(debian.folder().glob("usr/lib/*/libdnnl.so.3*"))
+    debians = next(DEBIANS.folder.glob("usr/lib/*/libdnnl.so.3*"))
     versions = [
         result_of(spec).provenance.version for spec in ("ort-dnnl", f"ort-dnnl:lib={debians}")
     ]

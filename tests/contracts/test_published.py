@@ -34,6 +34,9 @@ def status(contract, name, x, got, dtype="float32"):
         ("opencl", "erf", "float32", 1, math.erf(1), 16 * EPS / 2),
         ("opencl", "log1p", "float32", 1, math.log(2), 2 * EPS / 2),
         ("xnnpack", "log", "float32", 100, math.log(100), 6 * EPS * math.log(100)),
+        ("xnnpack", "log", "float16", 2**-14, -14 * math.log(2), 6 * 2**-10 * 14 * math.log(2)),
+        ("xnnpack", "rsqrt", "float32", 2, 0.5**0.5, 2 * EPS * 0.5**0.5),
+        ("xnnpack", "rsqrt", "float16", 2, 0.5**0.5, 5e-3 * 0.5**0.5),
         ("opencl", "exp", "float32", 1, math.e, 3 * 2 * EPS),
         ("opencl", "tanh", "float32", 1, math.tanh(1), 5 * EPS / 2),
         ("opencl", "tanh", "float16", 1, math.tanh(1), 2 * 2**-11),
@@ -63,6 +66,7 @@ def test_the_last_float_within_a_bound_passes_and_the_next_fails(
         ("relu", 3, 3, 0),
         ("sigmoid", 1, sigmoid(1), 34),
         ("sigmoid", 0, 0.5, 34),  # The floats below a power of two are half as far apart.
+        ("exp", 1, math.e, 32),
         ("softsign", 2, 2 / 3, 3),
         ("tanh", -1, math.tanh(-1), 16),
     ],

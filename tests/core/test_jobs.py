@@ -40,10 +40,7 @@ def test_of_many_kernels_only_a_few_are_loaded_at_a_time(cli, kernel_file, tmp_p
         pathlib.Path(f"{os.getpid()}.pid").touch()
         alive = sum(psutil.pid_exists(int(file.stem)) for file in pathlib.Path().glob("*.pid"))
         pathlib.Path(f"{os.getpid()}.pid").write_text(str(alive))
-        def __getattr__(name):
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return lambda x: x
+        relu = relu6 = tanh = sigmoid = softsign = hardswish = silu = mish = lambda x: x
     """)
     names = ["relu", "relu6", "tanh", "sigmoid", "softsign", "hardswish", "silu", "mish"]
     table = "".join(f'"k.py:{name}" = "{name}"\n' for name in names)

@@ -100,9 +100,9 @@ def test_findings_are_not_compared_with_a_run_on_other_inputs(cli, repository):
 @pytest.mark.slow
 def test_a_changed_library_version_is_named(cli, need, tmp_path):
     need("ort-dnnl")
-    from parity_backends.ort import debian
+    from parity_backends.ort.dnnl_provider import DEBIANS
 
-    newer = next(debian.folder().glob("usr/lib/*/libdnnl.so.3*"))
+    newer = next(DEBIANS.folder.glob("usr/lib/*/libdnnl.so.3*"))
     cli("report", "--out", "out", "-a", "tanh", "-b", "ort-dnnl")
     cli("report", "--out", "out", "-a", "tanh", "-b", f"ort-dnnl:lib={newer}")
     (change,) = json.loads((tmp_path / "out/results.json").read_text())["changes"]

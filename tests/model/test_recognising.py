@@ -9,6 +9,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
+import parity
 from parity.commands.model import operators
 from parity.commands.model.loading import load
 from parity.commands.model.recognising import Survey
@@ -155,3 +156,18 @@ def test_what_torch_exports_is_recognised(tmp_path, opset, dtype):
     onnx.checker.check_model(tmp_path / "m.onnx")
     survey = Survey(load(tmp_path / "m.onnx"))
     assert [site.instance.name for site in survey.sites] == list(MODULES)
+
+
+def test_a_fault_of_ours_is_not_put_down_to_the_file(written, monkeypatch):
+    monkeypatch.setattr("parity.oracle.identifying.nearest", lambda: None)
+    with pytest.raises(TypeError):
+        Survey(load(written("y = Tanh(x)")))
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["c = Constant<value_float = 2.0>() d = Cast(c) y = Mul(x, d)", 'y = Elu<alpha = "one">(x)'],
+)
+def test_a_damaged_node_is(written, body):
+    with pytest.raises(parity.UsageError, match="damaged node"):
+        Survey(load(written(body)))

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, inliner, numpy_helper
+from onnx import NodeProto, TensorProto, checker, helper, inliner, numpy_helper
 
 from parity.core.format import FLOAT32, FORMATS, Format
 from parity.engine.jobs import cores
@@ -53,6 +53,22 @@ class Model:
     @cached_property
     def fmt(self) -> Format:
         return coarsest(self.narrow.values())
+
+    def require_sound(self) -> None:
+        """By onnx's own checks of each node and constant."""
+        context = checker.C.CheckerContext()
+        context.ir_version = self.proto.ir_version
+        context.opset_imports = {one.domain: one.version for one in self.proto.opset_import}
+        nodes = (node for graph in graphs.every_graph(self.proto.graph) for node in graph.node)
+        try:
+            for node in nodes:
+                if onnx.defs.has(node.op_type, node.domain) and not graphs.subgraphs(node):
+                    checker.check_node(node, context)
+            for tensor in _tensors(self.proto):
+                self.array(tensor)
+        except (checker.ValidationError, ValueError, TypeError, KeyError) as error:
+            words = " ".join(str(error).split())[:300]
+            raise UsageError(f"{self.path} has a damaged node or constant: {words}") from None
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """A weight or a constant."""

@@ -50,10 +50,9 @@ class Survey:
         self.unrecognised: list[Unrecognised] = []
         try:
             self._visit(model.proto.graph, {})
-        except UsageError:
+        except Exception:
+            model.require_sound()  # Otherwise the fault is ours.
             raise
-        except (ValueError, TypeError, LookupError) as error:
-            raise UsageError(f"{model.path} has a damaged node or constant: {error}") from None
         self.sites.reverse()
         self.unrecognised.reverse()
 

@@ -185,10 +185,10 @@ class _Stage:
     _session: Any = None
 
     def __call__(self, values: Values, stand: Stand) -> Values:
+        feeds = {name: values[name] for name in self.inputs}
+        self._session = self._session or session_of(self._model, self._part(feeds))
+        feeds = {k: list(v) if isinstance(v, list) else v for k, v in feeds.items()}
         with refusals("the model fails when it is run in stages"):
-            feeds = {name: values[name] for name in self.inputs}
-            self._session = self._session or session_of(self._model, self._part(feeds))
-            feeds = {k: list(v) if isinstance(v, list) else v for k, v in feeds.items()}
             made = self._session.run(self._outputs, feeds)
         return {
             output.name: _Sequence(value, output.type) if isinstance(value, list) else value
