@@ -36,7 +36,7 @@ test-docs: install-dev ort-dnnl ggml
 test-hub: install-dev
 	$(BIN)/python -m pytest tests/model -m hub --numprocesses=2 $(ARGS)
 
-test-platforms: install-dev .tools/python3.14 .tools/aarch64
+test-platforms: install-dev .tools/python3.14 .tools/aarch64 .tools/lowest
 	$(BIN)/python -m pytest tests/test_platforms.py -m platforms --numprocesses=2 $(ARGS)
 
 # Not in CI: the only build of torch 2.11 on PyPI brings gigabytes of CUDA.
@@ -127,7 +127,7 @@ upstream:
 	$@/bin/python -m pip install --quiet --no-compile torch==2.11.0
 
 # Each dependency at the floor that pyproject.toml declares.
-.tools/lowest: pyproject.toml
+.tools/lowest: pyproject.toml | install
 	rm -rf $@
 	$(PYTHON) -m venv --without-pip $@
 	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([0-9.]*\).*/\1==\2/p; s/^onnxruntime.*>=\([0-9.]*\).*/onnxruntime==\1/p' \

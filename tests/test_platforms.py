@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import parity
@@ -14,6 +15,7 @@ from parity_backends.numpy import Numpy
 
 ROOT = Path(__file__).parents[1]
 PYTHONS = {"python3.14": ".tools/python3.14/bin/python", "aarch64": ".tools/aarch64/python"}
+PYTHONS["lowest"] = ".tools/lowest/bin/python"
 
 
 @pytest.fixture
@@ -23,6 +25,7 @@ def on(need, tmp_path):
         command = [ROOT / PYTHONS[platform], "-m", "parity", *words, "--json=-"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.stdout, done.stderr
+        assert "Traceback" not in done.stderr
         return done.returncode, json.loads(done.stdout)
 
     return run
@@ -45,6 +48,36 @@ def test_aarch64_has_the_faults_that_the_baseline_knows(on):
     results = [result for result in found["results"] if result["backend"] == "ort"]
     assert (status, {result["ran"]["target"] for result in results}) == (0, {"aarch64"})
     assert {finding["standing"] for finding in results[0]["findings"]} == {"KNOWN"}
+
+
+@pytest.mark.platforms
+def test_the_lowest_versions_give_the_verdicts_of_the_pinned_ones(on, cli):
+    cells = ["-asoftplus", "-asoftmax", "-dfloat32", "-dbfloat16", "-dfloat8_e4m3fn"]
+    words = ["check", "numpy", "onednn", *cells]
+    verdicts = [
+        [(r["status"], [(f["symptom"], f["cause"]) for f in r["findings"]]) for r in one["results"]]
+        for one in (on("lowest", *words)[1], cli(*words, "--json=-").json)
+    ]
+    assert verdicts[0] == verdicts[1]
+    assert on("lowest", "check", "numpy", "-aerf", "-af(x) = x * tanh(x)", "-dfloat64")[0] == 0
+
+
+@pytest.mark.platforms
+def test_the_lowest_versions_run_every_command(on, tmp_path):
+    text = '<ir_version: 9, opset_import: ["" : 17]> g (float[4] x) => (float[4] y) {{ y = {}(x) }}'
+    for name in ("Tanh", "Softsign"):
+        onnx.save(onnx.parser.parse_model(text.format(name)), tmp_path / f"{name}.onnx")
+    forward = "--direction=forward"
+    statuses = {
+        ("check", "ort", "-agelu", "-asoftmax", "--fail-on=imprecise"): 1,
+        ("compare", "numpy", "onednn", "-asoftrelu", "--repro=bugs"): 1,
+        ("eval", "tanh", "-1e-8"): 0,
+        ("sweep", "numpy", "-atanh", "--range=1:1.1", forward): 0,
+        ("report", "--out=page", "-bnumpy", "-arelu"): 0,
+        ("model", "Tanh.onnx", "-bort"): 0,
+        ("blame", "Tanh.onnx", "Softsign.onnx"): 1,
+    }
+    assert {words: on("lowest", *words)[0] for words in statuses} == statuses
 
 
 @pytest.mark.parametrize("name", ["gelu_tanh", "mish", "selu", "softplus:beta=3", "silu"])

@@ -58,7 +58,7 @@ Tallies = NDArray[np.void]
 def bin_of(x: ArrayLike) -> NDArray[np.int64]:
     """Each input's bin. Bins ascend with x, and neighbours differ by one."""
     x = np.asarray(x, np.float64)
-    bins = np.asarray(_BY_LEADING_BITS.take(x.view(np.uint64) >> np.uint64(49)))
+    bins = np.asarray(_BY_LEADING_BITS.take((x.view(np.uint64) >> np.uint64(49)).view(np.int64)))
     if (rare := bins == 0).any():
         size = np.searchsorted(_EDGES, np.abs(x[rare]), side="right")
         size[np.isinf(x[rare])] = _INFINITY_BIN
