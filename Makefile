@@ -3,10 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-# For `report` and `nightly`. PASS is the highest exit status that counts as success.
+# For `report` and `nightly`. PASS is the highest exit status that counts as success, and
+# TIMED picks the timings as pytest's -k does.
 OUT ?= report
 BACKENDS ?=
 PASS ?= 0
+TIMED ?=
 TORCH ?= torch
 UPSTREAM := .upstream
 FIRST_RUN = examples/gpu/first_run.py --baseline cases/baseline.txt $(ARGS)
@@ -57,7 +59,7 @@ define time_and_report
 	mkdir -p $(OUT)
 	rm -f $(OUT)/timings.json
 	-$(1)/python -m pytest pyproject.toml -m parity_speed -qq --benchmark-quiet \
-		--benchmark-json=$(OUT)/timings.json $(BACKENDS:%=--parity-backend=%)
+		--benchmark-json=$(OUT)/timings.json $(if $(TIMED),-k '$(TIMED)') $(BACKENDS:%=--parity-backend=%)
 	$(1)/parity report --out $(OUT) --timings $(OUT)/timings.json $(BACKENDS:%=--backend=%) $(ARGS) \
 		|| test $$? -le $(PASS)
 endef

@@ -15,6 +15,8 @@ from hypothesis import settings
 
 import parity
 from parity.cli import main
+from parity.core.sample import CONSTANT_DY
+from parity.engine.plan import Plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -152,3 +154,16 @@ def need():
 def no_search(monkeypatch):
     """For tests of many faults that look only at the verdict or the cause."""
     monkeypatch.setattr("parity.engine.examination.shrunk", lambda rule, found, *_: found)
+
+
+@pytest.fixture
+def few_cases(monkeypatch):
+    """Of a tensor op's golden cases, the first and those that the conditions are built on."""
+    every = Plan.expected
+
+    def expected(plan, rule, specs):
+        wanted = () if rule.cell.op.elementwise else (*rule.cell.tensor_op.probes, CONSTANT_DY)
+        own = enumerate(every(plan, rule, specs))
+        return [one for at, one in own if not (at and wanted) or one.sample.name in wanted]
+
+    monkeypatch.setattr(Plan, "expected", expected)

@@ -47,10 +47,10 @@ def environment_with(source, home, without=()):
     (home / "bin/pytest").write_text(f'#!/bin/sh\nexec "{python}" -m pytest "$@"\n')
     (home / "bin/pytest").chmod(0o755)
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return lambda program, *arguments, cwd=home: subprocess.run(
+    return lambda program, *arguments, cwd=home, **variables: subprocess.run(
         [home / "bin" / program, *arguments],
         cwd=cwd,
-        env=environment,
+        env=environment | variables,
         capture_output=True,
         text=True,
     )
@@ -73,13 +73,24 @@ def installed(wheel, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["kernel", "nightly", "port"])
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
-def test_a_walk_through_goes_as_it_says(request, need, tmp_path, source, page):
+@pytest.mark.parametrize("section", [1, 2, 3])
+def test_a_tutorial_goes_as_it_says(from_wheel, need, tmp_path, section):
     need("onednn")
-    run, text = request.getfixturevalue(source), (ROOT / f"docs/start-{page}.md").read_text()
+    follow(from_wheel, (ROOT / "docs/start.md").read_text().split("\n## ")[section], tmp_path, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_the_readmes_examples_print_what_it_shows(request, need, tmp_path, source):
+    need("onednn")
+    shutil.copy(ROOT / "examples/fused/loss.py", tmp_path)
+    run = partial(request.getfixturevalue(source), ONEDNN_MAX_CPU_ISA="AVX2")
+    follow(run, (ROOT / "README.md").read_text(), tmp_path, 2)
+
+
+def follow(run, text, tmp_path, fewest):
     steps = re.findall(STEP, text, re.MULTILINE)
-    assert sum(bool(command) for _, _, command, _ in steps) >= 3
+    assert sum(bool(command) for _, _, command, _ in steps) >= fewest
     for name, content, command, shown in steps:
         if name:
             (tmp_path / name).write_text(content)

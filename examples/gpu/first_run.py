@@ -28,7 +28,7 @@ def steps(device, activations, out):
     asked, few = ([f"-a{name}" for name in names] for names in (activations, COMPILED))
     types, save = [f"-d{name}" for name in TYPES], ["--save-baseline", out / "baseline.txt"]
     forward, plain = "--direction=forward", "--no-conditions"
-    slow, sweep = [], ["--checkpoint", out / "sweep.txt"]
+    slow, sweep = [], ["--resume", out / "sweep.txt"]
     if device == "cpu":  # A rehearsal, in which Triton is interpreted.
         slow, sweep, types = [plain, "--timeout=15"], [*sweep, "--range=1:2"], types[:2]
     return [

@@ -62,6 +62,7 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
                 return reply(loaded.failure(error))
             wire.send(channel, {"filled": ramp})
 
+    gc.disable()  # A framework's objects are many, and no garbage.
     try:
         module = importlib.import_module(start["module"])
         backend = getattr(module, start["class"])(start["options"])
@@ -72,7 +73,8 @@ def _serve(channel: socket.socket, start: dict[str, Any]) -> None:
     reply(Outcome(provenance=backend.provenance))
 
     keep_heap()
-    gc.freeze()  # A framework's objects are many, and no garbage.
+    gc.freeze()
+    gc.enable()
     slots, counter = stream.ring(start["ring"]), stream.counter(start["ring"])
     loaded: Any = None
     models = Models(backend)

@@ -15,6 +15,7 @@ ROWS = re.findall(r"^\| (.+) \| `(\w+)` \| `parity (.+)` \|$", PAGE, re.MULTILIN
 
 @pytest.mark.parametrize(("fault", "cause", "command"), ROWS, ids=[row[2] for row in ROWS])
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_search")
 def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, command):
     words = shlex.split(command)
     need(words[1].partition(":")[0])

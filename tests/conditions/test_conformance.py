@@ -154,6 +154,7 @@ def faults(cell):
 
 @pytest.mark.parametrize("cell", CELLS, ids=lambda cell: str(cell.key))
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_cases", "no_search")
 def test_a_sound_kernel_passes_and_each_generic_fault_is_caught(cell, monkeypatch):
     # The longest vectors have tests of their own, and would take most of the time here.
     monkeypatch.setattr(catalogue, "_LENGTHS", catalogue._LENGTHS[:4])

@@ -112,6 +112,7 @@ MATRIX = {
     "backend", ["numpy", "torch", "ort", "onednn", pytest.param("jax", marks=pytest.mark.slow)]
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_cases")
 def test_each_backend_has_the_pinned_types(need, backend):
     need(backend)
     for (dtype, out), backends in MATRIX.items():

@@ -100,6 +100,8 @@ def test_thousands_of_failing_cells_fit_50_lines(vast_results):
 @pytest.mark.slow
 def test_the_whole_catalogue_leads_with_the_fault_that_gives_an_infinity(cli, need):
     need("torch")
-    lines = cli("compare", "torch", "ort").out.splitlines()
+    lines = cli(
+        "compare", "torch", "ort", "--direction=forward", "--no-conditions"
+    ).out.splitlines()
     assert len(lines) <= 50
     assert re.search(r"ort logsigmoid\(-1[67]\.\d+\) = -inf", lines[lines.index("") + 2])

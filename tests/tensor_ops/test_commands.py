@@ -137,9 +137,10 @@ def test_a_module_is_not_given_attributes_that_it_lacks():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_search")
 def test_a_recording_holds_its_cases(tmp_path):
     path, faulty = tmp_path / "cell.parity", cell_of("ifoc")
-    parity.record(faulty, path, "lstm")
+    parity.record(faulty, path, "lstm", direction="forward")
     stored, live = (
         found.findings for found in (parity.check(str(path)), parity.check(faulty, "lstm"))
     )

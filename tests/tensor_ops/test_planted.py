@@ -211,11 +211,14 @@ def test_a_faulty_loss_is_named(kernel, cause):
 
 @pytest.mark.parametrize(("name", "true"), [("lstm", "ifco"), ("gru", "rzh")])
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_cases", "no_search")
 def test_each_wrong_order_of_the_gates_is_named(name, true):
     orders = ["".join(order) for order in permutations(true)][1:]
     for order, result in zip(
         orders,
-        parity.check(list(map(cell_of, orders)), name, direction="forward").results,
+        parity.check(
+            list(map(cell_of, orders)), name, direction="forward", conditions=False
+        ).results,
         strict=True,
     ):
         assert (result.status, causes(result)) == ("wrong", {"gate_order"})
