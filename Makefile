@@ -98,7 +98,8 @@ else
 endif
 
 exhaustive: install-dev ort-dnnl
-	$(BIN)/parity sweep onednn ort ort-dnnl torch --table docs/exhaustive.md $(ARGS) || test $$? -eq 1
+	mkdir -p $(OUT)
+	$(BIN)/parity sweep onednn ort ort-dnnl torch --table $(OUT)/exhaustive.md $(ARGS) || test $$? -eq 1
 
 tables: install
 	$(BIN)/python -m parity_cases.golden_tables

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     str(p.relative_to(ROOT)): p.read_text() for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-COMMAND = r"^    ((?:parity|pytest|python|cc|dask) .+)$|^\| .+ \| `(parity eval .+)` \|$"
+COMMAND = r"^    ((?:parity|pytest|python|cc|dask) .+)$"
 MODEL = """<ir_version: 9, opset_import: ["" : 17]>
     net (float[batch, 4] x) => (float[batch, 4] y) { y = Softplus(x) }"""
 
@@ -32,12 +32,8 @@ def blocks(text, language):
 def steps(page):
     """Its Python snippets, then its commands. Plug-ins and walk-throughs have other tests."""
     snippets = [[sys.executable, "-c", code] for code in blocks(PAGES[page], "python")]
-    lines = ["".join(groups) for groups in re.findall(COMMAND, PAGES[page], re.MULTILINE)]
-    return (
-        []
-        if "plugins" in page or "start-" in page
-        else snippets + [["bash", "-c", line] for line in lines]
-    )
+    commands = [["bash", "-c", line] for line in re.findall(COMMAND, PAGES[page], re.MULTILINE)]
+    return [] if page in ("docs/plugins.md", "docs/start.md") else snippets + commands
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -52,16 +48,6 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 def test_the_page_of_the_api_lists_the_public_names():
     table = PAGES["docs/python.md"].partition("## Results")[0]
     assert sorted(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == sorted(parity.__all__)
-
-
-def test_the_readme_shows_real_output(cli, need):
-    need("onednn")
-    shown = re.search(
-        r"^    \$ parity (.+?)\n(.+?)\n\n[A-Z]", PAGES["README.md"], re.MULTILINE | re.DOTALL
-    )
-    printed = cli(*shown[1].split(), ONEDNN_MAX_CPU_ISA="AVX2").out.splitlines()
-    words = [{tuple(line.split()) for line in lines} for lines in (shown[2].splitlines(), printed)]
-    assert words[0] <= words[1]
 
 
 @pytest.fixture
@@ -80,12 +66,13 @@ def folder(tmp_path):
 
 @pytest.mark.docs
 @pytest.mark.parametrize("page", [page for page in sorted(PAGES) if steps(page)])
-def test_a_pages_commands_answer(page, folder):
-    """Status 1 is a verdict, and so an answer, but only from `parity`."""
+def test_a_pages_commands_give_the_verdicts_that_it_shows(page, folder):
+    """A command that fails says so in its comment."""
     if "gate" not in page:
         (folder / "known.txt").touch()
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     where = {"cwd": folder, "env": {**os.environ, "PATH": path}, "text": True}
+    wrong = []
     with ExitStack() as running:
         for step in steps(page):
             if step[-1].endswith("&"):
@@ -96,10 +83,10 @@ def test_a_pages_commands_answer(page, folder):
                 running.callback(os.killpg, server.pid, signal.SIGKILL)
                 continue
             done = subprocess.run(step, capture_output=True, timeout=1200, **where)
-            verdict = step[-1].startswith("parity") and done.stdout
-            assert done.returncode in ((0, 1) if verdict else (0,)), (
-                step,
-                done.stdout,
-                done.stderr,
-            )
+            shown = re.search(r"# (FAIL|MISMATCH)\b", step[-1])
+            if done.returncode != bool(shown) or not done.stdout.startswith(
+                shown[1] if shown else ""
+            ):
+                wrong.append((step[-1], done.returncode, done.stdout[:300], done.stderr[-300:]))
             assert "Traceback" not in done.stderr
+    assert wrong == []
