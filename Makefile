@@ -43,7 +43,7 @@ test-platforms: install-dev .tools/python3.14 .tools/aarch64 .tools/lowest
 
 # Not in CI: the only build of torch 2.11 on PyPI brings gigabytes of CUDA.
 test-gpu-stand-in: install-dev .tools/torch2.11
-	$(BIN)/python -m pytest tests/test_first_run.py -m platforms -k torch2 $(ARGS)
+	$(BIN)/python -m pytest tests/test_first_run.py -m platforms $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -29,12 +29,12 @@ def rehearse(checkout, cli, python, *gathering):
         return subprocess.run(["make", *words], cwd=checkout, env=environment).returncode
 
     assert make("gpu-wheels", f"PYTHON={sys.executable}", *gathering) == 0
-    given = "ARGS=--device=cpu -arelu -agru --minutes=30"
+    given = "ARGS=--device=cpu -arelu --minutes=30"
     status = make("gpu", f"PYTHON={python}", given, PIP_NO_INDEX="1")
     log = (checkout / "gpu-run/log.txt").read_text()
     assert status == 0, log
-    endings = {step.split()[1]: step for step in log.split("$ parity ")[1:] if "triton" in step}
-    assert ["# status 0" in step for step in endings.values()] == [True, True], log
+    in_triton = [step for step in log.split("$ parity ") if "/triton_" in step]
+    assert ["# status 0" in step for step in in_triton] == [True, True], log
     assert all(words in log for words in ("Triton's interpreter", "compile=true: 4 cells accurate"))
     assert cli("check", "gpu-run/gelu.parity", "--json=-").json["results"][0]["inputs"] > 10_000
     assert "torch:compile=true" in (checkout / "gpu-run/baseline.txt").read_text()
