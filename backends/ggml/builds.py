@@ -15,7 +15,8 @@ from . import conda
 # Debian's has a variant for each family of CPUs. conda-forge's has no vector code.
 DEBIANS = debian.Tree("ggml", "libggml-dev", backports=True)
 _FROM_CONDA = ("llama.cpp=9222=cpu*", "libgcc", "libstdcxx", "llvm-openmp", "_openmp_mutex")
-_FOLDERS = ("", "lib", "bin", "build/bin", "ggml/backends*")
+_IN_DEBIAN = "ggml/backends*"
+_FOLDERS = ("", "lib", "bin", "build/bin", _IN_DEBIAN)
 
 
 def fetched() -> Path:
@@ -62,5 +63,5 @@ def chosen(paths: list[Path]) -> Path:
 
 def base_of(path: Path) -> str | None:
     """The library that it needs, which the dynamic linker may not find by itself."""
-    found = (one for folder in path.parents[:3] for one in sorted(folder.glob("libggml-base.so*")))
-    return next(map(str, found), None)
+    folder = path.parents[2] if path.parent.match(_IN_DEBIAN) else path.parent
+    return min(map(str, folder.glob("libggml-base.so*")), default=None)

@@ -104,3 +104,10 @@ def test_without_apt_it_comes_from_conda_forge_and_each_verdict_says_what_that_l
     }
     for text, name in exported.items():
         parity.assert_accurate(f"{library}:{text}", name, direction="forward", fail_on="serious")
+
+
+def test_no_base_library_is_taken_from_an_unrelated_folder_above(tmp_path):
+    (base := tmp_path / "libggml-base.so").touch()
+    places = ("", "ggml/backends1", "mine", "mine/bin")
+    found = [builds.base_of(tmp_path / place / "libggml-cpu.so") for place in places]
+    assert found == [str(base), str(base), None, None]
