@@ -50,6 +50,8 @@ class Survey:
         self.unrecognised: list[Unrecognised] = []
         try:
             self._visit(model.proto.graph, {})
+        except UsageError:
+            raise
         except Exception:
             model.require_sound()  # Otherwise the fault is ours.
             raise
