@@ -26,7 +26,8 @@ def flattened(outputs: Any) -> list[Any]:
 def seeded(torch: Any) -> Iterator[None]:
     """So that every worker draws the same weights when it imports a file."""
     states = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(0)
         try:

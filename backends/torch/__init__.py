@@ -69,7 +69,7 @@ class Torch(Backend):
     @classmethod
     def running_a_reference(cls, options: Mapping[str, str]) -> dict[str, str]:
         require_known("option of torch beside a reference", options, ("compile", "python"))
-        return {**options, "arrays": "torch"}
+        return {**options, "arrays": "torch", "device": "cpu"}
 
     @classmethod
     def script(

@@ -158,7 +158,8 @@ class Tracer(Backend):
             if torch.is_tensor(item):
                 is_plain = item.is_contiguous() or 0 in item.stride()
                 own = {"grad": item.requires_grad, "strides": None if is_plain else item.stride()}
-                values.append({"dtype": _type(item), **own})
+                device = "" if item.is_cpu else str(item.device)
+                values.append({"dtype": _type(item), "device": device, **own})
                 arrays.append(from_tensor(torch, item.detach().contiguous()))
             elif all(isinstance(one, (int, float, str)) for one in fused.flattened(item)):
                 values.append({"value": item})

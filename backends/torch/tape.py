@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
 
 from parity.errors import UsageError
 
@@ -118,7 +119,7 @@ class Tape(TorchDispatchMode):
                     raise UsageError(
                         f"the reference cannot be traced: .{name}() leaves torch{_line()}"
                     )
-                return func(*args, **(kwargs or {}))
+                return _on_the_cpu(func, args, kwargs or {})
 
         with Watch(), self:
             yield
@@ -149,6 +150,21 @@ class Tape(TorchDispatchMode):
         self._slots[_place(tensor)] = slot = Slot(len(self.tensors))
         self.tensors.append(tensor)
         return slot
+
+
+def _on_the_cpu(function: Any, args: Any, kwargs: Any) -> Any:
+    """A reference that was written for a GPU names it, or holds constants that lie there."""
+
+    def moved(one: Any) -> Any:
+        if isinstance(one, torch.Tensor) and not one.is_cpu:
+            with _disable_current_modes():  # type: ignore[no-untyped-call]
+                return one.cpu()
+        is_gpu = isinstance(one, (str, torch.device)) and str(one).partition(":")[0] == "cuda"
+        return "cpu" if is_gpu else one
+
+    if any(moved(one) is not one for one in tree_leaves((args, kwargs))):
+        args, kwargs = tree_map(moved, (args, kwargs))
+    return args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
 
 
 def _place(tensor: torch.Tensor) -> object:

@@ -140,6 +140,11 @@ class Plan:
             "gradient" in asked and all(rule.direction == "forward" for rule in rules)
         ):
             raise UsageError(f"the reference has no {(directions or ['gradient'])[-1]} to grade")
+        if (device := self.references[key].device) and spec.options.get(
+            "arrays", "torch"
+        ) == "torch":
+            own = replace(spec, options={"device": device, **spec.options})
+            self.specs = [own if other is spec else other for other in self.specs]
         self._own[spec.text] = dict.fromkeys(rules)
         self.owed |= {(spec.text, rule.key) for rule in rules}
         self.implied |= {(spec.text, r.key): rules[0].cell for r in rules if "_" in r.direction}

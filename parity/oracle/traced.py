@@ -162,8 +162,8 @@ class ByReference(Expected):
                 return np.extract(errors * side * np.sign(bias) > 0.5, at)
         return none
 
-    @np.errstate(all="ignore")
     def stand_ins(self, earlier: Expected) -> dict[str, Callable[[], bool]]:
+        @np.errstate(all="ignore")
         def passes(outputs: Mapping[str, Floats]) -> bool:
             errors = np.abs(self.flat(outputs) - self.truth.value)
             limits = (

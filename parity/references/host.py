@@ -38,6 +38,8 @@ class Value:
     """If it is no tensor."""
     attribute: str = ""
     """The module's own name for it."""
+    device: str = ""
+    """Where the example has it, if not on the CPU."""
 
     @property
     def fmt(self) -> Format | None:

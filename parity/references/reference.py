@@ -87,6 +87,7 @@ class Reference:
                 f"{_MOST_COST:,}: give the example smaller sizes"
             )
         self._first = host.traced(Case(EXAMPLE, "the example", self.cases.given))
+        self.device = next((value.device for value in values if value.device), "")
         self._lead, self._bounds = lead.name, dict[tuple[str, int], dict[str, Bound]]()
         self.fmt = lead.fmt if lead.dtype in FORMATS and lead.fmt else FLOAT32
         self._name_results(values)

@@ -329,3 +329,11 @@ def test_bad_usage_gets_a_message(options, words):
 def test_only_torch_runs_a_reference():
     with pytest.raises(parity.UsageError, match="onednn: it cannot run a reference"):
         check("onednn", torch.tanh)
+
+
+def test_a_reference_that_names_a_gpu_runs_on_the_cpu():
+    def plain(x):
+        return x.cuda() * torch.arange(8, device="cuda:1") + torch.ones(8).to(torch.device("cuda"))
+
+    assert check(lambda x: x * torch.arange(8) + 1, plain)
+    assert not check(lambda x: x * torch.arange(8), plain)
