@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from forks import Forks
 from hypothesis import settings
 
 import parity
@@ -36,6 +37,14 @@ def _own_cache(tmp_path_factory, worker_id):
         patch.setenv(
             "PARITY_CACHE", str((base if worker_id == "master" else base.parent) / "cache")
         )
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":
+            patch.setattr("parity.runners.process.subprocess", Forks())
         yield
 
 
