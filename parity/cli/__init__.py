@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import gc
 import importlib
@@ -21,6 +22,7 @@ def main() -> None:
     # Grading is element-wise; OpenBLAS would only spin up threads beside the workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # Imports make many objects, and no garbage.
+    atexit.register(gc.freeze)  # Nor need they be collected on the way out.
     from .app import app
 
     for commands in ("grading", "models", "data", "machine"):  # in the order of --help

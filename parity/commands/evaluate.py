@@ -73,7 +73,8 @@ def _values(
     for at, x in enumerate(expected.x.tolist()):
         status, point = outcome.status, None
         if not status:
-            got = fmt.unpack(np.unique(outcome.flat[at :: expected.x.size].view(fmt.unsigned)))
+            copies = outcome.flat[at :: expected.x.size].view(fmt.unsigned)
+            got = fmt.unpack(np.array(sorted(set(copies.tolist())), fmt.unsigned))
             places = np.full(got.size, at)
             graded = grade(expected, got, places)
             worst = int(np.lexsort((graded.ulps, graded.severity))[-1])

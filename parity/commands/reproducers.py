@@ -32,6 +32,7 @@ from parity.references.reference import ReferenceOp
 from parity.runners.runner import Runner
 
 _LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, CALL_LENGTH, 1 << 18)
+_WINDOWS = (16, 256, CALL_LENGTH)
 _WHOLE_CALL = (Symptom.CALL_FAILED.word, Symptom.INPUT_ALTERED.word)
 _THROUGH_PARITY = """\
 from parity.backend import Call
@@ -130,7 +131,7 @@ def _smallest(plan: Plan, rule: Rule, runner: Runner, finding: Finding) -> Trial
 
 
 def _candidates(plan: Plan, rule: Rule, finding: Finding) -> Iterator[tuple[Sample, int]]:
-    """Copies of x alone, and failing that the very call in which it was found."""
+    """Copies of x alone, then x among its neighbours, then the very call in which it was found."""
 
     def unpadded(x: Any, dy: Any = None) -> Sample:
         return replace(rule.cell.vector(x, dy), padded=False, cuts=())
@@ -142,6 +143,9 @@ def _candidates(plan: Plan, rule: Rule, finding: Finding) -> Iterator[tuple[Samp
         shape = found.sample.first.shape
         copies = {name: np.resize(array, shape) for name, array in own.items()}
         yield replace(found.sample, tensors=copies), found.at
+        for length in _WINDOWS if len(shape) == 1 and not found.sample.layouts else ():
+            start, tensors = found.at - found.at % length, found.sample.tensors.items()
+            yield unpadded(**{k: v[start : start + length] for k, v in tensors}), found.at - start
         yield found.sample, found.at
         return
     x = rule.fmt.pack([finding.worst.x])
@@ -149,7 +153,7 @@ def _candidates(plan: Plan, rule: Rule, finding: Finding) -> Iterator[tuple[Samp
     for expected in plan.expected(rule, []):
         batch = expected.sample.first
         for at in np.flatnonzero(batch.view(rule.fmt.unsigned) == x.view(rule.fmt.unsigned))[:4]:
-            for length in (16, 256, CALL_LENGTH):
+            for length in _WINDOWS:
                 yield unpadded(padded(batch)[at - at % length :][:length]), int(at % length)
 
 

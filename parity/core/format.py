@@ -177,9 +177,10 @@ class Format:
 
     @lru_cache(maxsize=1 << 16)  # noqa: B019 (types live as long as the process)
     def _digits(self, value: float) -> str:
+        spacing = max(abs(value) * self.epsilon, self.smallest)
         for digits in range(1, 18):
             short = float(f"{value:.{digits}g}")
-            if math.isfinite(short) and self.nearest(Fraction(repr(short))) == value:
+            if abs(short - value) <= spacing and self.nearest(Fraction(repr(short))) == value:
                 break
         return f"{short:.{digits}g}" if abs(short) >= 1e7 else repr(short).removesuffix(".0")
 

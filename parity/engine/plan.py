@@ -22,14 +22,12 @@ from parity.errors import UsageError, require_known
 from parity.io import files
 from parity.io.tensors.inputs import Inputs
 from parity.oracle import Expected
-from parity.recordings.captured import Captured
 from parity.recordings.outputs import OutputsFile
 from parity.references.reference import Reference
 
 from .baselines import Baselines
 from .coverage import implied_by, with_required
 from .options import Options, checked, contract_of, listed, path_of
-from .referenced import beside_a_reference, open_reference
 from .selection import Selection, read_directions, without_frozen
 from .session import Session
 from .sources import Sources
@@ -61,6 +59,8 @@ class Plan:
         self.references: dict[object, Reference] = {}
         for index, spec in enumerate(self.specs):
             if "reference" in (own := self.options_of(spec)):
+                from .referenced import beside_a_reference
+
                 self.specs[index] = beside_a_reference(spec, own)
         inputs = None if "reference" in options else options.get("inputs")
         self.sources = Sources(self.specs, inputs, _types(options))
@@ -123,6 +123,8 @@ class Plan:
 
     def _add_reference(self, spec: Spec, directions: list[str], names: list[str]) -> None:
         """A kernel owes every output and gradient that its reference has."""
+        from .referenced import open_reference
+
         options, asked = self.options_of(spec), listed(self.options_of(spec).get("direction"))
         if names:
             raise UsageError("the reference says what the kernel computes, so it takes no -a")
@@ -158,6 +160,8 @@ class Plan:
         """A module that spells an activation out is graded itself, beside the backends."""
         if self.sources.inputs is None:
             return
+        from parity.recordings.captured import Captured
+
         store = Captured(self.sources.inputs)
         asked = {rule.instance for rule in self.rules if rule.direction == "forward"}
         cells = (

@@ -19,7 +19,7 @@ from parity.core.sample import CONSTANT_DY
 from .host import Case, Invalid, Value
 
 Sizes = Mapping[str, int]
-Change = Callable[[Floats, np.random.Generator], Floats]
+Change = Callable[[Floats, "np.random.Generator"], Floats]
 
 EXAMPLE = "example"
 

@@ -187,6 +187,7 @@ def test_a_reproducer_calls_it_in_that_form(check, tmp_path, text):
     script = next((tmp_path / "bugs").glob("*-1.py"))
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.returncode, done.stderr, ", true " in done.stdout) == (1, "", True)
+    assert script.stat().st_size < 10_000
 
 
 @needs_avx2

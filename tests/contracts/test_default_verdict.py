@@ -110,6 +110,7 @@ def softmax(x):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("no_search")
 def test_an_impact_is_judged_against_the_outputs_around_it(dtype):
     def kernel(x):
         return softmax(x) * x.dtype.type(1.3 if x.shape[-1] == 70_000 else 1)
