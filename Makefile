@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST = $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # For `report` and `nightly`. PASS is the highest exit status that counts as success, and
 # TIMED picks the timings as pytest's -k does.
@@ -16,30 +17,33 @@ CONDA_TOOL ?= $(shell command -v micromamba || command -v mamba || command -v co
 FROM_CONDA_FORGE := $(CONDA_TOOL) create --yes --quiet --override-channels --channel conda-forge --prefix
 
 .PHONY: demo test test-matrix test-slow test-docs test-hub test-platforms lint lint-workflow benchmark report nightly summary gpu gpu-wheels tables exhaustive
-.PHONY: test-gpu-stand-in install install-dev ort-dnnl ggml upstream
+.PHONY: test-long test-gpu-stand-in install install-dev ort-dnnl ggml upstream
 
 # Status 1 is the mismatch that the demo is there to find.
 demo: install ort-dnnl
 	$(BIN)/parity compare numpy onednn -a softrelu || test $$? -eq 1
 
 test: install-dev ort-dnnl ggml
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS) \
-		-m 'not (docs or hub or platforms or slow or parity or parity_speed)'
+	$(PYTEST) -m 'not (docs or hub or platforms or slow or parity or parity_speed)'
 
 test-matrix: install-dev ort-dnnl
 	$(BIN)/python -m pytest pyproject.toml -m parity -q $(ARGS)
 
 test-slow: install-dev ort-dnnl ggml .tools/tosa .tools/liger
-	$(BIN)/python -m pytest -m slow --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(PYTEST) -m slow
 
 test-docs: install-dev ort-dnnl ggml
-	$(BIN)/python -m pytest tests/test_docs.py -m docs --numprocesses=2 $(ARGS)
+	$(PYTEST) tests/test_docs.py -m docs
 
 test-hub: install-dev
-	$(BIN)/python -m pytest tests/model -m hub --numprocesses=2 $(ARGS)
+	$(PYTEST) tests/model -m hub
 
 test-platforms: install-dev .tools/python3.14 .tools/aarch64 .tools/lowest
-	$(BIN)/python -m pytest tests/test_platforms.py -m platforms --numprocesses=2 $(ARGS)
+	$(PYTEST) tests/test_platforms.py -m platforms
+
+# Those four in one run, which shares a cache and keeps every core busy to the end.
+test-long: install-dev ort-dnnl ggml $(addprefix .tools/,tosa liger python3.14 aarch64 lowest)
+	$(PYTEST) -m 'slow or docs or hub or platforms' -k 'not torch2_11'
 
 # Not in CI: the only build of torch 2.11 on PyPI brings gigabytes of CUDA.
 test-gpu-stand-in: install-dev .tools/torch2.11

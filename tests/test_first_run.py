@@ -62,6 +62,7 @@ def test_a_machine_with_only_python_3_12_and_torch2_11(checkout, need, cli):
     rehearse(checkout, cli, python, "FOR=3.12")
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_time_keeps_its_output_and_the_next_one_starts(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, time\nif '-P' in sys.orig_argv: print('so far'); time.sleep(60)"

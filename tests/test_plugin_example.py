@@ -30,6 +30,7 @@ def plugged(process, site):
     return lambda *arguments: process(*arguments, PYTHONPATH=path)
 
 
+@pytest.mark.slow
 def test_its_backend_is_graded_on_a_built_in_activation(plugged):
     done = plugged("check", "textbook", "-a", "relu", "--json", "-")
     statuses = [result["status"] for result in done.json["results"]]

@@ -15,7 +15,7 @@ def named_arguments(function: Function, call: Call, given: int) -> dict[str, Any
     """
     params = parameters_of(function)
     places = [p for p in params if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    free = [p for p in params if p not in places[:given] and p.kind != p.VAR_KEYWORD]
+    free = [p for p in params[len(places[:given]) :] if p.kind != p.VAR_KEYWORD]
     names = {"axis": "dim"} if any(p.name == "dim" for p in free) else {}
     names |= {p.name: p.name for p in free}
     if not call.inputs:  # What functools.partial has bound is the kernel's own.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from parity.errors import UsageError
 
@@ -162,7 +162,7 @@ def _on_the_cpu(function: Any, args: Any, kwargs: Any) -> Any:
         is_gpu = isinstance(one, (str, torch.device)) and str(one).partition(":")[0] == "cuda"
         return "cpu" if is_gpu else one
 
-    if any(moved(one) is not one for one in tree_leaves((args, kwargs))):
+    if torch.cuda.is_initialized() or "device" in kwargs or function is torch.Tensor.to:  # type: ignore[no-untyped-call]
         args, kwargs = tree_map(moved, (args, kwargs))
     return args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
 

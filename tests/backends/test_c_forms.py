@@ -99,6 +99,7 @@ def check(c_library):
         pytest.param("relu8,lanes=8", "relu", "float32", marks=needs_avx2),
     ],
 )
+@pytest.mark.slow
 def test_a_sound_function_passes_as_it_is_declared(check, text, name, dtype):
     (result,) = check(text, name, dtype=dtype, **FORWARD).results
     assert (result.status, result.reason) == ("accurate", "")

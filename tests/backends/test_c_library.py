@@ -62,6 +62,7 @@ def test_libm_is_found_by_name_and_each_function_is_graded_in_its_own_type(cli):
     assert "tanh takes double, not float32: use -d float64" in run.json["results"][1]["reason"]
 
 
+@pytest.mark.slow
 def test_array_kernels_are_told_from_scalar_ones_and_may_have_gradients(check):
     assert statuses(check("k.so:relu,grad=relu_grad", "-a", "relu")) == ["accurate"] * 2
     assert statuses(check("k.so:relu,grad=half_done", "-a", "relu")) == ["accurate", "wrong"]

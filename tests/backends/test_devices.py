@@ -83,6 +83,7 @@ def test_misalignment_is_tried_at_sizes_that_take_wide_loads():
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.slow
 def test_products_in_tf32_are_put_down_to_narrow_precision(name, torch):
     def tf32(t):
         return ((t.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)

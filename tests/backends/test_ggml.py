@@ -52,6 +52,7 @@ def test_parameters_reach_it_or_are_refused():
         ("reglu", 1),
     ],
 )
+@pytest.mark.slow
 def test_its_tensor_ops_have_the_layout_and_the_backward_ops_that_we_say(name, cells):
     found = parity.check("ggml", name, conditions=False, fail_on="serious")
     serious = {finding.symptom for finding in found.findings if finding.impact == "serious"}

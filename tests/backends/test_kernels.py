@@ -119,6 +119,7 @@ def test_every_kernel_computes_its_own_activation_with_its_own_parameters(need, 
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.slow
 def test_a_parameter_that_a_backend_cannot_hold_is_unsupported(need, backend):
     need(backend)
     found = parity.check(backend, "leaky_relu:alpha=1e300", direction="forward", inputs=[-1])

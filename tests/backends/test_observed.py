@@ -59,6 +59,7 @@ def test_an_observed_output_gets_its_grade_and_its_input_is_golden(row):
 
 
 @rows
+@pytest.mark.slow
 def test_eval_gives_that_grade_on_the_real_library(cli, need, row):
     backend, name, dtype, direction, x, got, _, grade = row
     need(backend)

@@ -210,6 +210,7 @@ def test_a_reproducer_runs_with_openvino_alone_and_no_telemetry(
     assert not list(home.iterdir())
 
 
+@pytest.mark.slow
 def test_rms_norm_reaches_the_fused_kernel_that_a_model_gets():
     found = parity.check("openvino:precision=f32", "rms_norm", **PLAIN)
     assert "RMS" in found.results[0].provenance.kernel.split()

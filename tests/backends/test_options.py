@@ -11,6 +11,7 @@ def result_of(backend, activation, x=-1e-8, **options):
     return parity.check(backend, activation, inputs=[x], **options).results[0]
 
 
+@pytest.mark.slow
 def test_compile_that_runs_eagerly_is_an_error(need, monkeypatch):
     need("torch")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
@@ -40,6 +41,7 @@ def test_isa_reaches_the_onednn_under_the_provider(need):
 
 
 @pytest.mark.parametrize("backend", ["torch", "onednn"])
+@pytest.mark.slow
 def test_inplace_overwrites_the_input_and_changes_no_grade(need, backend):
     need(backend)
     found = parity.check([backend, f"{backend}:inplace=true"], ["leaky_relu", "prelu"])

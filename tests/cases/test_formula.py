@@ -59,6 +59,7 @@ def test_its_kinks_domain_and_hard_ends_are_found(formula, kinks, domain, ends):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_formula_that_cancels_has_the_verdicts_of_one_that_does_not(dtype):
     kernels = [wide(lambda x: np.logaddexp(0, x)), wide(lambda x: np.log(1 + np.exp(x)))]
     spelled, known = (
@@ -70,6 +71,7 @@ def test_a_formula_that_cancels_has_the_verdicts_of_one_that_does_not(dtype):
     assert [status for status, _ in spelled] == ["accurate", "wrong"]
 
 
+@pytest.mark.slow
 def test_it_gates_from_a_table_with_a_baseline(cli, kernel_file, tmp_path):
     source = "from scipy.special import ndtr\ndef f(x): return np.minimum(x * ndtr(x), {})"
     kernel_file(source.format(10))

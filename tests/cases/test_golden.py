@@ -72,6 +72,7 @@ def test_the_inputs_are_the_same_bits_on_every_machine(dtype, digest):
     assert hashlib.sha256(np.concatenate(arrays).tobytes()).hexdigest()[:16] == digest
 
 
+@pytest.mark.slow
 def test_the_committed_tables_are_what_the_command_writes(tmp_path):
     subprocess.run([sys.executable, "-m", "parity_cases.golden_tables", tmp_path], check=True)
     fresh, kept = (

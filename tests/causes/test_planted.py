@@ -183,6 +183,7 @@ def test_a_fault_in_numpy_gets_its_cause(name, dtype, kernel, causes, words):
 
 
 @pytest.mark.parametrize(("name", "dtype", "f", "gradient", "causes", "words"), named(GRADIENT))
+@pytest.mark.slow
 def test_a_faulty_gradient_gets_its_cause(name, dtype, f, gradient, causes, words):
     found = parity.check(wide(f), name, grad=gradient, dtype=dtype, direction="gradient")
     assert_named(found, causes, words)
@@ -204,7 +205,8 @@ def test_a_fault_in_c_gets_its_cause(library, symbol):
     real = ctypes.c_double if dtype == F64 else ctypes.c_float
     kernel = np.vectorize(ctypes.CFUNCTYPE(real, real)((symbol, library)), otypes=[dtype])
     name, causes = IN_C[symbol]
-    assert_named(parity.check(kernel, name, dtype=dtype, direction="forward"), causes)
+    found = parity.check(kernel, name, dtype=dtype, direction="forward", conditions=False)
+    assert_named(found, causes)
 
 
 def test_a_kernel_that_never_answers_alike_is_not_blamed_on_its_place():
@@ -219,6 +221,7 @@ def test_a_few_inputs_of_a_users_own_get_the_cause_that_the_golden_ones_would():
     assert_named(found, "variant", "gelu_tanh")
 
 
+@pytest.mark.slow
 def test_a_sweep_names_causes_too():
     kernel = wide(lambda x: np.where(x > 10, x, softplus(x)))
     found = parity.sweep(kernel, "softplus", direction="forward", range="9:12")

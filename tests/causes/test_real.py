@@ -46,6 +46,7 @@ def test_each_command_of_the_page_names_its_cause(cli, need, fault, cause, comma
         ("torch", "tanh", "gradient", 10, "gradient_from_output", "nothing is left above x = 9"),
     ],
 )
+@pytest.mark.slow
 def test_one_input_is_enough_to_name_it(need, backend, activation, direction, x, cause, words):
     need(backend)
     found = parity.check(backend, activation, direction=direction, inputs=[x])

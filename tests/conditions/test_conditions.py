@@ -172,6 +172,7 @@ def test_working_in_place_is_a_note():
         (wide(np.vectorize(math.tanh)), "at length 0"),
     ],
 )
+@pytest.mark.slow
 def test_a_call_that_is_refused_aloud_is_listed_and_not_graded(kernel, words):
     (refusing,), (taking,) = (check(each).results for each in (kernel, tanh))
     assert refusing.status == "accurate"

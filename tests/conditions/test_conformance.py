@@ -30,7 +30,18 @@ CELLS = [
 ]
 
 
+ANSWERS = {}
+"""A test's kernels all get the same calls."""
+
+
 def sound(cell, tensors, params):
+    given = [(name, a.shape, a.dtype, hash(a.tobytes())) for name, a in tensors.items()]
+    if (key := (cell.direction, *given, *params.items())) not in ANSWERS:
+        ANSWERS[key] = by_numpy(cell, tensors, params)
+    return [np.array(part) for part in ANSWERS[key]]
+
+
+def by_numpy(cell, tensors, params):
     op, values = cell.instance.op, cell.instance.arguments
     call = Call(op.name, values, "float32", cell.direction)
     if not op.elementwise:
@@ -159,6 +170,7 @@ def test_a_sound_kernel_passes_and_each_generic_fault_is_caught(cell, monkeypatc
     # The longest vectors have tests of their own, and would take most of the time here.
     monkeypatch.setattr(catalogue, "_LENGTHS", catalogue._LENGTHS[:4])
     monkeypatch.setattr(catalogue, "_SHAPES", catalogue._SHAPES[:6])
+    monkeypatch.setitem(globals(), "ANSWERS", {})
     planted = list(faults(cell))
     kernels = [as_functions(cell, kernel) for kernel in (sound, *(row[1] for row in planted))]
     options = {"direction": cell.direction, "arrays": "numpy"}

@@ -44,6 +44,7 @@ def cut_to(bits):
         (lambda dy: dy.ravel("K").reshape(dy.shape), "bfloat16", "transposed", "layout"),
     ],
 )
+@pytest.mark.slow
 def test_a_gradient_must_take_dy_as_it_is(read, dtype, when, cause):
     assert check(gradient_with(read), dtype=dtype, conditions=False).passed
     found = {(f.when, cause and f.cause) for f in check(gradient_with(read), dtype=dtype).findings}
@@ -111,6 +112,7 @@ def grid_is_too_small(x):
         ("swiglu", spoilt_where(lambda x: x.size > 1 << 20, swiglu)),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_at_one_size_is_found(name, kernel):
     found = parity.check(kernel, name, direction="forward").findings
     assert {(f.when, f.cause) for f in found} == {
@@ -120,6 +122,7 @@ def test_a_fault_at_one_size_is_found(name, kernel):
 
 
 @pytest.mark.parametrize("width", [1, 768, 1408, 2816, 5632, 11008, 14336])
+@pytest.mark.slow
 def test_a_gated_unit_is_tried_at_the_widths_of_models(width):
     kernel = spoilt_where(lambda x: x.shape[-1] == 2 * width, swiglu)
     found = parity.check(kernel, "swiglu", direction="forward", conditions=False).findings
@@ -128,6 +131,7 @@ def test_a_gated_unit_is_tried_at_the_widths_of_models(width):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("name", "kink"), [("relu", 0), ("relu6", 6), ("hardtanh", -1)])
+@pytest.mark.slow
 def test_a_kink_has_the_same_side_at_every_position(name, kink, dtype):
     low, high = {"relu": (0, np.inf), "relu6": (0, 6), "hardtanh": (-1, 1)}[name]
 

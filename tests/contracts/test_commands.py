@@ -52,6 +52,7 @@ def test_each_command_takes_a_published_rule_and_a_gate(cli, kernel_file, comman
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_each_command_keeps_to_the_range(cli, kernel_file, command):
     kernel_file("def coarse(x): return np.where(x > 0.55, x, np.tanh(x))")
     arguments = [word for word in COMMANDS[command] if word != "0.57"]
@@ -139,6 +140,7 @@ def test_a_sweep_takes_a_kernels_entry(cli, table):
     assert (run.status, run.json["results"][0]["inputs"]) == (0, round(0.001 * 2**23) + 1)
 
 
+@pytest.mark.slow
 def test_the_plug_in_grades_each_kernel_by_its_entry(table, tmp_path):
     kernels = [
         entry("tanh", "contract = 'tosa'"),
@@ -154,6 +156,7 @@ def test_the_plug_in_grades_each_kernel_by_its_entry(table, tmp_path):
     assert outcomes == {"tanh": "PASSED", "coarse": "PASSED", "rough": "FAILED", "relu": "FAILED"}
 
 
+@pytest.mark.slow
 def test_a_baseline_holds_each_kernel_to_its_own_contract(cli, table, tmp_path):
     def write(keys):
         kernels = [entry("rough", keys), entry("coarse", "atol = 1e-5"), '"k.py:relu" = "relu"']

@@ -42,6 +42,7 @@ def test_torch_passes(name, dtype):
     assert all(result.graded for result in found.results)
 
 
+@pytest.mark.slow
 def test_what_is_tolerated_is_told_in_a_line_and_the_old_gate_fails_it(cli, need):
     need("torch")
     words = "check", "torch", "-asilu", "--direction=forward", "--no-conditions"
@@ -111,6 +112,7 @@ def softmax(x):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.usefixtures("no_search")
+@pytest.mark.slow
 def test_an_impact_is_judged_against_the_outputs_around_it(dtype):
     def kernel(x):
         return softmax(x) * x.dtype.type(1.3 if x.shape[-1] == 70_000 else 1)
@@ -118,6 +120,7 @@ def test_an_impact_is_judged_against_the_outputs_around_it(dtype):
     assert [f.impact for f in check(kernel, "softmax", dtype=dtype).findings] == ["serious"]
 
 
+@pytest.mark.slow
 def test_a_parameter_that_a_function_takes_is_varied():
     def forgets(x, beta=1.0):
         return np.logaddexp(0, beta * x.astype(np.float64)).astype(x.dtype)
@@ -136,6 +139,7 @@ def test_a_parameter_that_a_function_takes_is_varied():
 
 
 @pytest.mark.parametrize("block", [1024, 16_384])
+@pytest.mark.slow
 def test_a_first_block_of_minus_infinity_is_tried(block):
     def kernel(x):
         spoilt = (x[..., :block] == -np.inf).all(-1, keepdims=True) & (x.shape[-1] > block)
@@ -272,6 +276,7 @@ def wide(x): return softmax(x, np.int64)
 """
 
 
+@pytest.mark.slow
 def test_row_times_stride_must_not_wrap_in_32_bits(tmp_path):
     (tmp_path / "k.py").write_text(BY_POINTER)
     wide, narrow = (

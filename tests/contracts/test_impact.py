@@ -51,6 +51,7 @@ def test_a_larger_error_at_the_edge_does_not_hide_a_serious_one(run, first, impa
     assert found.exit_status == (impact == "serious")
 
 
+@pytest.mark.slow
 def test_a_serious_fault_under_a_condition_is_not_hidden_by_a_minor_one_in_a_plain_call():
     def kernel(x):
         return x + np.float32(5e-5 if x.size % 256 == 0 else 1.5e-4)

@@ -44,6 +44,7 @@ def as_released(line):
         ("x + np.where(x == 2, 2.02e-4, 0.98e-4 * x)", "2:2.1", "float32", "serious", True),
     ],
 )
+@pytest.mark.slow
 def test_impact_is_recovered_or_the_shard_is_redone(
     kernel_file, tmp_path, body, limits, dtype, impact, redone
 ):

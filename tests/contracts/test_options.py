@@ -62,6 +62,7 @@ def test_a_hard_end_holds_under_any_contract(options):
     assert [(f.symptom, f.impact) for f in found.findings] == [("out_of_range", "serious")]
 
 
+@pytest.mark.slow
 def test_ignore_below_is_not_doubled_under_conditions():
     def kernel(x):
         return relu(x) + np.float32(0.007 if x.size % 256 == 0 else 0.013)

@@ -61,6 +61,7 @@ def standings(found):
         "moved",
     ],
 )
+@pytest.mark.slow
 def test_standings(path, faults, expected, passed):
     found = parity.check(relu_with(*faults), "relu", baseline=path)
     assert (standings(found), found.passed) == (expected, passed)
@@ -193,6 +194,7 @@ def test_a_label_has_no_path_and_may_hold_any_text(tmp_path, kernel_file):
     assert parity.check(f"{file}:f", "relu", baseline=tmp_path / "b").passed
 
 
+@pytest.mark.slow
 def test_instruction_sets_share_a_label_and_what_they_do_not_share_is_limited(tmp_path, need):
     need("onednn")
     both = ["onednn:isa=sse41", "onednn:isa=avx2"]
@@ -206,6 +208,7 @@ def test_instruction_sets_share_a_label_and_what_they_do_not_share_is_limited(tm
     assert None in {finding.standing for _, finding in found.tolerated} <= {"KNOWN", None}
 
 
+@pytest.mark.slow
 def test_saving_on_one_cpu_keeps_what_is_known_of_another(tmp_path, need):
     need("onednn")
     both = ["onednn:isa=sse41", "onednn:isa=avx2"]

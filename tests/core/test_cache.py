@@ -52,6 +52,7 @@ def softmax(x):
 
 
 @pytest.mark.parametrize(("kernel", "name"), [(elu, "elu"), (softmax, "softmax")])
+@pytest.mark.slow
 def test_an_unchanged_kernel_is_run_again_but_not_graded(kernel, name, graded, monkeypatch):
     calls = []
 
@@ -77,6 +78,7 @@ def test_an_unchanged_kernel_is_run_again_but_not_graded(kernel, name, graded, m
         lambda x: not x.flags.c_contiguous,
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_changes_in_any_call_misses(fault):
     assert check(named_elu(lambda x: np.maximum(x, 0)), "relu").passed
     changed = named_elu(lambda x: np.where(fault(x), np.float32(3), np.maximum(x, 0)))
@@ -130,6 +132,7 @@ def test_a_plug_ins_formula_is_never_kept(monkeypatch, folder):
     assert not list(folder.glob("*"))
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_products_own_formula_misses(tmp_path):
     root = Path(parity.__file__).parents[1]
     shutil.copytree(root / "cases", tmp_path / "parity_cases", ignore=lambda *_: ["__pycache__"])
@@ -205,6 +208,7 @@ def test_the_oldest_entries_go_and_no_other_file_does(folder, monkeypatch):
     assert (folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_runs_side_by_side_share_it():
     command = [sys.executable, "-m", "parity", "check", "numpy", "-aexp", "-dfloat64", "-j1"]
     runs = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]

@@ -21,6 +21,7 @@ def test_onednns_negative_softrelu_is_found_and_blamed(cli, need, tmp_path, back
     assert any(float(finding["got"]) < 0 for finding in report["results"][1]["findings"])
 
 
+@pytest.mark.slow
 def test_torchs_softrelu_matches(cli, need):
     need("torch")
     run = cli("compare", "numpy", "torch", "-a", "softrelu")

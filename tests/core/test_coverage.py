@@ -38,6 +38,7 @@ def project(kernel_file, tmp_path):
         'backends = ["numpy", "ort"]\nrequire = ["ort"]\nactivations = "relu"',
     ],
 )
+@pytest.mark.slow
 def test_a_named_kernel_or_required_backend_with_nothing_graded_fails(cli, project, table):
     folder = project(f'direction = "gradient"\n{table}')
     run = cli("check", "--json", "-")
@@ -46,6 +47,7 @@ def test_a_named_kernel_or_required_backend_with_nothing_graded_fails(cli, proje
     assert "1 failed, 1 passed" in run_pytest(folder).stdout
 
 
+@pytest.mark.slow
 def test_what_a_backend_or_kernel_merely_lacks_is_a_skip_unless_nothing_else_ran(cli, project):
     folder = project(
         'backends = ["ort"]\nrequire = ["ort"]\nactivations = "relu"\n'

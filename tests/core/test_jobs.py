@@ -27,6 +27,7 @@ def test_a_senseless_number_of_jobs_is_refused(cli, count):
     assert (run.status, "jobs is a number of cores" in run.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_an_error_in_a_job_is_told_as_it_is_without_jobs(process, kernel_file):
     kernel_file("def relu(x): return x")
     words = ["check", "k.py:gone", "-arelu", "-aelu", "-atanh"]
@@ -34,6 +35,7 @@ def test_an_error_in_a_job_is_told_as_it_is_without_jobs(process, kernel_file):
     assert (two.status, two.out, two.err) == (2, one.out, one.err)
 
 
+@pytest.mark.slow
 def test_of_many_kernels_only_a_few_are_loaded_at_a_time(cli, kernel_file, tmp_path):
     kernel_file("""
         import os, pathlib, psutil

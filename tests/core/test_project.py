@@ -32,6 +32,7 @@ def test_pytest_runs_the_repositorys_matrix(cli, repository, arguments):
     assert (done.returncode, counts(done)) == (0, "3 passed, 8 skipped, 1 xfailed")
 
 
+@pytest.mark.slow
 def test_the_matrix_is_found_from_a_subfolder_but_stays_out_of_a_named_file(repository):
     (repository / "tests").mkdir()
     (repository / "tests/test_own.py").write_text("def test_own(): assert True")
@@ -47,6 +48,7 @@ def test_pytest_fails_on_an_absent_backend_that_is_required(repository):
     assert counts(done) == "2 failed, 10 deselected"
 
 
+@pytest.mark.slow
 def test_a_required_backend_is_looked_for_even_when_other_paths_are_named(repository):
     (repository / "test_own.py").write_text("def test_own(): assert True")
     assert "3 failed" in counts(run_pytest(repository, "test_own.py", "--parity-require", "ort"))
@@ -88,6 +90,7 @@ def test_unconfigured_the_plug_in_collects_nothing_and_imports_nothing_heavy(tmp
     assert counts(run_pytest(tmp_path, "-p", "no:hypothesispytest")) == "1 passed"
 
 
+@pytest.mark.slow
 def test_pytest_benchmarks_timings_stand_beside_the_errors(cli, repository):
     done = run_pytest(repository, "-m", "parity_speed", "--benchmark-json", "timings.json")
     assert counts(done) == "4 passed, 8 skipped, 12 deselected"
@@ -106,6 +109,7 @@ def test_pytest_benchmarks_timings_stand_beside_the_errors(cli, repository):
     )
 
 
+@pytest.mark.slow
 def test_check_reads_the_table_unless_it_names_another_backend(cli, repository):
     cli("check", "--save-baseline", "known.txt")
     assert cli("check").status == 0

@@ -20,6 +20,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_gate_follows_the_baseline_and_a_quiet_night_says_little(cli, repository):
     first = cli("report", "--out", "out", "--save-baseline", "known.txt")
     assert (first.status, sorted(contents(repository / "out"))) == (1, FILES)
@@ -36,6 +37,7 @@ def test_the_gate_follows_the_baseline_and_a_quiet_night_says_little(cli, reposi
     [("(x > -0.0101) & (x < -0.01)", "WORSE"), ("(x > -0.5) & (x < -0.49)", "NEW")],
     ids=["inside", "beside"],
 )
+@pytest.mark.slow
 def test_a_regression_at_a_known_finding_fails_the_gate(cli, repository, fault, standing):
     cli("report", "--out", "out", "--save-baseline", "known.txt")
     edit(repository / "k.py", "np.exp(x) - 1)", f"np.exp(x) - 1) + np.float32(5e-7) * ({fault})")
@@ -46,6 +48,7 @@ def test_a_regression_at_a_known_finding_fails_the_gate(cli, repository, fault, 
     assert [(change["kind"], change["backend"]) for change in changes] == [(standing, "k.py:elu")]
 
 
+@pytest.mark.slow
 def test_a_fix_is_reported_and_fails_only_when_strict(cli, repository):
     cli("report", "--out", "old", "--save-baseline", "known.txt")
     edit(repository / "k.py", "np.exp(x) - 1", "np.expm1(x)")
@@ -72,6 +75,7 @@ def test_switching_the_instruction_set_does_not_fail_the_gate(cli, need, environ
     assert (run.status, "KNOWN" in run.out) == (0, True), run.out
 
 
+@pytest.mark.slow
 def test_a_smaller_error_and_a_dropped_cell_are_changes(cli, repository):
     edit(
         repository / "k.py",
@@ -145,6 +149,7 @@ def test_saved_results_render_the_same_without_running_anything(cli, repository,
         ('"exit_status": 0', '"exit_status": 1', "do not give its exit_status"),
     ],
 )
+@pytest.mark.slow
 def test_damaged_or_newer_results_are_refused_and_not_overwritten(cli, tmp_path, old, new, message):
     arguments = ("report", "--out", "out", "-a", "relu", "-b", "numpy")
     cli(*arguments)

@@ -31,6 +31,7 @@ def begun(folder, count):
     return [int(path.stem) for path in found]
 
 
+@pytest.mark.slow
 def test_runs_that_save_one_baseline_at_once_all_stand_in_it(kernel_file, tmp_path):
     names = [kernel_file(WAITING, f"k{number}.py").name for number in range(3)]
     common = ["-a", "relu", *QUICK, "--save-baseline", "known.txt", "--json", "same.json"]
@@ -63,6 +64,7 @@ def test_a_killed_worker_is_an_error(kernel_file, tmp_path, question):
         ("report -b numpy -a relu -o .", "index.html"),
     ],
 )
+@pytest.mark.slow
 def test_a_write_that_finds_no_room_keeps_the_old_file(tmp_path, command, kept):
     """The limit on a file's size stands in for a full disk. Workers share memory through a file."""
     (tmp_path / kept).write_text("old")

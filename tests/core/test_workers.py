@@ -44,6 +44,7 @@ def is_gone(pid):
         ("return (", "SyntaxError"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_misbehaves_is_an_error_and_the_rest_finish(kernel_file, body, reason):
     file = kernel_file(f"def f(x): {body}")
     found = parity.check([f"{file}:f", "numpy"], "relu", direction="forward")
@@ -71,6 +72,7 @@ HANGS = """
 """
 
 
+@pytest.mark.slow
 def test_a_hang_is_an_error_and_leaves_no_process(kernel_file):
     file = kernel_file(HANGS)
     found = parity.check([f"{file}:f", "numpy"], ["relu", "tanh"], direction="forward", timeout=2)
@@ -81,6 +83,7 @@ def test_a_hang_is_an_error_and_leaves_no_process(kernel_file):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child that its parent died")
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_worker_and_its_kernels_children_end_with_the_command(kernel_file, how):
     file = kernel_file(HANGS)
     command = [sys.executable, "-m", "parity", "check", f"{file}:f", "-a", "relu"]
@@ -120,6 +123,7 @@ def test_a_kernel_may_import_its_neighbours_and_gets_bfloat16_from_ml_dtypes(ker
     assert parity.check(f"{file}:f", "relu", dtype="bfloat16").passed
 
 
+@pytest.mark.slow
 def test_a_worker_that_flushes_subnormals_does_not_harm_the_oracle(kernel_file, need):
     need("torch")
     file = kernel_file("""

@@ -36,6 +36,7 @@ def test_the_truth_is_the_slope_of_mpmaths_gradient(name):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_backend_has_each_but_these(need, backend, lacking):
     need(backend)
     options = {"inputs": X[:-1], "rtol": 1e-4, "atol": 1e-5, "conditions": False}
@@ -75,6 +76,7 @@ def sound(x, y, dy):
         (lambda x, y, dy: sound(x, y, np.ones_like(dy)), "unknown"),
     ],
 )
+@pytest.mark.slow
 def test_a_users_own_is_graded(second, cause):
     def sigmoid(x):
         return expit(x.astype("f8")).astype(x.dtype)

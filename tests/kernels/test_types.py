@@ -125,6 +125,7 @@ def test_each_backend_has_the_pinned_types(need, backend):
 @pytest.mark.parametrize(
     ("backend", "kernel"), [("ort", "QLinearSigmoid"), ("torch", "quantized.sigmoid")]
 )
+@pytest.mark.slow
 def test_the_librarys_own_quantised_kernel_runs(backend, kernel):
     (result,) = parity.check(backend, "sigmoid", dtype="uint8:scale=0.05,zero=128").results
     assert (result.status, kernel in str(result.provenance)) == ("accurate", True)

@@ -106,6 +106,7 @@ def test_a_subgraph_is_measured_and_runs_as_onnxruntime_runs_it(written, kind, v
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("level", ["ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL"])
+@pytest.mark.slow
 def test_fused_operators_are_taken_apart(tmp_path, level):
     nn = torch.nn
     torch.manual_seed(0)
@@ -226,6 +227,7 @@ def test_nothing_graded_is_no_pass(written, need):
     assert (found.exit_status, [e.runtime for e in found.audit.effects]) == (2, ["ort"])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_batches(written, tmp_path):
     path, peaks = written("y = Relu(x)"), []
     for rows in (1 << 16, 1 << 15, 1 << 18):  # The first run imports and caches.
@@ -266,6 +268,7 @@ def test_a_softmax_that_an_older_baseline_lacks_still_fails(written, tmp_path):
     assert (found.exit_status, found.findings[0].standing) == (1, "NEW")
 
 
+@pytest.mark.slow
 def test_the_effect_decides_if_a_limit_is_given(written):
     path, x = written("y = Gelu(x)"), {"x": np.linspace(-6, 2, 64).reshape(8, 8)}
     terms = [

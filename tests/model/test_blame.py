@@ -79,6 +79,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.slow
 def test_a_mistake_is_the_only_culprit(net, mistake):
     steps, node, cause = MISTAKES[mistake]
     found = parity.blame(net("a"), net("b", **steps), X, max_change=1e-5)
@@ -92,6 +93,7 @@ def test_a_mistake_is_the_only_culprit(net, mistake):
 
 
 @pytest.mark.parametrize("pair", [("typo", "axis"), ("operator", "swapped"), ("transposed", "eps")])
+@pytest.mark.slow
 def test_two_mistakes_are_both_named_and_nothing_else(net, pair):
     first, second = map(MISTAKES.get, pair)
     found = parity.blame(net("a"), net("b", **first[0], **second[0]), X)
@@ -108,6 +110,7 @@ FAITHFUL = [
 
 
 @pytest.mark.parametrize("steps", FAITHFUL)
+@pytest.mark.slow
 def test_another_spelling_passes_and_is_not_blamed_beside_a_mistake(net, steps):
     found = parity.blame(net("a"), net("b", **steps), X, steps=True)
     assert (found.exit_status, found.culprits, len(found.steps) > 5) == (0, (), True)
@@ -115,6 +118,7 @@ def test_another_spelling_passes_and_is_not_blamed_beside_a_mistake(net, steps):
     assert [culprit.nodes for culprit in found.culprits] == [("b.s",)]
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_screen_the_contracts_json_and_a_page(cli, net, tmp_path):
     net("a"), net("<b>", **MISTAKES["axis"][0]), np.save(tmp_path / "x.npy", X)
     words = ["blame", "a.onnx", "<b>.onnx", "--inputs=x.npy"]
@@ -133,6 +137,7 @@ def test_the_command_prints_one_screen_the_contracts_json_and_a_page(cli, net, t
     assert cli(*words, "--max-change=1/1").status == 0
 
 
+@pytest.mark.slow
 def test_a_slight_error_that_is_magnified_later_is_found_and_judged_by_the_truth(net, need):
     need("ort-dnnl")
     path = net("a", body="h = Mul(x, two) s = Softplus(h) q = Add(s, small) y = Log(q)")
@@ -148,6 +153,7 @@ def test_a_slight_error_that_is_magnified_later_is_found_and_judged_by_the_truth
     assert culprit.explanation.startswith("the reference is the one at fault")
 
 
+@pytest.mark.slow
 def test_openvino_runs_the_whole_model(net, need):
     need("openvino")
     found = parity.blame(

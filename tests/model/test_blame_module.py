@@ -51,6 +51,7 @@ def exported(module, tmp_path):
         (("1", "scale", 1.0), "1", None),
     ],
 )
+@pytest.mark.slow
 def test_the_culprit_has_its_modules_path(module, exported, change, path, activation):
     (culprit,) = parity.blame(module, exported(change), X).culprits
     assert (culprit.module, culprit.activation and culprit.activation.partition(":")[0]) == (

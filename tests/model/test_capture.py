@@ -102,6 +102,7 @@ def test_a_module_that_spells_an_activation_out_is_graded_itself(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.slow
 def test_a_16_bit_capture_is_graded_in_its_type(tmp_path, dtype):
     parity.capture(
         nn.Sequential(SpelledOut(), nn.SiLU()), X.to(getattr(torch, dtype)), tmp_path / "seen.npz"

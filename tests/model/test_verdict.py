@@ -56,6 +56,7 @@ def test_neither_a_mask_nor_a_few_outliers_set_the_scale(values, scale):
 
 
 @pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+@pytest.mark.slow
 def test_a_mask_hides_no_mistake_and_is_none(net, mask):
     own = {"mask": [0, 0, 0, mask]}
     gelu, neg = (net(name, f"g = {name}(x) y = Add(g, mask)", **own) for name in ("Gelu", "Neg"))
@@ -88,6 +89,7 @@ def test_any_token_that_changes_fails(net):
         "v, y = TopK(s, k)",
     ],
 )
+@pytest.mark.slow
 def test_a_near_tie_may_go_either_way_and_nothing_else(net, tail):
     x = np.float32(0.5 + RANDOM.integers(-2, 3, (500, 4)) * 2.0**-24)
     own = {"k": np.array([2]), "big": 3.3, "other": [0, 0.01, -0.01, 0.02]}
@@ -113,6 +115,7 @@ def test_a_near_tie_may_go_either_way_and_nothing_else(net, tail):
         ("y = Mul(x, root)", "y = Mul(x, typo)"),
     ],
 )
+@pytest.mark.slow
 def test_another_function_fails_however_little_it_moves_unless_a_limit_is_given(net, right, wrong):
     paths = [net(n, body, typo=1.414, w=[1, 2, 3, 4]) for n, body in (("a", right), ("b", wrong))]
     found = parity.blame(*paths, X)
@@ -139,6 +142,7 @@ NORM = "q = Mul(x, x) m = ReduceMean(q, last) s = Add(m, eps) r = Sqrt(s) y = Di
 
 
 @pytest.mark.parametrize("backend", ["ort", "openvino"])
+@pytest.mark.slow
 def test_a_float16_node_overflows_as_on_a_gpu(net, need, backend):
     need(backend)
     own, large = {"last": np.array([-1]), "eps": 1e-5}, X + np.float32([0, 400, 0, 0])
@@ -227,6 +231,7 @@ def test_an_effect_that_could_not_be_measured_is_no_pass(net, need):
 
 @pytest.mark.parametrize("backend", ["ort", "numpy"])
 @pytest.mark.parametrize(("root", "status"), [(1.5, 1), (1.414, 1), (2**0.5, 0)])
+@pytest.mark.slow
 def test_a_near_miss_is_graded_as_what_it_nearly_is(net, backend, root, status):
     found = parity.audit(net("a", f"{GELU} y = Relu(g)", root=root), backend, inputs=X)
     assert (found.exit_status, [use.activation for use in found.audit.uses]) == (
@@ -277,6 +282,7 @@ def test_what_the_second_model_cannot_hold_is_refused(net, kind, value):
         ("y = RoiAlign<output_height = 2, output_width = 2>(x, box, first)", (10, 16)),
     ],
 )
+@pytest.mark.slow
 def test_an_operator_whose_meaning_changed_is_blamed_on_the_opset(net, body, opsets):
     own = {"box": [[0, 0, 3, 3]], "first": np.array([0])}
     paths = [net(f"m{n}", body, "(float[n, 4, 4, 4] x) => (y)", n, **own) for n in opsets]
@@ -331,6 +337,7 @@ def test_made_up_channels_fit_the_weights_and_a_failure_says_that_they_are_made_
             command(path)
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_takes_bfloat16_inputs(net):
     signature = "(bfloat16[n, 4] x) => (bfloat16[n, 4] y)"
     half, wrong = (
@@ -344,6 +351,7 @@ def test_a_bfloat16_model_takes_bfloat16_inputs(net):
 
 @pytest.mark.parametrize("command", ["model", "blame"])
 @pytest.mark.parametrize("is_ended", [False, True])
+@pytest.mark.slow
 def test_nothing_is_left_in_the_temporary_folder(net, tmp_path, command, is_ended):
     path = net("a", "y = Gelu(x)")
     np.save(tmp_path / "x.npy", np.resize(X, (1 << 16 if is_ended else 8, 4)))

@@ -38,6 +38,7 @@ def test_it_gets_the_findings_of_the_live_backend_when_that_is_gone(cli, recorde
     assert run.json["results"][0]["ran"]["kernel"] == "bad"
 
 
+@pytest.mark.slow
 def test_it_is_compared_evaluated_and_gated(cli, recorded):
     for other in ("good", "numpy", "k.py:good"):
         run = cli("compare", other, "bad", "--json=-")
@@ -149,6 +150,7 @@ def test_merged_results_keep_each_machines_verdict(cli, kernel_file, tmp_path):
     assert "-b k.py:f\n" in cli("merge", "all").out
 
 
+@pytest.mark.slow
 def test_an_optional_backend_that_another_machine_ran_is_no_longer_absent(cli, repository):
     cli("report", "--out", "here")
     (repository / "gone").mkdir()
@@ -169,6 +171,7 @@ def test_results_under_different_tolerances_are_not_merged(cli):
 @pytest.mark.parametrize(
     ("backend", "words"), [("ort", "gradient graded nothing"), ("k.py:good", "UNANSWERED")]
 )
+@pytest.mark.slow
 def test_a_run_that_graded_nothing_is_not_merged_into_a_pass(cli, recorded, backend, words):
     for way in ("forward", "gradient"):
         cli("check", backend, "-a", "elu", f"--direction={way}", f"--json={way}.json")

@@ -59,14 +59,17 @@ REFERENCES = {
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-def test_an_operator_is_bounded_and_tightly(name):
+def test_an_operator_is_bounded_and_tightly(name, request):
     reference, random = REFERENCES[name], torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=random).requires_grad_() for shape in ((4, 6, 8), (8,))]
-    kernels = [reference, lambda *given: 1.01 * reference(*given)]
-    found = parity.check(kernels, reference=reference, inputs=inputs, conditions=False)
-    assert [found.outcome(result) for result in found.results] == ["passed", "failed"] * 2
-    excused = sum(result.notes.get("beyond_the_reference", 0) for result in found.results[::2])
-    assert excused < sum(result.inputs for result in found.results[::2]) / 4
+    options = {"reference": reference, "inputs": inputs, "conditions": False}
+    found = parity.check(reference, **options)
+    assert [found.outcome(result) for result in found.results] == ["passed"] * 2
+    excused = sum(result.notes.get("beyond_the_reference", 0) for result in found.results)
+    assert excused < sum(result.inputs for result in found.results) / 4
+    request.getfixturevalue("few_cases")  # The example alone must show it.
+    found = parity.check(lambda *given: 1.01 * reference(*given), **options)
+    assert [found.outcome(result) for result in found.results] == ["failed"] * 2
 
 
 def test_a_16_bit_softmax_may_round_its_shares_before_a_product():

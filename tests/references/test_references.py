@@ -252,6 +252,7 @@ def test_a_gradient_is_owed_and_may_be_given_by_hand():
     ] == [2, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_kernel_may_be_in_jax(need):
     need("jax")
     import jax

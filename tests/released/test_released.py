@@ -7,6 +7,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 
 
@@ -21,6 +23,7 @@ def install(site, name, entry_points):
     (info / "entry_points.txt").write_text("\n".join(lines))
 
 
+@pytest.mark.slow
 def test_the_released_program_runs_with_the_released_plug_in(tmp_path, need):
     need("torch")
     site = shutil.copytree(HERE / "plugin", tmp_path / "site")

@@ -21,6 +21,7 @@ def _project(tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text(table)
 
 
+@pytest.mark.slow
 def test_an_op_that_the_baseline_lacks_fails_until_the_command_given_is_run(cli):
     run = cli("check", "--json", "-")
     assert (run.status, {f["standing"] for f in run.json["faults"]}) == (1, {"NEW"})

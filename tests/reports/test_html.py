@@ -69,6 +69,7 @@ def test_the_verdict_is_on_top_even_without_javascript(open_page, results):
     assert page.locator(".items li").first.inner_text().startswith("SERIOUS")
 
 
+@pytest.mark.slow
 def test_the_top_names_the_worst_backend_and_where_to_begin(open_page, results):
     page = open_page(results)
     assert page.inner_text("#worst").startswith("naive")
@@ -98,6 +99,7 @@ def test_filters_narrow_the_matrix_and_live_in_the_address(open_page, results):
     assert shown(page) == narrowed
 
 
+@pytest.mark.slow
 def test_back_returns_from_a_cell_whose_link_holds_in_another_run(open_page, results):
     page = open_page(results)
     cell(page, "ort elu float16 forward").click()
@@ -276,6 +278,7 @@ def test_a_link_shows_its_finding_and_a_filter_its_result(open_page, results):
     assert page.locator("#matrix .cell").first.bounding_box()["y"] < 800
 
 
+@pytest.mark.slow
 def test_every_verdict_fits_320_px(open_page, results, odd_results):
     runs = [results, odd_results, parity.check("numpy", "relu"), parity.check(np.sum, "relu")]
     runs += [parity.compare("numpy", "ort", "relu", inputs=[1]), parity.check(np.exp, "softmax")]
@@ -293,6 +296,7 @@ def test_a_fused_kernels_page_has_its_smallest_call(open_page):
 
 
 @pytest.mark.parametrize(("nodes", "culprits"), [(5, [4]), (600, [3, 300, 599]), (9, [])])
+@pytest.mark.slow
 def test_blames_culprits_and_limit_are_in_view_on_a_phone(browser, nodes, culprits):
     run = Run("m.onnx", "ort", Provenance())
     effect = Effect("", "y", 8, changed=8, max_change=0.32 * bool(culprits), scale=1)

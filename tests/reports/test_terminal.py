@@ -33,9 +33,8 @@ def test_enough_digits_are_shown_for_the_error_to_be_seen():
     assert "1.0000000000000018" in render(found)
 
 
-@pytest.mark.parametrize("everything", [False, True])
 @pytest.mark.slow
-def test_a_large_run_fits_100_columns(everything):
+def test_a_large_run_fits_100_columns():
     def a_kernel_with_a_name_that_goes_on_and_on(x):
         return x * 1.0000000001 - 1e-300
 
@@ -48,7 +47,7 @@ def test_a_large_run_fits_100_columns(everything):
         inputs=x,
         conditions=False,
     )
-    assert widest(render(found, everything)) <= 100
+    assert max(widest(render(found, everything)) for everything in (False, True)) <= 100
 
 
 def test_a_kernels_words_stay_text():
@@ -91,6 +90,7 @@ def test_faults_of_two_causes_in_one_cell_stay_apart():
     assert {"overflow", "nan_lost", "cancellation"} <= {f.finding.cause for f in faults.of(found)}
 
 
+@pytest.mark.slow
 def test_thousands_of_failing_cells_fit_50_lines(vast_results):
     text = render(vast_results)
     assert len(text.splitlines()) <= 50

@@ -151,6 +151,7 @@ def test_both_paths_agree_at_kinks_subnormals_and_overflow(name, direction):
     st.sampled_from(TOLERANCES),
     st.integers(0, 2**32 - 1),
 )
+@pytest.mark.slow
 def test_both_paths_agree_anywhere_under_any_tolerance(name, direction, tolerance, seed):
     rule, random = rule_of(name, direction, tolerance), np.random.default_rng(seed)
     power = random.uniform(*[(-149, 128), (-30, 10), (1, 7)][seed % 3])
@@ -190,6 +191,7 @@ def test_a_serious_error_is_not_hidden_by_a_larger_minor_one():
 
 
 @pytest.mark.parametrize(("name", "x"), [("gelu", -5), ("softplus", 0.3), ("tanh", 1e-3)])
+@pytest.mark.slow
 def test_both_paths_agree_over_long_pieces(name, x):
     rule, span = rule_of(name), around(x, 1 << 19)
     expected = BySlope(rule, inputs(span))

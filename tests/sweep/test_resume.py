@@ -104,6 +104,7 @@ def edit(path, old, new):
         (lambda p, m: edit(p / "checkpoint", b"activation", b"my notes"), "not a checkpoint"),
     ],
 )
+@pytest.mark.slow
 def test_another_sweeps_checkpoint_is_refused_and_kept(done, change, words, tmp_path, monkeypatch):
     options = change(tmp_path, monkeypatch) or {}
     before = (tmp_path / "checkpoint").read_bytes()
@@ -113,6 +114,7 @@ def test_another_sweeps_checkpoint_is_refused_and_kept(done, change, words, tmp_
 
 
 @pytest.mark.parametrize("indent", ["", "    "], ids=["at the top", "lazily"])
+@pytest.mark.slow
 def test_an_edit_of_any_module_that_the_kernel_imports_is_refused(kernel_file, tmp_path, indent):
     (tmp_path / "own").mkdir()
     (tmp_path / "far").mkdir()
@@ -152,6 +154,7 @@ def test_a_checkpoint_of_another_instruction_set_is_refused(tmp_path, need):
         parity.sweep("onednn", "relu", **options)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_cut_anywhere_gives_the_same_result(done, tmp_path):
     path = tmp_path / "checkpoint"
     whole, expected = path.read_bytes(), done().results
@@ -161,6 +164,7 @@ def test_a_checkpoint_cut_anywhere_gives_the_same_result(done, tmp_path):
         assert sorted(path.read_bytes().splitlines()) == sorted(whole.splitlines())
 
 
+@pytest.mark.slow
 def test_two_sweeps_cannot_share_a_checkpoint(cli, start, gated, until, tmp_path):
     start(*gated, *RESUME)
     until((tmp_path / "held").exists)

@@ -172,6 +172,7 @@ def test_bad_usage_is_named(cli, arguments, words):
         ("return x[1:]", "wrong shape"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_fails_midway_is_an_error_that_says_where(kernel_file, fault, words):
     path = kernel_file(f"""
         import os, time
@@ -193,6 +194,7 @@ def test_an_absent_backend_is_not_a_pass():
     assert results.exit_status == 2
 
 
+@pytest.mark.slow
 def test_float64_is_sampled_and_says_so(cli):
     run = cli("sweep", "numpy", "-a", "tanh", "-d", "float64", "--direction", "forward",
               "--range", "0.5:4", "--json", "out.json")  # fmt: skip
@@ -233,6 +235,7 @@ def test_a_sweep_has_a_page_and_a_table_and_its_json_renders_again(cli, tmp_path
     assert (tmp_path / "again/index.html").read_text() == (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_what_a_sweep_saved_survives_a_save_on_the_golden_inputs(tmp_path):
     def kernel(x):  # a run of bins of which the golden inputs see only the witness
         hit = (x.view(np.uint32) % 65536 == 12345) & (x > 1) & (x < 3)

@@ -23,6 +23,7 @@ def crashes(x):
 FORWARD = ("--direction", "forward")
 
 
+@pytest.mark.slow
 def test_torchs_float16_log_softmax_of_70000_zeros_is_minus_infinity(cli, need):
     need("torch")
     run = cli("check", "torch", "-a", "log_softmax", "-d", "float16", *FORWARD, "--json", "-")
@@ -33,6 +34,7 @@ def test_torchs_float16_log_softmax_of_70000_zeros_is_minus_infinity(cli, need):
     assert first["cause"] == "half_precision_sum"
 
 
+@pytest.mark.slow
 def test_onednns_softrelu_makes_the_loss_of_a_confident_prediction_negative(cli, need):
     need("onednn")
     run = cli("compare", "numpy", "onednn", "-a", "bce_with_logits", *FORWARD)
@@ -65,6 +67,7 @@ def test_the_cases_that_a_function_cannot_take_are_listed(cli, kernel_file):
     ) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_crash_on_one_case_is_a_finding_and_the_rest_are_graded(cli, kernel_file):
     kernel_file(KERNELS)
     (result,) = cli("check", "k.py:crashes", "-a", "softmax", *FORWARD, "--json", "-").json[
@@ -86,6 +89,7 @@ def test_a_function_that_never_answers_is_an_error():
     )
 
 
+@pytest.mark.slow
 def test_a_baseline_knows_a_fault_by_its_case(tmp_path):
     def kernel(x):
         return softmax_of()[0](x) * np.float32(1 - faults.get(x.shape[-1], 0))
@@ -137,7 +141,7 @@ def test_a_module_is_not_given_attributes_that_it_lacks():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_search")
+@pytest.mark.usefixtures("no_search", "few_cases")
 def test_a_recording_holds_its_cases(tmp_path):
     path, faulty = tmp_path / "cell.parity", cell_of("ifoc")
     parity.record(faulty, path, "lstm", direction="forward")

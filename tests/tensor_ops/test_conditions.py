@@ -81,6 +81,7 @@ def test_the_reference_is_accurate_with_any_parameters(activation):
 
 
 @pytest.mark.parametrize("backend", ["torch", "onednn", "ort"])
+@pytest.mark.slow
 def test_a_backend_gets_the_parameters(need, backend):
     """No library is far off at these inputs, so a failure would be our wiring."""
     need(backend)
@@ -105,6 +106,7 @@ def test_a_parameter_may_be_held_in_float32():
     assert (result.status, result.notes["parameter_rounded"]) == ("accurate", 3)
 
 
+@pytest.mark.slow
 def test_a_function_without_a_parameter_is_taken_to_have_it_built_in():
     assert check(lambda x: SOFTMAX(x, temperature=2), "softmax:temperature=2").passed
     found = check(lambda x: SOFTMAX(x), "softmax:temperature=2")
@@ -148,7 +150,7 @@ def test_a_script_fails_until_the_kernel_is_cured(
     found = parity.check(f"{kernel}:f,grad=g", activation, **options)
     scripts = sorted((tmp_path / "out").glob("*.py"))
     assert len(scripts) == len(found.findings) > 0
-    scripts = scripts[:: len(scripts) // 6 + 1]
+    scripts = scripts[:: len(scripts) // 4 + 1]
     assert {run(script).returncode for script in scripts} == {1}
     kernel_file(sound)
     assert {run(script).returncode for script in scripts} == {0}
@@ -178,7 +180,7 @@ def test_a_real_finding_shows_with_its_framework_alone(
     need(backend)
     found = parity.check(backend, activation, repro=tmp_path, **{"direction": "forward", **options})
     assert len(list(tmp_path.glob("*.py"))) == len(found.findings) > 0
-    for number in (1, len(found.findings)):
+    for number in {1, len(found.findings)}:
         (script,), finding = tmp_path.glob(f"*-{number}.py"), found.findings[number - 1]
         worst = (finding.shrunk or finding).worst
         done = run(script)

@@ -7,6 +7,8 @@ from tensor_kernels import softmax_of
 
 import parity
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 FORWARD = {"direction": "forward", "conditions": False, "arrays": "numpy"}
 
 
@@ -48,11 +50,13 @@ def in_blocks(x):
         (in_blocks, "float32", "indeterminate"),
     ],
 )
+@pytest.mark.slow
 def test_a_usual_mistake_is_named(logs, dtype, cause):
     found = parity.check(picked(logs), "cross_entropy", dtype=dtype, **FORWARD)
     assert {finding.cause for finding in found.findings} - {"unknown"} == {cause}
 
 
+@pytest.mark.slow
 def test_a_sum_that_stops_at_131072_classes_is_caught():
     def logs(x):
         gaps = x.astype("f8") - x.max(-1, keepdims=True)

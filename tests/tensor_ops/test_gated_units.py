@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 import parity
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 PLAIN = {"conditions": False, "arrays": "torch"}
 SPLITS = {
     "first": lambda x: x.chunk(2, -1),
@@ -40,6 +42,7 @@ def test_rounding_once_and_twice_are_both_accurate(layout, dtype):
 @pytest.mark.parametrize(
     ("own", "asked"), [("first", "second"), ("even", "second"), ("second", "even")]
 )
+@pytest.mark.slow
 def test_a_kernel_in_another_layout_is_told_which_option_to_give(own, asked, direction):
     found = parity.check(in_layout(own, once), f"swiglu:gate={asked}", direction=direction, **PLAIN)
     finite = [finding for finding in found.findings if finding.symptom == "far_off"]

@@ -10,6 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from parity import UsageError, convert_weights
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 X = np.random.default_rng(0).normal(size=(20, 2, 3)).astype(np.float32)
 HIDDEN = 6
 
@@ -86,6 +88,7 @@ def test_miopen_has_ifoc_and_zrh_and_biases_may_be_left_out(blocks, order):
     assert [part.ravel().tolist() for part in converted] == [order, order]
 
 
+@pytest.mark.slow
 def test_a_keras_gru_that_resets_first_is_refused():
     with pytest.raises(UsageError, match="reset_after=False"):
         convert_weights(keras_layer("GRU", reset_after=False).get_weights(), "keras", "torch")

@@ -6,6 +6,8 @@ import torch
 
 import parity
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 
 def llama(x, weight, eps):
     wide = x.float()
@@ -117,6 +119,7 @@ def half_sum(x):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Degrees of freedom")
+@pytest.mark.slow
 def test_a_usual_mistake_is_wrong_and_named(kernel, name, dtype, case, cause):
     options = {"direction": "forward", "arrays": "numpy", "conditions": False}
     found = parity.check(kernel, name, dtype=dtype, **options)
@@ -147,6 +150,7 @@ def with_gradients(for_weight):
         (None, "unsupported", None),
     ],
 )
+@pytest.mark.slow
 def test_a_weights_gradient_is_graded_apart_from_dx(for_weight, status, cause):
     options = {"dtype": "bfloat16", "direction": "gradient", "arrays": "numpy", "conditions": False}
     dx, dweight = parity.check([with_gradients(for_weight)], "rms_norm", **options).results

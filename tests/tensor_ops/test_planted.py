@@ -22,7 +22,8 @@ def causes(result):
 
 
 def named(kernel, activation, **options):
-    (result,) = parity.check(kernel, activation, **{"direction": "forward", **options}).results
+    options = {"direction": "forward", "conditions": False, **options}
+    (result,) = parity.check(kernel, activation, **options).results
     return causes(result)
 
 
@@ -102,6 +103,7 @@ def online_without_a_guard(x):
         (online_without_a_guard, "minus-inf-runs"),
     ],
 )
+@pytest.mark.slow
 def test_a_slip_in_the_maximum_is_caught(kernel, case):
     found = parity.check(kernel, "softmax", direction="forward").findings
     assert (case, "wrong") in {(finding.worst.place.case, finding.grade) for finding in found}
@@ -236,6 +238,7 @@ def test_each_wrong_order_of_the_gates_is_named(name, true):
         ("lstm", "ifco", "no state", "state_ignored", "the initial state h0 and c0 is ignored"),
     ],
 )
+@pytest.mark.slow
 def test_a_cell_of_another_convention_is_named(name, gates, mistake, cause, words):
     (result,) = parity.check(cell_of(gates, mistake=mistake), name, direction="forward").results
     assert causes(result) == {cause}

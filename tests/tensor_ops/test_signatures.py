@@ -12,6 +12,8 @@ from parity.core.sample import Sample
 from parity.core.signature import Role, Signature, Tensor
 from parity.core.tensor_op import TensorOp
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 
 @pytest.fixture
 def _scaled_query(monkeypatch):
@@ -101,6 +103,7 @@ def test_a_cells_backward_pass_is_graded_for_every_input(
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.slow
 def test_the_reference_and_torch_agree_with_the_truth_of_a_cells_gradients(need, name):
     need("torch")
     options = {"direction": "gradient", "conditions": False, "dtype": "float32"}

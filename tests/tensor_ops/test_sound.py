@@ -6,6 +6,8 @@ from tensor_kernels import cell_of, softmax_of
 
 import parity
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 ORDERS = ["pairwise", "forwards", "backwards", "lanes", "ascending", "descending"]
 
 
@@ -86,7 +88,7 @@ def test_one_output_off_by_1e_5_is_found_at_its_index():
 @pytest.mark.slow
 def test_1e_4_in_any_one_gate_is_caught_in_every_case(name, gates):
     for result in parity.check(
-        [cell_of(gates, nudged=gate) for gate in gates], name, direction="forward"
+        [cell_of(gates, nudged=gate) for gate in gates], name, direction="forward", conditions=False
     ).results:
         cases = {finding.worst.place.case for finding in result.findings}
         assert cases >= {"short", "long", "batch-major", "carried", "default-state"}

@@ -94,11 +94,13 @@ def test_a_buffer_that_is_never_cleared_is_wrong_when_called_again():
     assert "wrong when called again" in finding.trigger
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_on_every_call_has_no_trigger():
     finding = gravest(lambda x: SOFTMAX(x) * np.float32(0.9), "softmax")
     assert (finding.smallest, finding.trigger) == ({"x": (1, 1)}, "")
 
 
+@pytest.mark.slow
 def test_the_smallest_call_is_the_reproducer(cli, kernel_file, tmp_path):
     source = """
         def softmax(x):
@@ -151,6 +153,7 @@ def test_squares_in_16_bits_are_not_a_sum_in_16_bits():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.slow
 def test_a_mask_of_minus_infinity_is_not_said_to_be_finite(dtype):
     def kernel(x, lengths):
         return SOFTMAX(

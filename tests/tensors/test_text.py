@@ -231,6 +231,7 @@ NUMBERS = st.floats(width=32) | st.integers(-2000, 2000).map(float) | st.sampled
     newline=st.sampled_from(["\n", "\r\n", "\n\n"]),
     minus=st.sampled_from("-\N{MINUS SIGN}"),
 )
+@pytest.mark.slow
 def test_any_table_is_read_rightly_or_refused(
     read, rows, spell, delimiter, comma, heading, newline, minus
 ):
