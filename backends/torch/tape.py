@@ -157,7 +157,7 @@ def _on_the_cpu(function: Any, args: Any, kwargs: Any) -> Any:
 
     def moved(one: Any) -> Any:
         if isinstance(one, torch.Tensor) and not one.is_cpu:
-            with _disable_current_modes():  # type: ignore[no-untyped-call]
+            with _disable_current_modes():
                 return one.cpu()
         is_gpu = isinstance(one, (str, torch.device)) and str(one).partition(":")[0] == "cuda"
         return "cpu" if is_gpu else one
