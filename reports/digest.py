@@ -228,8 +228,8 @@ def inputs(result: Result) -> str:
     return f"all {count}" if result.exhaustive and result.inputs > 1 else count
 
 
-def known_last(result: Result) -> list[Finding]:
-    return sorted(result.findings, key=lambda finding: finding.standing == KNOWN)
+def news_first(result: Result) -> list[Finding]:
+    return sorted(result.findings, key=lambda finding: finding.standing not in (NEW, WORSE))
 
 
 def notes(result: Result) -> str:

@@ -62,7 +62,7 @@ def trimmed(cell: Fields, most_findings: int, plots: str) -> Fields:
 def _cell(
     results: Results, result: Result, fails: bool, changes: Sequence[str], most: int
 ) -> Fields:
-    findings = digest.known_last(result)
+    findings = digest.news_first(result)
     flags = [f.standing for f in findings if f.standing not in (None, KNOWN)]
     flags += [entry.standing for entry in result.stale if entry.standing == FIXED]
     flags += [digest.LOST] if result.lost else []

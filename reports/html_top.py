@@ -214,7 +214,7 @@ def _link(result: Result, finding: Finding | None) -> str:
     """By name, so that it means the same cell in tomorrow's page."""
     parts = map(text.printable, (result.cell.activation, result.cell.types, result.cell.direction))
     fields = {"cell": "/".join([digest.shortened(result.backend), *parts])}
-    for number, own in enumerate(digest.known_last(result), 1) if finding else ():
+    for number, own in enumerate(digest.news_first(result), 1) if finding else ():
         assert finding
         if (own.scope, own.symptom) == (finding.scope, finding.symptom):
             is_apart = finding.worst.x < own.region[0] or finding.worst.x > own.region[1]

@@ -66,7 +66,7 @@ def _explain(element: Element, outcome: str, result: Result, items: list[lists.I
     element.set("type", kind)
     element.set("message", printable(message))
     if outcome == "failed":
-        findings = digest.known_last(result)[:_MOST_FINDINGS]
+        findings = digest.news_first(result)[:_MOST_FINDINGS]
         lines = [
             f"{f.standing or ''} {f.impact}: {digest.describe(f, result.cell)} {digest.why(f)}"
             for f in findings

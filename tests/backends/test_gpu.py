@@ -50,4 +50,4 @@ def test_a_misaligned_address_is_blamed_on_its_call_alone(kernel_file):
         kernel, "relu", direction="forward", dtype=["float32", "float64"]
     ).results
     for result in (single, double):
-        assert [finding.symptom for finding in result.findings] == ["crash"]
+        assert {(f.symptom, f.when) for f in result.findings} == {("call_failed", "length")}

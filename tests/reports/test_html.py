@@ -12,6 +12,7 @@ from parity.backend import Provenance
 from parity.commands.history.changes import with_changes
 from parity.core.results import Blame, Culprit, Effect, Run, Step
 from parity_reports import blame_page
+from parity_reports.digest import news_first
 from parity_reports.html import render
 
 
@@ -82,6 +83,16 @@ def test_a_pass_beside_known_findings_says_what_it_means(open_page, tmp_path):
     page = open_page(parity.check(np.tanh, "relu", baseline=tmp_path / "known"))
     assert page.inner_text("h1").endswith("PASS")
     assert "nothing is new or worse" in page.inner_text("#meaning")
+
+
+def test_a_known_fault_stands_before_what_is_tolerated(tmp_path):
+    def kernel(x):
+        return np.where(x < 0, -x, np.tanh(x) * np.float32(1 + 2**-20))
+
+    options = {"inputs": [-1, 1], "direction": "forward", "conditions": False}
+    parity.check(kernel, "tanh", save_baseline=tmp_path / "known", **options)
+    (result,) = parity.check(kernel, "tanh", baseline=tmp_path / "known", **options).results
+    assert [finding.standing for finding in news_first(result)] == ["KNOWN", None]
 
 
 def test_filters_narrow_the_matrix_and_live_in_the_address(open_page, results):
