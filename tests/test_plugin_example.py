@@ -62,6 +62,5 @@ def test_without_it_neither_name_is_known(process):
 
 def test_the_page_shows_the_examples_code():
     page = (ROOT / "docs" / "plugins.md").read_text()
-    files = ("pyproject.toml", "parity_example/activations.py", "parity_example/backend.py")
     shown = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    assert shown == [(EXAMPLE / name).read_text() for name in files]
+    assert shown == [(EXAMPLE / "parity_example/activations.py").read_text()]

@@ -10,6 +10,7 @@ import parity
 from parity_backends.host import cpu_target
 
 PAGE = (Path(__file__).parents[2] / "docs" / "faults.md").read_text()
+PAGE += Path(__file__).with_name("more_faults.md").read_text()
 ROWS = re.findall(r"^\| (.+) \| `(\w+)` \| `parity (.+)` \|$", PAGE, re.MULTILINE)
 
 
