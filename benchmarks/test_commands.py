@@ -91,7 +91,7 @@ def test_minilm(benchmark, capsys, tmp_path, rows):
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     ids = np.random.default_rng(0).integers(1000, 30000, (rows, 128))
     np.savez(tmp_path / "in.npz", input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
-    measure(benchmark, capsys, f"parity model {model} --inputs {tmp_path / 'in.npz'}", 1, 1)
+    measure(benchmark, capsys, f"parity model {model} --inputs {tmp_path / 'in.npz'}", 0, 1)
 
 
 @pytest.mark.parametrize("count", [10**7, 10**8])
