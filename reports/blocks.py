@@ -38,7 +38,8 @@ class Block:
         rows = [Row(0, finding, (finding.worst,)) for finding in findings]
         faults = [f for f in result.findings if not results.tolerates(f, result)]
         is_named = len(results.results) > 1 and len({r.backend for r in results.results}) == 1
-        who = "it" if is_named else result.backend  # The headline has named it.
+        # The headline has named it. But after a reference's name, "it" would be the reference.
+        who = "it" if is_named and not result.reference else result.backend
         statement = f"{who} is {result.status}"
         if rows:
             count = sum(finding.count for finding in faults)

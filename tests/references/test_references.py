@@ -12,6 +12,7 @@ import torch
 
 import parity
 from parity.engine.plan import Plan
+from parity_reports.terminal import render
 
 SOURCE = """
 import torch
@@ -338,3 +339,8 @@ def test_a_reference_that_names_a_gpu_runs_on_the_cpu():
 
     assert check(lambda x: x * torch.arange(8) + 1, plain)
     assert not check(lambda x: x * torch.arange(8), plain)
+
+
+def test_the_report_blames_the_kernel_by_name_and_not_its_reference():
+    found = check(torch.sin, torch.tanh, (X.clone().requires_grad_(),))
+    assert render(found).count("sin fails at") == 2
