@@ -1,7 +1,7 @@
 """Starts the tests' workers by a fork of a process that has their imports behind it.
 
-Such a worker runs the same program in the same environment. One with another interpreter is
-started as usual, and so are those of a command that a test runs as a process.
+Such a worker runs the same program in the same environment, by default on one thread. One with
+another interpreter is started as usual, and so are those of a command run as a process.
 """
 
 import gc

@@ -74,7 +74,7 @@ def _values(
         status, point = outcome.status, None
         if not status:
             copies = outcome.flat[at :: expected.x.size].view(fmt.unsigned)
-            got = fmt.unpack(np.array(sorted(set(copies.tolist())), fmt.unsigned))
+            got = fmt.unpack(np.unique_counts(copies).values)  # np.unique imports numpy.ma.
             places = np.full(got.size, at)
             graded = grade(expected, got, places)
             worst = int(np.lexsort((graded.ulps, graded.severity))[-1])

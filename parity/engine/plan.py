@@ -142,9 +142,8 @@ class Plan:
             "gradient" in asked and all(rule.direction == "forward" for rule in rules)
         ):
             raise UsageError(f"the reference has no {(directions or ['gradient'])[-1]} to grade")
-        if (device := self.references[key].device) and spec.options.get(
-            "arrays", "torch"
-        ) == "torch":
+        device = self.references[key].device
+        if device and spec.options.get("arrays", "torch") == "torch":
             own = replace(spec, options={"device": device, **spec.options})
             self.specs = [own if other is spec else other for other in self.specs]
         self._own[spec.text] = dict.fromkeys(rules)
