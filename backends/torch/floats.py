@@ -31,7 +31,9 @@ def _plus(x: Tensor, hashed: Any, width: int) -> Tensor:
     """With noise in so many of its lowest bits."""
     hashed >>= 64 - width
     hashed += x.numpy().view(np.int64)
-    return torch.from_numpy(hashed.view(np.float64))
+    y = torch.from_numpy(hashed.view(np.float64))
+    # The bits of a value as small as exp(-730) wrap around to a NaN's.
+    return torch.where(y.isnan(), x, y) if y.sum().isnan() else y
 
 
 @cache

@@ -56,8 +56,8 @@ class _Planned:
     margin: Tensor | None = None
     """What a decision was taken by, and in `spread` the sum of its squared deviations."""
     spread: Any = 0.0
-    saved_output: tuple[Slot, torch.dtype] | None = None
-    """In attention's backward pass: the gradient whose size bounds what a 16-bit output loses."""
+    saved_output: tuple[Sequence[Slot], torch.dtype] | None = None
+    """In attention's backward pass: dy and v, which bound what a 16-bit output loses."""
 
 
 class Replay:
@@ -143,7 +143,7 @@ class Replay:
     ) -> None:
         """A product is one of 16 bits if both its operands come of 16-bit tensors."""
         narrow = {s: dtypes[s] for s in inputs if dtypes[s] in (torch.float16, torch.bfloat16)}
-        short, products, weighted = set(narrow), set[Slot](), dict[Slot, Slot]()
+        short, products, weighted = set(narrow), dict[Slot, list[Slot]](), dict[Slot, list[Slot]]()
         for one in plan:
             step, name = one.step, operators.name_of(one.step.op)
             made = [slot for slot in step.makes if slot is not None]
@@ -154,12 +154,15 @@ class Replay:
                     for at, s in enumerate(step.args[:2])
                     if s in narrow and s not in short
                 }
-                products.update(made if step.is_backward else ())
+                if step.is_backward and name in ("mm", "bmm"):
+                    products[made[0]] = step.reads
             elif one.kind == EXACT or name in _CASTS:
                 short.update(made if short.issuperset(step.reads) and step.reads else ())
-                products.update(made if not products.isdisjoint(step.reads) else ())
+                products |= {
+                    slot: products[s] for s in step.reads if s in products for slot in made
+                }
             elif name == "mul" and len(step.reads) == 2 and step.reads[0] in products:
-                weighted[made[0]] = step.reads[0]
+                weighted[made[0]] = products[step.reads[0]]
             elif name == "sum" and step.reads[0] in weighted:
                 # Fused attention gets softmax's sum of dP * P from the output, kept in 16 bits.
                 one.saved_output = weighted[step.reads[0]], own[0]
@@ -172,7 +175,7 @@ class Replay:
                     slot not in narrow and not self._ordered.isdisjoint(step.reads)
                 ):
                     self._ordered.update(() if dtypes[slot].is_floating_point else [slot])
-        kept = {one.saved_output[0] for one in plan if one.saved_output}
+        kept = {slot for one in plan if one.saved_output for slot in one.saved_output[0]}
         for one in plan:
             one.frees = [slot for slot in one.frees if slot not in kept]
 
@@ -309,11 +312,12 @@ def _lost_in_sums(
             left = (x - (x / unit).round_() * unit).nan_to_num_(0, 0, 0)
             lost = torch.maximum(lost, op(left, *args[1:], **kwargs).abs_() / 3)
         if one.saved_output:
-            dp, dtype = values[one.saved_output[0]], one.saved_output[1]
-            usual = dp.square().mean(list(range(dp.ndim))[-2:], keepdim=True).sqrt()
-            lost = lost + torch.finfo(dtype).eps / 2 * (
-                size + (usual if usual.ndim == size.ndim else 0)
-            )
+            dy, v = (values[slot].square() for slot in one.saved_output[0])
+            # By the terms of dy . v in each head, since a short head's few sums may all cancel.
+            usual = (dy.mean(-2, keepdim=True) @ v.mean(-1, keepdim=True)).sqrt()
+            if size.numel() == usual.numel() * dy.shape[-2]:
+                size = size + usual.expand(*dy.shape[:-1], 1).reshape(size.shape)
+            lost = lost + torch.finfo(one.saved_output[1]).eps / 2 * size
         found.append(lost.nan_to_num_(0, 0))
     return found
 

@@ -44,6 +44,7 @@ class Bound:
     @np.errstate(all="ignore")
     def of(cls, fmt: Format, truth: Floats, lost: Floats, got: Floats, **rest: bool) -> Bound:
         is_off = ~(np.abs(got - truth) <= lost + _own_rounding(fmt) * fmt.ulp(truth))
+        is_off |= np.isinf(lost) & (not fmt.is_integer)  # A rerun was not finite.
         is_off &= ~(np.isinf(truth) & (got == truth))
         kept = np.float32 if fmt.bits <= 16 else np.float64
         return cls(
