@@ -9,55 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from parity.errors import UsageError
-
 from . import floats, operators
 from .operators import ARITHMETIC, COMPARISON, EXACT, LIBRARY, ORDER, PRODUCT, ROUNDING, SUM
-from .tape import Slot, Step, Tape, mapped
+from .plan import Planned, indices, planned
+from .tape import Slot, Tape, mapped
 
 SIGMAS = 7
 _LIBRARY_SPACINGS = 4  # 2 ULP either way
 _MOST_POOLED = 2.5  # So many times its own deviation may an output borrow from its row and column.
-_CASTS = ("to", "_to_copy", "convert_element_type")
-
-
-@dataclass
-class _Planned:
-    """A step, and what the run without noise has shown of it."""
-
-    step: Step
-    kind: str
-    dtype: torch.dtype
-    """What its result is rounded to."""
-    is_last: bool = False
-    """No arithmetic follows, so the allowance counts its rounding itself."""
-    is_widening: bool = False
-    writes: bool = False
-    op: Any = None
-    args: Any = ()
-    kwargs: Any = None
-    is_nested: bool = False
-    """Some tensor is not an argument by itself."""
-    whole: Sequence[int] = ()
-    """The arguments that are integers, though it computes in floats."""
-    operands: dict[int, torch.dtype] = field(default_factory=dict)
-    """The arguments that may first be rounded to 16 bits."""
-    frees: list[Slot] = field(default_factory=list)
-    lost: list[Tensor | None] = field(default_factory=list)
-    """For each result of a sum, how far it may be off."""
-    decided: list[Any] = field(default_factory=list)
-    margin: Tensor | None = None
-    """What a decision was taken by, and in `spread` the sum of its squared deviations."""
-    spread: Any = 0.0
-    saved_output: tuple[Sequence[Slot], torch.dtype] | None = None
-    """In attention's backward pass: dy and v, which bound what a 16-bit output loses."""
 
 
 class Replay:
@@ -71,14 +36,9 @@ class Replay:
             s: _wide(t.detach()) for s, t in (*zip(tape.inputs, inputs), *tape.constants.items())
         }
         self._inputs = {s: t.dtype for s, t in zip(tape.inputs, inputs) if t.is_floating_point()}
-        self._ordered: set[Slot] = set()
-        self._plan = self._planned(tape)
-        self._mutates, dtypes = (
-            any(one.writes for one in self._plan),
-            [t.dtype for t in tape.tensors],
-        )
-        for one in self._plan:
-            _in_float64(one, dtypes, mutates=self._mutates)
+        self._plan = planned(tape, self._results)
+        self._ordered = indices(self._plan, [tensor.dtype for tensor in tape.tensors])
+        self._mutates = any(one.writes for one in self._plan)
         rounding = (one for one in self._plan if one.kind != EXACT and not one.is_last)
         self.is_coarse = any(one.operands for one in self._plan) or any(
             one.dtype.is_floating_point and one.dtype.itemsize < 4 for one in rounding
@@ -89,8 +49,8 @@ class Replay:
     def allowances(self, runs: int) -> list[Tensor]:
         """Beyond each result's own rounding. Infinite for an index that a near tie leaves open."""
         random, squares = np.random.default_rng(runs), [0.0 * one.double() for one in self.truth]
-        for _ in range(runs):
-            for total, got, true in zip(squares, self._run(noise=random), self.truth):
+        for run in range(runs):
+            for total, got, true in zip(squares, self._run(random, run=run), self.truth):
                 total.add_(_apart(got, true).square_())
         found = [
             SIGMAS * _pooled(total.nan_to_num_(0, math.inf) / runs).sqrt_() for total in squares
@@ -108,79 +68,11 @@ class Replay:
                 own.add_(most.masked_fill(most > 0, math.inf) if slot in self._ordered else most)
         return found
 
-    def _planned(self, tape: Tape) -> list[_Planned]:
-        """The steps that the results need. Those that write may serve them through a view."""
-        dtypes = [tensor.dtype for tensor in tape.tensors]
-        needed, computed, plan = set(self._results), set[Slot](), []
-        for step in reversed(tape.steps):
-            made = [slot for slot in step.makes if slot is not None]
-            writes = step.op._schema.is_mutable
-            if not writes and needed.isdisjoint(made):
-                continue
-            kind = _kind(step, dtypes)
-            if kind == ORDER and not any(
-                s in needed and not dtypes[s].is_floating_point for s in made
-            ):
-                kind = EXACT
-            one = _Planned(step, kind, dtypes[made[0]], not writes and computed.isdisjoint(made))
-            one.frees = [slot for slot in dict.fromkeys(step.reads) if slot not in needed]
-            one.writes = writes
-            needed.update(step.reads)
-            widens = (
-                operators.name_of(step.op) in _CASTS
-                and dtypes[step.reads[0]].itemsize <= one.dtype.itemsize
-                and dtypes[step.reads[0]].is_floating_point
-                and one.dtype.itemsize > 2
-            )
-            one.kind, one.is_widening = EXACT if widens and kind == ARITHMETIC else kind, widens
-            computed.update(() if one.kind == EXACT and one.is_last else step.reads)
-            plan.append(one)
-        self._follow_types(plan[::-1], dtypes, tape.inputs)
-        return plan[::-1]
-
-    def _follow_types(
-        self, plan: list[_Planned], dtypes: list[torch.dtype], inputs: list[Slot]
-    ) -> None:
-        """A product is one of 16 bits if both its operands come of 16-bit tensors."""
-        narrow = {s: dtypes[s] for s in inputs if dtypes[s] in (torch.float16, torch.bfloat16)}
-        short, products, weighted = set(narrow), dict[Slot, list[Slot]](), dict[Slot, list[Slot]]()
-        for one in plan:
-            step, name = one.step, operators.name_of(one.step.op)
-            made = [slot for slot in step.makes if slot is not None]
-            own = [narrow[slot] for slot in step.reads if slot in narrow]
-            if one.kind == PRODUCT and len(own) >= 2:
-                one.operands = {
-                    at: narrow[s]
-                    for at, s in enumerate(step.args[:2])
-                    if s in narrow and s not in short
-                }
-                if step.is_backward and name in ("mm", "bmm"):
-                    products[made[0]] = step.reads
-            elif one.kind == EXACT or name in _CASTS:
-                short.update(made if short.issuperset(step.reads) and step.reads else ())
-                products |= {
-                    slot: products[s] for s in step.reads if s in products for slot in made
-                }
-            elif name == "mul" and len(step.reads) == 2 and step.reads[0] in products:
-                weighted[made[0]] = products[step.reads[0]]
-            elif name == "sum" and step.reads[0] in weighted:
-                # Fused attention gets softmax's sum of dP * P from the output, kept in 16 bits.
-                one.saved_output = weighted[step.reads[0]], own[0]
-            for slot in made:
-                is_half = dtypes[slot] in (torch.float16, torch.bfloat16)
-                short.update([slot] if is_half else ())
-                if (is_half or own) and dtypes[slot].is_floating_point:
-                    narrow[slot] = dtypes[slot] if is_half else own[0]
-                if one.kind == ORDER or (
-                    slot not in narrow and not self._ordered.isdisjoint(step.reads)
-                ):
-                    self._ordered.update(() if dtypes[slot].is_floating_point else [slot])
-        kept = {slot for one in plan if one.saved_output for slot in one.saved_output[0]}
-        for one in plan:
-            one.frees = [slot for slot in one.frees if slot not in kept]
-
     def _run(
-        self, noise: np.random.Generator | None = None, ties: tuple[int, int, int] | None = None
+        self,
+        noise: np.random.Generator | None = None,
+        ties: tuple[int, int, int] | None = None,
+        run: int = 0,
     ) -> list[Tensor]:
         values = {s: t.clone() if self._mutates else t for s, t in self._given.items()}
         for slot in self._inputs if noise else ():
@@ -201,6 +93,10 @@ class Replay:
                 if not ties and one.kind in (SUM, PRODUCT) and not one.lost:
                     one.lost = _lost_in_sums(one, op, args, kwargs, values, self._alike)
                 made = _listed(op(*args, **kwargs))
+                if one.signs and not one.decided:
+                    one.decided = [made[0].clone()]
+                elif one.signs and noise:
+                    made = [torch.lerp(one.decided[0], made[0], one.signs[run % 2])]
             else:
                 made = _disturbed(one, op, args, kwargs, noise)
             if one.writes and made[0] is not args[0] and made[0].shape == args[0].shape:
@@ -211,24 +107,6 @@ class Replay:
             for slot in one.frees:
                 del values[slot]
         return [values[slot] for slot in self._results]
-
-
-def _kind(step: Step, dtypes: list[torch.dtype]) -> str:
-    kind, name = operators.kind_of(step.op), operators.name_of(step.op)
-    types = [dtypes[slot] for slot in step.makes if slot is not None]
-    reads_floats = any(dtypes[slot].is_floating_point for slot in step.reads)
-    makes_floats = any(dtype.is_floating_point for dtype in types)
-    if operators.is_random(step.op):
-        raise UsageError(
-            f"the reference draws random numbers (call .eval(), or pass them in){step.line}"
-        )
-    if not (reads_floats or makes_floats or any(dtype.is_complex for dtype in types)):
-        return EXACT
-    if kind == operators.UNKNOWN:
-        raise UsageError(f"the rounding of {step.op} cannot be bounded{step.line}")
-    if (name in (*_CASTS, "copy") and not makes_floats) or step.kwargs.get("rounding_mode"):
-        return ROUNDING if name != "copy" else EXACT
-    return EXACT if name == "index_put" and not any(step.args[3:]) else kind
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -250,25 +128,7 @@ def _apart(got: Tensor, true: Tensor) -> Tensor:
     return apart
 
 
-def _in_float64(one: _Planned, dtypes: list[torch.dtype], *, mutates: bool) -> None:
-    """Sets how it is called."""
-    step, name = one.step, operators.name_of(one.step.op)
-    one.op, one.args, one.kwargs = step.op, step.args, step.kwargs
-    one.is_nested = len(step.reads) > sum(type(arg) is Slot for arg in step.args)
-    if name in ("view", "_unsafe_view"):  # A convolution may lay float64 out otherwise.
-        one.op = torch.Tensor.reshape
-    elif not mutates and (one.is_widening or name in ("detach", "clone")):
-        one.op, one.args, one.kwargs = lambda tensor: tensor, step.args[:1], {}
-    elif one.dtype.is_floating_point:
-        one.args = [torch.float64 if isinstance(arg, torch.dtype) else arg for arg in step.args]
-        if any(own.name == "dtype" and own.kwarg_only for own in step.op._schema.arguments):
-            one.kwargs = {**step.kwargs, "dtype": torch.float64}
-        if one.kind in (ARITHMETIC, LIBRARY):
-            slots = ((at, arg) for at, arg in enumerate(step.args) if type(arg) is Slot)
-            one.whole = [at for at, slot in slots if not dtypes[slot].is_floating_point]
-
-
-def _disturbed(one: _Planned, op: Any, args: Any, kwargs: Any, random: np.random.Generator) -> Any:
+def _disturbed(one: Planned, op: Any, args: Any, kwargs: Any, random: np.random.Generator) -> Any:
     working, args = floats.working_type(one.dtype), list(args)
     for at, dtype in one.operands.items():
         args[at] = floats.rounded(args[at], dtype, random)
@@ -291,7 +151,7 @@ def _disturbed(one: _Planned, op: Any, args: Any, kwargs: Any, random: np.random
 
 
 def _lost_in_sums(
-    one: _Planned, op: Any, args: Any, kwargs: Any, values: dict[Slot, Tensor], alike: bool
+    one: Planned, op: Any, args: Any, kwargs: Any, values: dict[Slot, Tensor], alike: bool
 ) -> list[Tensor | None]:
     """In any order, a sum of n terms is off by about sqrt(n) / 4 spacings of their sizes' sum."""
     working, found = floats.working_type(one.dtype), list[Tensor | None]()
@@ -312,17 +172,26 @@ def _lost_in_sums(
             left = (x - (x / unit).round_() * unit).nan_to_num_(0, 0, 0)
             lost = torch.maximum(lost, op(left, *args[1:], **kwargs).abs_() / 3)
         if one.saved_output:
-            dy, v = (values[slot].square() for slot in one.saved_output[0])
-            # By the terms of dy . v in each head, since a short head's few sums may all cancel.
-            usual = (dy.mean(-2, keepdim=True) @ v.mean(-1, keepdim=True)).sqrt()
-            if size.numel() == usual.numel() * dy.shape[-2]:
-                size = size + usual.expand(*dy.shape[:-1], 1).reshape(size.shape)
-            lost = lost + torch.finfo(one.saved_output[1]).eps / 2 * size
+            factors, dtype = one.saved_output
+            lost = lost + torch.finfo(dtype).eps / 2 * size
+            if factors:
+                dy, v, p = (values[slot] for slot in factors)
+                shares = op(p.abs(), *args[1:], **kwargs) if p.shape == args[0].shape else 0
+                lost += torch.finfo(dtype).eps / 2 * shares * _usual_term(dy, v, size)
+        if one.shift is not None and (shift := values[one.shift]).numel() == size.numel():
+            lost = lost + size * 2 * floats.spacing(shift.double(), working).reshape(size.shape)
         found.append(lost.nan_to_num_(0, 0))
     return found
 
 
-def _decision(one: _Planned, op: Any, args: Any, kwargs: Any, is_noisy: bool, ties: Any) -> Any:
+def _usual_term(dy: Tensor, v: Tensor, sums: Tensor) -> Tensor | float:
+    """The size of dy . v in each head, by its terms: a short head's few sums may all cancel."""
+    usual = (dy.square().mean(-2, keepdim=True) @ v.square().mean(-1, keepdim=True)).sqrt()
+    rows = usual.expand(*dy.shape[:-1], 1)
+    return rows.reshape(sums.shape) if rows.numel() == sums.numel() else 0
+
+
+def _decision(one: Planned, op: Any, args: Any, kwargs: Any, is_noisy: bool, ties: Any) -> Any:
     name, first = operators.name_of(op), args[0]
     margin = first.double()
     if one.kind == COMPARISON and args[1:]:

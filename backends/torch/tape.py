@@ -195,12 +195,10 @@ def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool 
 
 
 def _softmax(x: Any, dim: int, to_float: bool, *, log: bool = False) -> Any:
-    """Fused kernels keep max + log(sum) as one number, and `blur` is what rounding that loses."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    top = wide.amax(dim, keepdim=True)
-    gaps, blur = wide - top, top.nextafter(top) - top
+    gaps = wide - wide.amax(dim, keepdim=True)
     total = (shares := gaps.exp()).sum(dim, keepdim=True)
-    y = gaps - (total.log() + blur) if log else shares / (total * blur.exp())
+    y = gaps - total.log() if log else shares / total
     return y if to_float else y.to(x.dtype)
 
 

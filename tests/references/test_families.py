@@ -1,7 +1,8 @@
 """With no tolerance given, sound kernels pass and faulty ones fail."""
 
 import pytest
-from fused_kernels import FAMILIES
+import torch
+from fused_kernels import FAMILIES, flash_with
 
 import parity
 
@@ -18,3 +19,30 @@ def test_each_kernel_of_a_family_gets_its_verdict(family):
         zip([*sound, *faulty], (own - {"passed", "tolerated"} for own in outcomes), strict=True)
     )
     assert verdicts == {name: set() for name in sound} | {name: {"failed"} for name in faulty}
+
+
+SOFTMAXES = {
+    "by name": lambda s, e, v: s.softmax(-1) @ v,
+    "divided first": lambda s, e, v: e / e.sum(-1, True) @ v,
+    "divided last": lambda s, e, v: e @ v / e.sum(-1, True),
+    "logsumexp": lambda s, e, v: (s - s.logsumexp(-1, True)).exp() @ v,
+}
+
+
+@pytest.mark.parametrize("spelling", SOFTMAXES)
+@pytest.mark.parametrize(("heads", "length"), [(1, 48), (2048, 2), (64, 1)])
+def test_flash_attention_passes_however_its_softmax_is_spelled(spelling, heads, length, request):
+    def plain(q, k, v):
+        s = q.float() @ k.float().mT / 4
+        s = s.masked_fill(torch.ones_like(s, dtype=bool).triu(1), -torch.inf)
+        return SOFTMAXES[spelling](s, (s - s.amax(-1, True)).exp(), v.float()).to(q.dtype)
+
+    drawn = torch.randn(3, heads, length, 16, generator=torch.Generator().manual_seed(0))
+    inputs = [x.bfloat16().requires_grad_() for x in drawn]
+    hold = ["q", "k", "v"] * (heads > 1)
+    options = {"reference": plain, "inputs": inputs, "conditions": False, "hold": hold}
+    found = parity.check(flash_with(""), **options)
+    assert found.outcome(found.results[1]) in ("passed", "tolerated")
+    if heads == 1:
+        request.getfixturevalue("few_cases")
+        assert not parity.check(flash_with("dk"), **options)

@@ -344,3 +344,13 @@ def test_a_reference_that_names_a_gpu_runs_on_the_cpu():
 def test_the_report_blames_the_kernel_by_name_and_not_its_reference():
     found = check(torch.sin, torch.tanh, (X.clone().requires_grad_(),))
     assert render(found).count("sin fails at") == 2
+
+
+def test_a_share_that_underflows_float64_leaves_its_row_graded():
+    """exp(-740) is a subnormal there."""
+    x = torch.tensor([[0.0, -1, -2, -740]]).repeat(4, 1)
+    (result,) = check(
+        lambda x: 1.01 * x.softmax(-1), lambda x: x.softmax(-1), (x,), hold="x"
+    ).results
+    assert result.findings
+    assert "beyond_the_reference" not in result.notes
