@@ -114,10 +114,12 @@ def through_matmul(x):  # times 1. OpenVINO narrows only what lies before a prod
 
 
 def infer(request, *arrays):
-    # As bits, since OpenVINO knows no numpy type for bfloat16. It takes only dense arrays.
+    # As bits, since OpenVINO knows no numpy type for bfloat16. 2026.0 cannot wrap an empty array.
     own = [widened(a).astype(np.float32) if {widens} else a for a in arrays]
-    bits = [np.require(a, requirements="C").view(f"u{{a.itemsize}}") for a in own]
-    request.infer([ov.Tensor(a, ov.Shape(a.shape), element) for a in bits], share_outputs=True)
+    given = [ov.Tensor(element, ov.Shape(a.shape)) for a in own]
+    for tensor, a in zip(given, own):
+        tensor.data.view(a.dtype)[...] = a
+    request.infer(given, share_outputs=True)
     got = [tensor.data.view(own[0].dtype).copy() for tensor in request.output_tensors]
     got = [rounded(y) if {widens} else y for y in got]
     return got if len(got) > 1 else got[0]

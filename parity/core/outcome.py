@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ UNSUPPORTED, NOT_RUN, ERROR = "unsupported", "not_run", "error"
 REFUSED, FAILED, RAISED, CRASHED, LOST = "refused", "failed", "raised", "crashed", "lost"
 """How a call can end without outputs: the kernel said that it takes no such call; it returned
 the wrong shape or type; it raised anything else; its worker died or hung in it; or in another."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,3 +61,11 @@ def overall(outcomes: Collection[Outcome], *, given_up: bool = False) -> Outcome
     kernels = " and ".join(dict.fromkeys(one.kernel for one in ran))
     details = tuple(dict.fromkeys(detail for one in ran for detail in one.details))
     return Outcome(provenance=replace(ran[0], kernel=kernels, details=details))
+
+
+def by_reason(calls: Iterable[tuple[Outcome, T]]) -> dict[str, list[T]]:
+    """Of reasons that differ only in a number, such as a size, the first stands for all."""
+    kinds: dict[str, tuple[str, list[T]]] = {}
+    for outcome, call in calls:
+        kinds.setdefault(re.sub(r"\d+", "", outcome.reason), (outcome.reason, []))[1].append(call)
+    return dict(kinds.values())

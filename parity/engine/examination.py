@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from parity.core.grades import Symptom
-from parity.core.outcome import CRASHED, ERROR, NOT_RUN, UNSUPPORTED, Outcome
+from parity.core.outcome import CRASHED, ERROR, NOT_RUN, UNSUPPORTED, Outcome, by_reason
 from parity.core.results import Comparison, Finding, Mismatch, Result
 from parity.core.rule import Rule
 from parity.core.summary import Summary
@@ -199,10 +199,7 @@ class Examination:
             )
             return self._judge.result(self._rule, result, None, was_run)
 
-        refused: dict[str, list[str]] = defaultdict(list)
-        for name, outcome in side.outcomes.items():
-            if name and name not in side.held:
-                refused[outcome.reason].append(name)
+        refused = by_reason((o, k) for k, o in side.outcomes.items() if k and k not in side.held)
         untried = [f"on {_some(names)}: {reason}" for reason, names in refused.items()]
         uncovered = [f"not every case: {reason}" for reason in refused]
         uncovered += [

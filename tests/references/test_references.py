@@ -354,3 +354,12 @@ def test_a_share_that_underflows_float64_leaves_its_row_graded():
     ).results
     assert result.findings
     assert "beyond_the_reference" not in result.notes
+
+
+def test_refusals_that_differ_only_in_the_size_are_listed_once():
+    def in_eights(x):
+        assert x.shape[1] % 8 == 0, f"{x.shape[1]} is no multiple of 8"
+        return x.tanh()
+
+    (result,) = check(in_eights, torch.tanh, lambda width=16: torch.randn(2, width)).results
+    assert (len(result.untried), len(result.uncovered), len(result.refused) > 9) == (1, 1, True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from decimal import Context, Decimal
@@ -13,6 +12,7 @@ import numpy as np
 from parity.core.condition import Condition
 from parity.core.format import BFLOAT16, FLOAT16, FLOAT32, Indices
 from parity.core.grades import Symptom
+from parity.core.outcome import by_reason
 from parity.core.results import Finding, Point, Trial
 from parity.core.scope import FAMILIES
 from parity.oracle.certified import DIGITS
@@ -129,11 +129,12 @@ def as_returned(effects: Effects, position: int, point: Point) -> Point:
 
 
 def untried(every: Sequence[Effects]) -> tuple[str, ...]:
-    by_reason: dict[str, list[Condition]] = defaultdict(list)
-    for effects in every:
-        for call in np.flatnonzero(effects.run.refused).tolist():
-            by_reason[effects.run.outcomes[call].reason].append(effects.schedule.conditions[call])
-    return tuple(f"{_listed(conditions)}: {reason}" for reason, conditions in by_reason.items())
+    refused = by_reason(
+        (effects.run.outcomes[call], effects.schedule.conditions[call])
+        for effects in every
+        for call in np.flatnonzero(effects.run.refused).tolist()
+    )
+    return tuple(f"{_listed(conditions)}: {reason}" for reason, conditions in refused.items())
 
 
 def _listed(conditions: Iterable[Condition]) -> str:
