@@ -17,6 +17,7 @@ from .operators import ARITHMETIC, EXACT, LIBRARY, ORDER, PRODUCT, ROUNDING
 from .tape import Slot, Step, Tape
 
 _CASTS = ("to", "_to_copy", "convert_element_type")
+_PASSING_ON = (*_CASTS, "neg", "clone", "_unsafe_view")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -132,7 +133,7 @@ def _follow_softmax(plan: list[Planned]) -> None:
         for one in (makers[slot] for slot in slots if slot in makers):
             if (name := operators.name_of(one.step.op)) in names.split():
                 yield one
-            elif one.step.op.is_view or name in (*_CASTS, "neg", "clone", "_unsafe_view", through):
+            elif one.step.op.is_view or name == through or name in _PASSING_ON:
                 yield from made_by(one.step.reads[:1], names, through)
 
     kept, shares = set[Slot](), list[Planned]()
@@ -148,6 +149,9 @@ def _follow_softmax(plan: list[Planned]) -> None:
         factors = [slot for mul in made_by(reads, "mul") for slot in mul.step.reads]
         if name == "neg":
             one.signs = (0, 0) if any(own in shares for own in made_by(factors, "exp")) else (1, -1)
+        for product in made_by(reads * (len(factors) < 2), "bmm", "mul") if name == "sum" else ():
+            # Heads that share their keys each store a gradient, and those are summed afterwards.
+            one.operands = {0: product.half} if product.half else {}
         for dp, p in permutations(factors, 2) if name == "sum" else ():
             for product in made_by([dp], "mm bmm", "div"):
                 if product.half and product.step.is_backward:

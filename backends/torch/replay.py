@@ -179,7 +179,8 @@ def _lost_in_sums(
                 shares = op(p.abs(), *args[1:], **kwargs) if p.shape == args[0].shape else 0
                 lost += torch.finfo(dtype).eps / 2 * shares * _usual_term(dy, v, size)
         if one.shift is not None and (shift := values[one.shift]).numel() == size.numel():
-            lost = lost + size * 2 * floats.spacing(shift.double(), working).reshape(size.shape)
+            # About two spacings, but smooth, so that rows with equal sums get other noise.
+            lost = lost + size * 1.5 * torch.finfo(working).eps * shift.abs().reshape(size.shape)
         found.append(lost.nan_to_num_(0, 0))
     return found
 

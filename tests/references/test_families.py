@@ -46,3 +46,18 @@ def test_flash_attention_passes_however_its_softmax_is_spelled(spelling, heads, 
     if heads == 1:
         request.getfixturevalue("few_cases")
         assert not parity.check(flash_with("dk"), **options)
+
+
+def test_heads_that_share_their_keys_may_each_round_their_gradient():
+    def shared(x):
+        return x.repeat_interleave(2, 0)
+
+    def plain(q, k, v):
+        scores = q.float() / 4 @ shared(k.float()).mT
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=bool).triu(1), -torch.inf)
+        return (scores.softmax(-1) @ shared(v.float())).to(q.dtype)
+
+    drawn = torch.randn(32, 8, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    inputs = [x.clone().requires_grad_() for x in drawn.split([16, 8, 8])]
+    options = {"reference": plain, "inputs": inputs, "conditions": False}
+    assert parity.check(lambda q, k, v: flash_with("")(q, shared(k), shared(v)), **options)
