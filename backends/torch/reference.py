@@ -68,6 +68,7 @@ class Tracer(Backend):
             "written": self._written,
             "digest": tape.digest([one for one in results if one is not None]),
             "cost": tape.cost(),
+            "steps": len(tape.steps),
             "finite": min((float(own.float().mean()) for own in floats), default=1),
         }
         return reply, [from_tensor(self._torch, dy) for dy in dys if dy is not None]

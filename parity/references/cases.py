@@ -25,6 +25,7 @@ EXAMPLE = "example"
 
 # Costs are in values that the trace makes.
 _CHEAP, _MOST_OF_A_SIZE, _MOST_OF_A_LONG_SIZE = 1 << 18, 1 << 21, 1 << 23
+_OF_A_STEP = 128  # in a Python loop, such as a recurrence
 _LONG = (70_001, 33_013, 16_411, 8209, 4111, 2063, 1031, 521, 263, 131)  # primes, past a block
 _SIZES = (1, 3, 2, 7, 13, 97, 1009, *(2**k + step for k in range(4, 13) for step in (1, -1, 0)))
 
@@ -90,14 +91,14 @@ class Cases:
         self,
         sizes: Sizes,
         example: Callable[[Sizes], list[Value]],
-        cost: Callable[[Sequence[Value]], int],
+        cost: Callable[[Sequence[Value]], tuple[int, int]],
         trace: Callable[[Case], Case | None],
         held: Mapping[str, Interval | None],
     ) -> None:
         self.sizes, self._held, self._cost, self._trace = sizes, held, cost, trace
         self._example = cache(lambda *own: example(dict(zip(sizes, own, strict=True))))
         self.given = self.within(self._example(*sizes.values()))
-        self.cost = cost(self.given)
+        self.cost, self._steps = cost(self.given)
         self._powers = {name: self._power(name) for name in sizes}
 
     def __iter__(self) -> Iterator[Case]:
@@ -119,19 +120,22 @@ class Cases:
 
     def estimate(self, sizes: Sizes) -> float:
         ratios = {name: size / self.sizes[name] for name, size in sizes.items()}
-        return self.cost * math.prod(
+        steps = sum(self._powers[name][2] * max(ratio - 1, 0) for name, ratio in ratios.items())
+        return _OF_A_STEP * steps + self.cost * math.prod(
             ratio ** self._powers[name][ratio > 1] for name, ratio in ratios.items()
         )
 
-    def _power(self, name: str) -> tuple[float, float]:
-        """How the cost follows that size: downwards, and at worst upwards."""
+    def _power(self, name: str) -> tuple[float, float, float]:
+        """How the cost follows that size, downwards and at worst upwards; and the steps of a loop
+        over it."""
         size = self.sizes[name]
         for other in (size // 2, 2 * size) if size > 1 else (2,):
             with suppress(Invalid):
-                cost = self._cost(self._example(*{**self.sizes, name: other}.values()))
+                cost, steps = self._cost(self._example(*{**self.sizes, name: other}.values()))
                 power = max(math.log(cost / self.cost) / math.log(other / size), 0)
-                return power, max(1, math.ceil(power - 0.1))
-        return 1, 2
+                looped = max((steps - self._steps) / (other / size - 1), 0)
+                return power, max(1, math.ceil(power - 0.1)), looped
+        return 1, 2, 0
 
     def _fitted(self, fixed: Sizes, most: float) -> Sizes | None:
         """The other sizes are halved as far as need be, the first of them first."""

@@ -213,8 +213,9 @@ class Reference:
         except Invalid:
             return None
 
-    def _cost(self, values: Sequence[Value]) -> int:
-        return max(int(self._host.traced(Case("", "", values), exact=True).trace["cost"]), 1)
+    def _cost(self, values: Sequence[Value]) -> tuple[int, int]:
+        trace = self._host.traced(Case("", "", values), exact=True).trace
+        return max(trace["cost"], 1), trace["steps"]
 
     @cached_property
     def _traced(self) -> list[Case]:

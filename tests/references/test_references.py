@@ -363,3 +363,14 @@ def test_refusals_that_differ_only_in_the_size_are_listed_once():
 
     (result,) = check(in_eights, torch.tanh, lambda width=16: torch.randn(2, width)).results
     assert (len(result.untried), len(result.uncovered), len(result.refused) > 9) == (1, 1, True)
+
+
+def test_a_reference_that_loops_over_a_size_gets_it_long_but_not_as_long():
+    def looped(x):
+        return torch.stack([(column.tanh() * 2 + 1).square() - 1 for column in x.T], 1)
+
+    longest = []
+    for reference in (looped, torch.tanh):
+        (own,) = Plan([reference], None, reference=reference, inputs=sized).references.values()
+        longest.append(max(case.sizes.get("width", 0) for case in own.cases))
+    assert 1000 < longest[0] < longest[1]
