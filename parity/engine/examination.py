@@ -79,6 +79,7 @@ class Examination:
             return conclusion()
 
         every = [self._observer.observed(one) for one in samples if not self._observer.is_over]
+        every = list(map(self._observer.reconsidered, every))
 
         def graded() -> T:
             while every:

@@ -76,6 +76,11 @@ class Observer:
             self._try_conditions(seen)
         return seen
 
+    def reconsidered(self, seen: Seen) -> Seen:
+        """A long sample that looked slow after a few short ones may not, once more are timed."""
+        was_left = any(outcome.reason == SLOW for outcome in seen.outcomes.values())
+        return self.observed(seen.expected) if was_left else seen
+
     def _would_take_too_long(self, sample: Sample) -> bool:
         """An interpreter's time goes by the rows. The first call may compile."""
         if self._terms.patience == math.inf or not self._timed[1:]:

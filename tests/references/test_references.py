@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -365,6 +366,7 @@ def test_refusals_that_differ_only_in_the_size_are_listed_once():
     assert (len(result.untried), len(result.uncovered), len(result.refused) > 9) == (1, 1, True)
 
 
+@pytest.mark.slow
 def test_a_reference_that_loops_over_a_size_gets_it_long_but_not_as_long():
     def looped(x):
         return torch.stack([(column.tanh() * 2 + 1).square() - 1 for column in x.T], 1)
@@ -374,3 +376,14 @@ def test_a_reference_that_loops_over_a_size_gets_it_long_but_not_as_long():
         (own,) = Plan([reference], None, reference=reference, inputs=sized).references.values()
         longest.append(max(case.sizes.get("width", 0) for case in own.cases))
     assert 1000 < longest[0] < longest[1]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_search")
+def test_a_kernel_that_is_only_slow_to_start_gets_the_long_cases():
+    def late(x):
+        time.sleep(0.01)
+        return x.tanh() * (len(x) < 4000)
+
+    (result,) = check(late, torch.tanh, lambda rows=4: torch.randn(rows, 2)).results
+    assert (result.status, result.untried) == ("wrong", ())
