@@ -27,7 +27,6 @@ Tensors = dict[str, Any]
 
 # A store without a mask runs on to the end of its tile, which may have 128 rows.
 _TILE_ROWS, _LEAST_MARGIN, _MOST_MARGIN = 128, 1 << 12, 1 << 15
-STORED_AS_BITS = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.uint8}
 
 
 class WrongForm(Exception):
@@ -50,6 +49,13 @@ class Observed:
     """Those that it changed and returned."""
     overrun: list[str] = field(default_factory=list)
     """The tensors that it wrote outside of."""
+
+
+def stored_as(dtype: str) -> type[np.unsignedinteger[Any]] | None:
+    """The integers that hold the bits of a type which numpy lacks. None if numpy has it."""
+    if dtype == "bfloat16":
+        return np.uint16
+    return np.uint8 if dtype.startswith(("float8_", "float4_")) else None
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -158,14 +164,14 @@ class Caller:
     def bits(self, tensor: Any) -> Array:
         """A copy on the host, as bits if numpy lacks its type."""
         array = np.array(tensor, order="C")
-        return array.view(STORED_AS_BITS.get(array.dtype.name, array.dtype))
+        return array.view(stored_as(array.dtype.name) or array.dtype)
 
     def synchronise(self) -> None:
         """Waits for the device, so that its errors are blamed on this call."""
 
     def _tensor(self, memory: Guarded, dtype: str) -> Any:
         """The framework's view of an array in guarded memory."""
-        if dtype not in STORED_AS_BITS:
+        if stored_as(dtype) is None:
             return memory.array
         import ml_dtypes
 

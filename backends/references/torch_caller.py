@@ -11,15 +11,7 @@ import numpy as np
 
 from parity.layout import Guarded
 
-from .caller import (
-    STORED_AS_BITS,
-    Caller,
-    NoGradient,
-    Observed,
-    Tensors,
-    WrongForm,
-    state_of,
-)
+from .caller import Caller, NoGradient, Observed, Tensors, WrongForm, state_of, stored_as
 from .fresh_memory import bytes_of, fresh_memory_mode
 
 if TYPE_CHECKING:
@@ -135,7 +127,7 @@ class TorchCaller(Caller):
         return str(tensor.dtype).removeprefix("torch.")
 
     def bits(self, tensor: Any) -> Array:
-        torch, stored = self.torch, STORED_AS_BITS.get(self.dtype_of(tensor))
+        torch, stored = self.torch, stored_as(self.dtype_of(tensor))
         on_host = tensor.detach().to_dense().cpu().resolve_neg()
         if stored is None:
             return np.array(on_host.numpy(), order="C")

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from parity.backend import Array
 from parity.errors import UsageError
 from parity.layout import Layout
+from parity.references.cells import format_of
 from parity.references.messages import FusedSample, IntegerUse, Interface, Sizes
 
 from .autocast import as_if_with_a_gpu
@@ -32,7 +33,6 @@ from .truth import Program
 
 _STEMS = ("y", "out", "result", "returned")
 _TRAINED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_GRADED_TYPES = (*_TRAINED_TYPES, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @dataclass(frozen=True)
@@ -287,8 +287,10 @@ def _require_graded_types(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.is_complex():
             raise UsageError(f"{name} is complex: pass it through torch.view_as_real")
-        if tensor.is_floating_point() and tensor.dtype not in _GRADED_TYPES:
-            raise UsageError(f"{name} has the type {_name_of(tensor.dtype)}, which is not graded")
+        try:
+            format_of(dtype := _name_of(tensor.dtype))
+        except UsageError:
+            raise UsageError(f"{name} has the type {dtype}, which is not graded") from None
 
 
 def _name_of(dtype: torch.dtype) -> str:
