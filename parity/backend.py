@@ -180,6 +180,11 @@ class Backend:
         return None
 
     @classmethod
+    def aliases(cls, options: Mapping[str, str]) -> Sequence[str]:
+        """Other labels that a baseline may have for the kernel that `claim` gave these options."""
+        return ()
+
+    @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
         """How to start the worker. Raises Absent if that is plainly impossible."""
         return Launch()
@@ -261,6 +266,25 @@ def split_options(options: str, whole: str) -> dict[str, str]:
             raise UsageError(f"{whole!r} gives {key} twice")
         pairs[key] = value
     return pairs
+
+
+def module_labels(file: Path, imported_as: str = "") -> list[str]:
+    """What a label calls the module in a source file, and then its other spellings.
+
+    A module of a package is `package.module`, and any other is `file.py`.
+    """
+    file = file.absolute()
+    parts = [] if file.stem == "__init__" else [file.stem]
+    for folder in file.parents:
+        # A repository's folder is no package, since each checkout may call it something else.
+        is_root = (folder / "pyproject.toml").exists() or (folder / ".git").exists()
+        if is_root or not (folder / "__init__.py").is_file():
+            break
+        parts.insert(0, folder.name)
+    dotted = ".".join(parts)
+    if imported_as.endswith(f".{dotted}"):  # It lies in a namespace package.
+        return [imported_as, *module_labels(file)]
+    return [dotted] if dotted not in ("", file.stem) else [file.name, file.stem]
 
 
 def name_of(function: Function) -> str:

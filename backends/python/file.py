@@ -23,13 +23,14 @@ from parity.backend import (
     Provenance,
     Script,
     loaded_libraries,
+    module_labels,
     split_options,
 )
 from parity.errors import UsageError, require_known, unknown
 from parity.layout import Layout
 
 from ..host import SHARED_GPU, cpu_target, launch_python, most_on_device
-from . import scripts
+from . import exports, scripts
 from .function import FunctionBackend
 
 _FORM = re.compile(r"(?P<file>.+?\.py)(?::(?P<rest>[^/]*(?:,\s*python\s*=.*)?))?", re.DOTALL)
@@ -65,11 +66,17 @@ class PythonFile(FunctionBackend):
             options["python"] = str(folder.absolute() / Path(options["python"]).expanduser())
         if form.re is _IMPORT_PATH:
             options |= {"module": form["file"], "folder": str(folder.absolute()), "function": name}
-            return f"{form['file']}:{name}", options
-        if not path.is_file():
+        elif path.is_file():
+            options |= {"file": str(path.absolute()), "function": name}
+        else:
             raise UsageError(f"there is no file {path}")
-        options |= {"file": str(path.absolute()), "function": name}
-        return f"{path.name}:{name}", options
+        return _labels(options)[0], options
+
+    @classmethod
+    def aliases(cls, options: Mapping[str, str]) -> list[str]:
+        file = _source(options)
+        origins = exports.origins(file, options["function"]) if file else ()
+        return [*_labels(options)[1:], *origins]
 
     @classmethod
     def launch(cls, options: Mapping[str, str]) -> Launch:
@@ -138,6 +145,24 @@ def _module(options: Mapping[str, str]) -> tuple[str, ModuleType]:
     if "file" in options:
         return Path(options["file"]).name, _import(Path(options["file"]))
     return options["module"], _import_module(options["module"], options["folder"])
+
+
+def _source(options: Mapping[str, str]) -> Path | None:
+    """The kernel's source file, if it can be found from this process."""
+    if "file" in options:
+        return Path(options["file"])
+    return exports.source_of(options["module"], Path(options["folder"]))
+
+
+def _labels(options: Mapping[str, str]) -> list[str]:
+    """The kernel's label, and then those that other spellings of its module give."""
+    file = _source(options)
+    modules = module_labels(file, options.get("module", "")) if file else []
+    if "module" in options:
+        modules.append(options["module"])
+    elif file and file.is_relative_to(Path.cwd()):  # Its folders may be namespace packages.
+        modules.append(".".join(file.relative_to(Path.cwd()).with_suffix("").parts))
+    return [f"{module}:{options['function']}" for module in dict.fromkeys(modules)]
 
 
 def _importable(text: str, folder: Path) -> re.Match[str] | None:

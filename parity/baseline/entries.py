@@ -117,3 +117,14 @@ class Baseline:
         """
         is_here = any(saved_label == label for saved_label, _ in (*self.graded, *self.entries))
         return self.contracts.get(label, self.rule) if is_here and self.graded else None
+
+    def renamed(self, keys: Mapping[Key, Key]) -> Baseline:
+        """This baseline with some cells under other keys. Each takes its label's contract along."""
+        entries = {keys.get(key, key): value for key, value in self.entries.items()}
+        graded = {keys.get(key, key): value for key, value in self.graded.items()}
+        contracts = dict(self.contracts)
+        for (old, _), (new, _) in keys.items():
+            contracts[new] = self.contracts.get(old, self.rule)
+        emptied = {label for label, _ in keys} - {label for label, _ in (*entries, *graded)}
+        contracts = {label: flags for label, flags in contracts.items() if label not in emptied}
+        return replace(self, entries=entries, graded=graded, contracts=contracts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -68,6 +68,15 @@ class Recording(Store):
             self.label, self.golden = str(index["label"]), bool(index["golden"])
             self.cells = dict(map(partial(self._cell, str(index["created"])), index["cells"]))
             self.remarks = [f"{path}: {remark}" for remark in index["remarks"]]
+
+    def rename(self, others: Container[str], reference: str) -> None:
+        """Files the cells that have one of a reference's `others` names under `reference`."""
+
+        def renamed(cell: CellKey) -> CellKey:
+            return replace(cell, activation=reference) if cell.activation in others else cell
+
+        self.cells = {renamed(cell): outcome for cell, outcome in self.cells.items()}
+        self._cases = {renamed(cell): cases for cell, cases in self._cases.items()}
 
     def pairs(self, cell: CellKey) -> Pairs:
         if cell not in self._members:

@@ -24,8 +24,10 @@ _DEAD = (
 class LocalRunner(Runner):
     """Runs a backend in this process. `is_named` says that a worker could load it by its name."""
 
-    def __init__(self, text: str, backend: Backend, *, is_named: bool = False) -> None:
-        super().__init__(text, text)
+    def __init__(
+        self, text: str, backend: Backend, *, is_named: bool = False, label: str = ""
+    ) -> None:
+        super().__init__(text, label or text)
         self._is_named = is_named
         self._backend, self._slots = backend, stream.ring(stream.NO_FILE)
         self._loaded: LoadedKernel | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,10 @@ from parity.core.scope import REVISION
 from parity.errors import UsageError
 from parity.io import files
 
+from .renaming import Renaming
 from .settings import Settings
-from .spec import Spec, require_distinct_labels
+from .spec import require_distinct_labels
+from .task import Task
 
 _RANGE = "--range="
 
@@ -32,21 +34,17 @@ _RANGE = "--range="
 class Baselines:
     """The baseline that a run is judged by, and the one that it saves. It may have neither."""
 
-    def __init__(
-        self,
-        specs: list[Spec],
-        contract: Contract,
-        contracts: Mapping[str, Contract],
-        settings: Settings,
-    ) -> None:
-        """`contract` is the run's, and `contracts` has each backend's, by the text of its spec."""
+    def __init__(self, tasks: Sequence[Task], contract: Contract, settings: Settings) -> None:
+        """`contract` is the run's. Each task may have another."""
+        specs = [task.spec for task in tasks]
+        self._tasks = tasks
         self._specs, self._tolerance_flags = specs, contract.tolerance_flags
-        self._contract_by_label = {spec.label: contracts[spec.text] for spec in specs}
+        self._contract_by_label = {task.spec.label: task.contract for task in tasks}
         self._path, self._save_path = settings.baseline, settings.save_baseline
-        self.known = self._read_known()
+        self.known, self._known_renaming = self._read_known()
         """The baseline that the run is judged by."""
         if self._path or self._save_path:
-            self._require_one_contract_a_label(contracts)
+            self._require_one_contract_a_label()
         self.strict = settings.strict
         if self.strict and self.known is None:
             raise UsageError("strict fails on a baseline's stale entries, so it needs a baseline")
@@ -54,22 +52,23 @@ class Baselines:
         if self._save_path:
             files.require_writable(self._save_path)
             require_distinct_labels(specs)
-            self._with_witnesses.append(self._to_update(self._save_path))
+            to_update, _ = self._to_update(self._save_path)
+            self._with_witnesses.append(to_update)
 
-    def _read_known(self) -> baseline.Baseline | None:
+    def _read_known(self) -> tuple[baseline.Baseline | None, Renaming]:
         """A baseline that this very run is about to make counts as an empty one."""
         if self._path is None:
-            return None
+            return None, Renaming()
         is_also_saved = self._save_path and self._save_path.resolve() == self._path.resolve()
         if is_also_saved and not self._path.exists():
-            return baseline.Baseline()
+            return baseline.Baseline(), Renaming()
         return self._read(self._path)
 
-    def _require_one_contract_a_label(self, contracts: Mapping[str, Contract]) -> None:
-        for spec in self._specs:
-            if contracts[spec.text].flags != self._contract_by_label[spec.label].flags:
+    def _require_one_contract_a_label(self) -> None:
+        for task in self._tasks:
+            if task.contract.flags != self._contract_by_label[task.spec.label].flags:
                 raise UsageError(
-                    f"a baseline holds one contract for {spec.label}, which has two here"
+                    f"a baseline holds one contract for {task.spec.label}, which has two here"
                 )
 
     @property
@@ -157,9 +156,9 @@ class Baselines:
         if not path or not any(result.graded for result in results.results):
             return results
         with files.turn_at(path):  # Another run may have saved since this one began.
-            old = self._to_update(path)
+            old, renaming = self._to_update(path)
             new = self._updated(old, results, complete=complete)
-            baseline.write(path, new)
+            baseline.write(path, renaming.for_the_file(new))
         gone = sorted(old.graded.keys() - new.graded.keys())
         lost = (f"the baseline no longer expects {label} to have {cell}" for label, cell in gone)
         return replace(results, remarks=(*results.remarks, f"saved the baseline {path}", *lost))
@@ -180,17 +179,19 @@ class Baselines:
                 new = replace(new, contracts={**new.contracts, label: flags})
         return new
 
-    def _to_update(self, path: Path) -> baseline.Baseline:
+    def _to_update(self, path: Path) -> tuple[baseline.Baseline, Renaming]:
         """What a save to `path` starts from: that file, or else the known baseline."""
         if path.is_file():
             return self._read(path)
-        return self.known or baseline.Baseline()
+        return self.known or baseline.Baseline(), self._known_renaming
 
-    def _read(self, path: Path) -> baseline.Baseline:
-        """Reads a baseline, and refuses it if it was graded under other contracts."""
+    def _read(self, path: Path) -> tuple[baseline.Baseline, Renaming]:
+        """Reads a baseline under the run's names, and refuses it if it has other contracts."""
         if not path.exists():
             raise UsageError(f"cannot read the baseline {path}: make it with --save-baseline")
-        known = baseline.read(path)
+        stored = baseline.read(path)
+        renaming = Renaming.of(stored, self._tasks)
+        known = renaming.for_the_run(stored)
         for label, contract in self._contract_by_label.items():
             flags = known.contract(label)
             if flags is None or _covers(flags, contract):
@@ -201,7 +202,7 @@ class Baselines:
                 f"the baseline was graded with {saved} as its tolerance, not {now}: to give "
                 f"{label} another contract, delete its lines from {path}, and save again"
             )
-        return known
+        return known, renaming
 
 
 def _covers(flags: Sequence[str], contract: Contract) -> bool:

@@ -17,6 +17,7 @@ from . import choosing
 from .baselines import Baselines
 from .concluding import results_of
 from .options import Options, as_list
+from .renaming import rename_recorded_references
 from .running import RunningReferences
 from .settings import Settings
 from .sources import Sources
@@ -62,7 +63,8 @@ class Plan:
         self.references = RunningReferences(settings.timeout)
         try:
             self._set_tasks(self._choose_tasks(backends_settings, activations))
-            self.baselines = Baselines(specs, self.contract, self.contracts, settings)
+            rename_recorded_references(self.tasks)
+            self.baselines = Baselines(self.tasks, self.contract, settings)
         except BaseException:
             self.close()
             raise
@@ -105,12 +107,13 @@ class Plan:
             return
         if task := choosing.captured_task(inputs, self.settings, self.rules):
             self._set_tasks([*self.tasks, task])
-            self.baselines = Baselines(self.specs, self.contract, self.contracts, self.settings)
+            self.baselines = Baselines(self.tasks, self.contract, self.settings)
 
     def vary_params(self) -> None:
         """Has each user's function that takes a parameter graded at other values of it too."""
         if self.is_complete:
             self._set_tasks([choosing.with_varied_params(task) for task in self.tasks])
+            self.baselines = Baselines(self.tasks, self.contract, self.settings)
 
     def close(self) -> None:
         """Ends the workers that the plan has started."""

@@ -52,7 +52,7 @@ def open_example(kernel: Spec, settings: Settings, wants_gradients: bool | None)
 
     runner = _start(function, example, settings.timeout)
     flags = _flags(function, settings, names_inputs=isinstance(runner, WorkerRunner))
-    label = f"reference:{function.label}" if function.functions else function.label
+    label = function.label
     try:
         reference = Reference(label, flags, runner, opening)
         if _widens_its_results(reference.interface):

@@ -20,6 +20,8 @@ from parity.runners.local_runner import LocalRunner
 from parity.runners.runner import Runner
 from parity.runners.worker_runner import WorkerRunner
 
+from .naming import labels_of
+
 BackendLike = str | Function | tuple[Function | None, ...]
 """A backend as on the command line, a function, or a function and its derivatives."""
 
@@ -53,6 +55,10 @@ class Spec:
     """Its activations were named, and are not merely the catalogue's."""
     entry_options: Mapping[str, Any] | None = None
     """If it has an entry in `[tool.parity]`: the run's options, merged with the entry's."""
+    aliases: tuple[str, ...] = ()
+    """Other labels of the same kernel, under which a baseline may hold it."""
+    former_labels: tuple[str, ...] = ()
+    """What release 0.2.0 may have called it, such as `f` for a function passed from Python."""
 
     def start(self, timeout: float, *, briefly: bool = False, lazily: bool = False) -> Runner:
         """A runner for the backend. The timeout of its entry, if any, overrides `timeout`.
@@ -70,7 +76,7 @@ class Spec:
             try:
                 wrapper: Any = self.backend
                 backend = wrapper(self.options, *self.functions)
-                return LocalRunner(self.text, backend)
+                return LocalRunner(self.text, backend, label=self.label)
             except Absent as error:
                 raise UsageError(str(error)) from None
         return WorkerRunner(self.text, self.label, self.backend, self.options, timeout, lazily)
@@ -106,7 +112,7 @@ def read_specs(
 ) -> list[Spec]:
     """A Spec for each backend. A function from Python gets `function_options`, and a unique name.
 
-    Two functions may have one name, as all lambdas do.
+    Two functions may have one name, as lambdas do, or one label, as one function's closures do.
     """
     specs = [read_spec(backend) for backend in backends]
     if function_options and not any(spec.functions for spec in specs):
@@ -117,7 +123,10 @@ def read_specs(
         spec = replace(spec, options=function_options)
         if any(earlier.text == spec.text for earlier in specs[:index]):
             name = f"{spec.text} #{index + 1}"
-            spec = replace(spec, text=name, label=name)
+            spec = replace(spec, text=name, former_labels=(name,))
+        others = (*specs[:index], *(later for later in specs[index:] if not later.functions))
+        if any(other.label == spec.label for other in others):
+            spec = replace(spec, label=f"{spec.label} #{index + 1}", aliases=())
         specs[index] = spec
     return specs
 
@@ -132,7 +141,9 @@ def read_spec(backend: BackendLike | Spec, folder: Path = Path()) -> Spec:
     if not callable(function) or not all(d is None or callable(d) for d in derivatives):
         raise UsageError(f"a backend is a name or a function, not {backend!r}")
     name = name_of(function)
-    return Spec(name, name, registry.load("functions", "python"), {}, (function, *derivatives))
+    label, *aliases = labels_of(function)
+    host, functions = registry.load("functions", "python"), (function, *derivatives)
+    return Spec(name, label, host, {}, functions, aliases=tuple(aliases), former_labels=(name,))
 
 
 def _spec_of_text(text: str, folder: Path) -> Spec:
@@ -145,8 +156,7 @@ def _spec_of_text(text: str, folder: Path) -> Spec:
     if backend is None or (word and "=" not in word and word not in backend.options):
         for claimant in backends().values():
             if claimed := claimant.claim(text, folder):
-                label, claimed_options = claimed
-                return Spec(text, label, claimant, claimed_options)
+                return _claimed_spec(text, claimant, *claimed)
     if backend is None:
         return _spec_of_store(text, folder)
 
@@ -157,6 +167,16 @@ def _spec_of_text(text: str, folder: Path) -> Spec:
             options[key] = str(folder.absolute() / Path(path).expanduser())
     in_label = ",".join(f"{key}={options[key]}" for key in sorted(options.keys() - _NOT_IN_LABEL))
     return Spec(text, f"{name}:{in_label}" if in_label else name, backend, options)
+
+
+def _claimed_spec(text: str, backend: type[Backend], label: str, options: dict[str, str]) -> Spec:
+    former = []
+    if issubclass(backend, registry.load("functions", "python")) and "function" in options:
+        former.append(options["function"].rpartition(".")[2])
+        if "file" in options:  # A file went by its name alone, even inside a package.
+            former.append(f"{Path(options['file']).name}:{options['function']}")
+    aliases = tuple(backend.aliases(options))
+    return Spec(text, label, backend, options, aliases=aliases, former_labels=tuple(former))
 
 
 def _catalogued_backend(name: str) -> type[Backend] | None:

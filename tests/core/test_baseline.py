@@ -20,6 +20,7 @@ def relu_with(*faults):
 
 
 KNOWN = (4.1, 6.05, 1e-3)
+LABEL = f"{__name__}:relu_with.<locals>.kernel"
 
 
 @pytest.fixture
@@ -184,7 +185,7 @@ def test_an_edited_reason_survives_when_its_neighbour_touches_it(tmp_path):
 
 def test_saving_drops_what_was_fixed(path):
     parity.check(relu_with(), "relu", save_baseline=path)
-    assert path.read_text() == HEADER + "\nkernel relu graded float32/forward checks=4\n"
+    assert path.read_text() == f'{HEADER}\n"{LABEL}" relu graded float32/forward checks=4\n'
 
 
 def test_a_label_has_no_path_and_may_hold_any_text(tmp_path, kernel_file):

@@ -132,10 +132,14 @@ def test_a_baseline_of_one_file_excuses_nothing_in_another(tmp_path):
 def test_a_case_that_the_baseline_had_graded_is_lost_when_it_is_refused(tmp_path):
     path, (whole, _) = tmp_path / "known.txt", softmax_of()
 
+    def softmax(x, **params):
+        return whole(x, **params)
+
+    parity.check(softmax, "softmax", direction="forward", save_baseline=path)
+
     def softmax(x):
         return whole(x)
 
-    parity.check(whole, "softmax", direction="forward", save_baseline=path)
     found = parity.check(softmax, "softmax", direction="forward", baseline=path, save_baseline=path)
     assert (found.exit_status, found.results[0].lost) == (1, True)
     assert parity.check(softmax, "softmax", direction="forward", baseline=path)

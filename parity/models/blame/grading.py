@@ -135,7 +135,7 @@ def _result(
             cell, {name: array.astype(np.float64) for name, array in tensors.items()}
         )
     spec = replace(read_spec(kernel), options={"arrays": "numpy"})
-    baselines = Baselines([], Contract(), {}, Settings.parse({}))
+    baselines = Baselines([], Contract(), Settings.parse({}))
     rule = Rule(cell, Contract())
     return Examination(baselines, rule, [spec.start(0)], Terms()).check([expect(rule, sample)])[0]
 
