@@ -100,8 +100,8 @@ def _read_project(folder: Path, table: object) -> Project:
         entries[kernel] = _read_table(entry, _KERNEL_KEYS, where)
         kernels[kernel] = activations = entries[kernel].pop("activation", ())
         has_reference, has_inputs = "reference" in entry, "inputs" in entry
-        if has_reference != has_inputs or (activations and has_inputs):
-            raise UsageError(f"{where} takes either an activation, or a reference and inputs")
+        if (has_inputs and not has_reference) or (activations and has_reference):
+            raise UsageError(f"{where} takes either an activation, or a reference and its inputs")
     project_fields = {key: options.pop(key) for key in (*_LISTS, "timings") if key in options}
     return Project(folder, kernels=kernels, options=options, entries=entries, **project_fields)
 

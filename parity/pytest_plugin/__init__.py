@@ -24,7 +24,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "parity: grades one backend on one cell of [tool.parity]")
+    config.addinivalue_line(
+        "markers", "parity: grades one cell, or one fused kernel, of [tool.parity]"
+    )
     config.addinivalue_line("markers", "parity_speed: times one kernel with pytest-benchmark")
     try:
         config.stash[PROJECT] = find_project(config.rootpath)
@@ -88,6 +90,5 @@ class _Matrix(pytest.Module):
     """The module `matrix`, under another path."""
 
     def funcnamefilter(self, name: str) -> bool:
-        """Collects the cells, and the timings on request, whatever the project calls its tests."""
-        timing = "parity_speed" in self.config.option.markexpr
-        return name == "test_cell" or (name == "test_speed" and timing)
+        """Collects the tests that the table has cases for, whatever the project calls its own."""
+        return name.startswith("test_") and name in self.obj.names_of_tests(self.config)

@@ -1,11 +1,15 @@
-"""The tests that the plug-in adds: one for each backend, activation, type and direction."""
+"""The tests that the plug-in adds: one for each backend, activation, type and direction.
+
+A kernel with a reference has one test for all its cells. Only the running reference can say which
+those are, and nothing is to run for a test that is not selected.
+"""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,49 +20,96 @@ from parity.commands import timing
 from parity.core import registry
 from parity.core.cell import Cell
 from parity.core.outcome import UNSUPPORTED
-from parity.core.results import Result
+from parity.core.results import Result, Results
 from parity.core.rule import Rule
 from parity.engine import jobs
-from parity.engine.run import check_cell, check_fused, end_spent
+from parity.engine.run import check, check_cell, end_spent
 from parity.engine.session import Session, tried
 from parity.errors import UsageError
+from parity.io.project import Project
 from parity.tasks.coverage import as_required, stand_ins
-from parity.tasks.matrix import project_plan
+from parity.tasks.matrix import Matrix, read_matrix
 from parity.tasks.plan import Plan
 from parity.tasks.spec import Spec
-from parity.tasks.task import FusedTask, Task
+from parity.tasks.task import Task
 
 from . import PROJECT
 
 Grader = Callable[[Spec, Rule], Result | UsageError]
 """Gives a backend's result on a cell, or the error that the cell's test is to fail with."""
 
+_MATRIX = pytest.StashKey[Matrix]()
 _PLAN = pytest.StashKey[Plan]()
 _TIMED_ROUNDS = 5
 
 
+@contextmanager
+def _failing_on_misuse(config: pytest.Config) -> Iterator[Project]:
+    """Yields the project. A mistake in its table fails the test, or the collection, by name."""
+    project = config.stash[PROJECT]
+    assert project is not None
+    try:
+        yield project
+    except UsageError as error:
+        raise pytest.fail.Exception(f"{project.file}: {error}", pytrace=False) from None
+
+
+def _matrix(config: pytest.Config) -> Matrix:
+    """The project's table, which is read once for a run of pytest."""
+    if _MATRIX not in config.stash:
+        backends = config.option.parity_backend or ()
+        required = [*(config.option.parity_require or ()), *backends]
+        with _failing_on_misuse(config) as project:
+            config.stash[_MATRIX] = read_matrix(project, backends, (), required)
+    return config.stash[_MATRIX]
+
+
+def _is_fused(spec: Spec) -> bool:
+    return "reference" in (spec.entry_options or ())
+
+
 def _plan(config: pytest.Config) -> Plan:
-    """The plan of the project's table, which is made once for a run of pytest."""
+    """The plan of the backends that are graded on ops, which is made once for a run of pytest."""
     if _PLAN not in config.stash:
-        project = config.stash[PROJECT]
-        assert project is not None
-        backends, require = config.option.parity_backend, config.option.parity_require
-        try:
-            required = [*(require or ()), *(backends or ())]
-            config.stash[_PLAN] = project_plan(project, backends or (), (), required)
+        matrix = _matrix(config)
+        with _failing_on_misuse(config):
+            config.stash[_PLAN] = matrix.plan([s for s in matrix.specs if not _is_fused(s)])
             config.stash[_PLAN].vary_params()
-        except UsageError as error:
-            pytest.fail(f"{project.file}: {error}", pytrace=False)
     return config.stash[_PLAN]
 
 
+def names_of_tests(config: pytest.Config) -> list[str]:
+    """The functions of this module that have cases. Timings have them only on request."""
+    specs = _matrix(config).specs
+    names = ["test_fused"] if any(map(_is_fused, specs)) else []
+    if not all(map(_is_fused, specs)):
+        names.append("test_cell")
+        if "parity_speed" in config.option.markexpr:
+            names.append("test_speed")
+    return names
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Makes a test of each backend on each of its cells."""
+    """Makes a test of each backend on each of its cells, or of each fused kernel."""
+    if metafunc.function is test_fused:
+        kernels = dict(_fused_kernels(_matrix(metafunc.config)))
+        metafunc.parametrize("spec", kernels.values(), ids=list(kernels))
+        return
     plan = _plan(metafunc.config)
     # The tests of one cell stand together, so that the backends share its truth.
     cells = [(task.spec, rule) for rule in plan.rules for task in plan.tasks if task.serves(rule)]
     ids = ["-".join([spec.text, *str(rule.key).split()]) for spec, rule in cells]
     metafunc.parametrize(("spec", "rule"), cells, ids=ids)
+
+
+def _fused_kernels(matrix: Matrix) -> Iterator[tuple[str, Spec]]:
+    """Each fused kernel with its test's id: once, or once in each dtype that its entry names."""
+    for spec in filter(_is_fused, matrix.specs):
+        options = dict(spec.entry_options or {})
+        if not options.get("dtype"):
+            yield spec.text, spec
+        for dtype in options.get("dtype", ()):
+            yield f"{spec.text}-{dtype}", replace(spec, entry_options=options | {"dtype": (dtype,)})
 
 
 class _Sessions(ExitStack):
@@ -68,7 +119,6 @@ class _Sessions(ExitStack):
         super().__init__()
         self._plan = plan
         self._sessions: dict[str, Session] = {}
-        self._fused_results: dict[str, dict[Rule, Result]] = {}
         self.callback(plan.close)
 
     def of(self, spec: Spec) -> Session:
@@ -82,15 +132,10 @@ class _Sessions(ExitStack):
         return not tried(spec, self.of(spec).runners[0], cell).status
 
     def graded(self, spec: Spec, rule: Rule) -> Result | UsageError:
-        """Grades one cell. The first cell of a fused kernel has all the others graded with it."""
+        """Grades one cell."""
         started = [pair for session in self._sessions.values() for pair in session.started]
         end_spent(self._plan, started, rule)
-        task = self._plan.task_of(spec)
         try:
-            if isinstance(task, FusedTask):
-                if spec.text not in self._fused_results:
-                    self._fused_results[spec.text] = check_fused(self._plan, task)
-                return self._fused_results[spec.text][rule]
             return check_cell(self._plan, self.of(spec).started, rule)[0]
         except UsageError as error:
             return error
@@ -172,8 +217,22 @@ def test_cell(
         pytest.fail(registry.load("reports", "terminal")(results), pytrace=False)
     if outcome == "skipped":
         pytest.skip(f"{spec.text} is {result.status}: {result.reason}")
-    if outcome == "tolerated" and results.found:
-        reasons = (f"{f.grade}: {f.reason or f.worst.remark}" for f in result.findings)
+    _xfail_if_known(results)
+
+
+@pytest.mark.parity
+def test_fused(spec: Spec, pytestconfig: pytest.Config) -> None:
+    with _failing_on_misuse(pytestconfig), closing(_matrix(pytestconfig).plan([spec])) as plan:
+        results = plan.results("check", results=tuple(check(plan)))
+    if not results.passed:
+        pytest.fail(registry.load("reports", "terminal")(results), pytrace=False)
+    _xfail_if_known(results)
+
+
+def _xfail_if_known(results: Results) -> None:
+    """Makes a passing test an expected failure, if it has findings that are not tolerated."""
+    if results.found:
+        reasons = (f"{f.grade}: {f.reason or f.worst.remark}" for f in results.findings)
         raise pytest.xfail.Exception("; ".join(dict.fromkeys(reasons)), pytrace=False)
 
 
@@ -182,8 +241,6 @@ def _has_stand_in(task: Task, rule: Rule, sessions: _Sessions) -> bool:
 
     The others are tried here, since their own tests may not have been selected.
     """
-    if isinstance(task, FusedTask):  # It owes some other cell, whose own test would fail.
-        return True
     cells = {other.key: other.cell for other in task.rules if not other.gap}
     keys = stand_ins(task.spec, rule.key, cells) or ()
     return any(sessions.has_kernel(task.spec, cells[key]) for key in keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -21,6 +21,21 @@ from .spec import Spec, catalogued, read_spec, require_distinct_labels
 _ALLOWANCE_KEYS = {key for kind in ALLOWANCES for key in kind}
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """What a repository's table asks for. Nothing has been started for it yet."""
+
+    specs: list[Spec]
+    activations: list[str]
+    optional: list[str]
+    """The backends that may be absent."""
+    options: Mapping[str, Any]
+
+    def plan(self, specs: Sequence[Spec]) -> Plan:
+        """The plan for some of its backends. This starts the references of those that have one."""
+        return Plan(specs, self.activations, self.optional, **self.options)
+
+
 def project_plan(
     project: Project,
     backends: Sequence[str] = (),
@@ -28,15 +43,27 @@ def project_plan(
     require: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Plan:
-    """The plan of a repository's table, with what the command line says.
+    """The plan of a repository's whole table. The arguments are those of `read_matrix`."""
+    if options.get("reference") is not None:
+        _read_backends(project, backends, require)  # This refuses a name that is amiss.
+        return Plan(list(backends), list(activations), (), **options)
+    matrix = read_matrix(project, backends, activations, require, **options)
+    return matrix.plan(matrix.specs)
+
+
+def read_matrix(
+    project: Project,
+    backends: Sequence[str] = (),
+    activations: Sequence[str] = (),
+    require: Sequence[str] = (),
+    **options: Unpack[Options],
+) -> Matrix:
+    """A repository's table, with what the command line says.
 
     The arguments take the place of the table's settings, except that `require` adds to them.
     A backend may be absent unless it is required, or named in `backends`.
     """
     specs, required = _read_backends(project, backends, require)
-    if options.get("reference") is not None:
-        return Plan(list(backends), list(activations), (), **options)
-
     asked = list(map(registry.find_instance, activations))
     instances = [_instances(spec, project, asked) for spec in specs]  # a list for each backend
     if options.get("inputs") is not None and not asked:
@@ -67,7 +94,7 @@ def project_plan(
             to_grade.append(spec)
     present = {*required, *backends}
     optional = [spec.text for spec in specs if spec.backend.catalogued and spec.text not in present]
-    return Plan(to_grade, [instance.name for instance in all_instances], optional, **run_options)
+    return Matrix(to_grade, [instance.name for instance in all_instances], optional, run_options)
 
 
 def _read_backends(
@@ -82,7 +109,9 @@ def _read_backends(
         require = [*require, *project.require]
     required = set()
     for text in require:
-        if matching := {spec.text for spec in specs if text in (spec.text, spec.label)}:
+        if matching := {
+            spec.text for spec in specs if text in (spec.text, spec.label, *spec.aliases)
+        }:
             required |= matching
         else:
             specs.append(read_spec(text))
@@ -130,8 +159,10 @@ def _with_reference(
     """
     not_inherited = {*OF_THE_CATALOGUE, "range", "frozen"} - entry.keys()
     kept = {key: value for key, value in options.items() if key not in not_inherited}
-    file = folder / entry["inputs"]
-    inputs = file if file.is_file() else read_spec(entry["inputs"], folder)
+    inputs: Path | Spec | None = None
+    if "inputs" in entry:
+        file = folder / entry["inputs"]
+        inputs = file if file.is_file() else read_spec(entry["inputs"], folder)
     return kept | {"reference": read_spec(entry["reference"], folder), "inputs": inputs}
 
 

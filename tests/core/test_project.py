@@ -175,3 +175,57 @@ def test_a_value_of_the_wrong_kind_is_refused_by_its_key(tmp_path, line, message
     (tmp_path / "pyproject.toml").write_text(f"[tool]\n{line}\n")
     with pytest.raises(UsageError, match=message):
         find_project(tmp_path)
+
+
+FUSED = """
+import torch
+open("imported", "w").close()
+def example(): return (torch.linspace(-2, 2, 8).reshape(2, 4).requires_grad_(),)
+def plain(x): return 2 * x
+def sound(x): return x + x
+def wrong(x): return 3 * x
+def known(x): return 3 * x
+def detached(x): return 2 * x.detach()
+"""
+
+
+def write_fused(folder, entries, head=""):
+    (folder / "k.py").write_text(FUSED)
+    lines = [f'"k.py:{name}" = {{ {keys} }}' for name, keys in entries.items()]
+    table = ["[tool.parity]", "quick = true", head, "[tool.parity.kernels]", *lines]
+    (folder / "pyproject.toml").write_text("\n".join(table))
+
+
+def test_collecting_fused_kernels_runs_nothing_of_theirs(tmp_path):
+    reference = 'reference = "k.py:plain"'
+    write_fused(tmp_path, {"sound": reference, "wrong": f'{reference}, dtypes = ["f16", "bf16"]'})
+    (tmp_path / "conftest.py").write_text(
+        "import sys\ndef pytest_collection_finish(): assert 'torch' not in sys.modules"
+    )
+    done = run_pytest(tmp_path, "-m", "parity", "--collect-only")
+    ids = [line.partition("::")[2] for line in done.stdout.splitlines() if "::" in line]
+    assert ids == [f"test_fused[k.py:{name}]" for name in ("sound", "wrong-f16", "wrong-bf16")]
+    assert (done.returncode, (tmp_path / "imported").exists()) == (0, False)
+
+
+def test_a_reference_does_not_run_for_the_test_of_another_kernel(tmp_path):
+    head = 'backends = "numpy"\nactivations = "relu"\nconditions = false'
+    write_fused(tmp_path, {"sound": 'reference = "k.py:plain", inputs = "k.py:example"'}, head)
+    done = run_pytest(tmp_path, "-m", "parity", "-k", "numpy and forward")
+    assert (counts(done), (tmp_path / "imported").exists()) == ("1 passed, 2 deselected", False)
+
+
+@pytest.mark.slow
+def test_a_fused_kernels_test_has_the_outcome_of_all_its_cells(cli, tmp_path):
+    keys = 'reference = "k.py:plain", inputs = "k.py:example"'
+    entries = dict.fromkeys(["sound", "wrong", "known", "detached"], keys)
+    entries["plain"] = keys.replace("k.py:plain", "k.py:misspelt")
+    write_fused(tmp_path, entries, 'baseline = "known.txt"\nconditions = false')
+    cli("check", "k.py:known", "--save-baseline", "known.txt")
+    done = run_pytest(tmp_path, "-m", "parity", "-rA", "-n", "2")
+    lines = (
+        line.partition(" pyproject.toml::test_fused[k.py:") for line in done.stdout.split("\n")
+    )
+    outcomes = {rest.partition("]")[0]: outcome for outcome, _, rest in lines if rest}
+    failed = dict.fromkeys(["wrong", "detached", "plain"], "FAILED")
+    assert outcomes == {"sound": "PASSED", "known": "XFAIL", **failed}

@@ -105,7 +105,7 @@ def test_pytest_gates_the_kernels_of_the_table(file, tmp_path):
         text=True,
     )
     assert done.returncode == 1
-    assert "3 failed, 5 passed" in done.stdout
+    assert "1 failed, 1 passed" in done.stdout
 
 
 @pytest.mark.slow
