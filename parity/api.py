@@ -26,7 +26,7 @@ Activations = str | Sequence[str] | None
 _MAX_LENGTH = 1 << 24  # of the vector of copies that `evaluate` runs
 # The options that `record` takes, and those that `audit` does not.
 _OF_A_RECORDING = {"dtype", "direction", "inputs", "timeout", "arrays", "device", "progress"}
-_OF_A_RECORDING |= {"reference", "hold", "assume", "quick"}
+_OF_A_RECORDING |= {"reference", "kwargs", "hold", "assume", "quick"}
 _NOT_OF_AN_AUDIT = {"dtype", "out_dtype", "direction", "conditions", "large", "repro"}
 
 

@@ -39,11 +39,13 @@ _IMPORT_PATH = re.compile(
 )
 _FUNCTION = re.compile(r"\s*(?P<name>[\w.]+)\s*(?:,(?P<options>.*))?", re.DOTALL)
 _FIND = """\
-def find(names, path):  # A class is made with its defaults.
+def find(names, path, keeps_classes=False):  # Otherwise a class is made with its defaults.
     for name in path.split("."):
         names = names[name] if hasattr(names, "keys") and name in names else getattr(names, name)
-    return names() if isinstance(names, type) else names
+    return names() if isinstance(names, type) and not keeps_classes else names
 """
+KEEPS_CLASSES = "keeps_classes"
+"""With this among its options, a function that is a class is loaded as that class."""
 _OPTIONS = ("grad", "second", "arrays", "device", "python")
 
 
@@ -114,7 +116,7 @@ def load_kernel(
         _function(module, options[key], where) if key in options else None
         for key in ("grad", "second")
     )
-    function = _function(module, options["function"], where)
+    function = _function(module, options["function"], where, KEEPS_CLASSES in options)
     file = getattr(module, "__file__", None)
     digest = _digest(Path(file), is_users_file="file" in options) if file else ""
     return (function, gradient, second), digest
@@ -130,14 +132,14 @@ def loading_lines(options: Mapping[str, str], derivative: str | None) -> list[st
         lines.append(f"kernels = runpy.run_path({file!r})")
     else:
         lines.append(f"kernels = importlib.import_module({options['module']!r})")
-    lines.append(f"f = find(kernels, {options['function']!r})")
+    lines.append(f"f = find(kernels, {options['function']!r}, {KEEPS_CLASSES in options})")
     return [*lines, f"g = find(kernels, {derivative!r})"] if derivative else lines
 
 
 def loaded(options: Mapping[str, str]) -> Function:
     """The function that these options name. They come from `PythonFile.claim`."""
     where, module = _module(options)
-    return _function(module, options["function"], where)
+    return _function(module, options["function"], where, KEEPS_CLASSES in options)
 
 
 def _module(options: Mapping[str, str]) -> tuple[str, ModuleType]:
@@ -229,12 +231,12 @@ def _digest(path: Path, *, is_users_file: bool) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _function(module: ModuleType, name: str, where: str) -> Function:
+def _function(module: ModuleType, name: str, where: str, keeps_classes: bool = False) -> Function:
     """The callable at the dotted `name` in a module, which messages call `where`."""
     names: dict[str, Any] = {}
     exec(_FIND, names)
     try:
-        function: Function | None = names["find"](module, name)
+        function: Function | None = names["find"](module, name, keeps_classes)
     except AttributeError:
         function = None
     except TypeError as error:

@@ -1,10 +1,13 @@
 """The worker's side of a check against a user's reference. It reads in this order:
 
-    example     the user's call, as named tensors and plain values
+    example     the user's call, as named tensors and plain values; `trees` is its form, `closures`
+                finds its weights, and `task_file` reads one of KernelBench's
+    opening     its sizes. For plain tensors `sizes` finds them, by `probing` and `resizing`; and
+                `real_size` finds the few slices whose copies make a large one
     caller      calls a kernel or a reference, and watches all that the call does;
                 `torch_caller` and `jax_caller` do so in their frameworks
     trace       the reference -> a tape of torch's operators
-    truth       the tape in float64
+    truth       the tape in float64; `integers` and `dependence` say what it does with its inputs
     precision   what the reference allows each step, by its types, `autocast` and `settings`
     noise       what each kind of step may lose; `sums`, `ties` and `softmax` add to it
 

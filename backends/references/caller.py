@@ -10,7 +10,8 @@ ours, and takes any objects that have the fields of an `Interface` and a `FusedS
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parity.layout import POISON, Guarded, Layout
+
+from .trees import filled, leaves
 
 if TYPE_CHECKING:
     from parity.backend import Array
@@ -58,29 +61,9 @@ def stored_as(dtype: str) -> type[np.unsignedinteger[Any]] | None:
     return np.uint8 if dtype.startswith(("float8_", "float4_")) else None
 
 
-def leaves(tree: Any) -> list[Any]:
-    """What a tree of results holds, without its Nones. A dict goes by its sorted keys."""
-    if isinstance(tree, Mapping):
-        tree = [tree[key] for key in sorted(tree)]
-    if isinstance(tree, (tuple, list)):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [] if tree is None else [tree]
-
-
-def filled(tree: Any, values: Mapping[str, Any]) -> Any:
-    """A tree of names, with each name's value in its place."""
-    if isinstance(tree, dict):
-        return {key: filled(branch, values) for key, branch in tree.items()}
-    if isinstance(tree, (tuple, list)):
-        return type(tree)(filled(branch, values) for branch in tree)
-    return values[tree]
-
-
-def state_of(module: Any) -> Tensors:
-    """A torch module's parameters and buffers. Anything else has none."""
-    if not hasattr(module, "named_parameters"):
-        return {}
-    return dict([*module.named_parameters(), *module.named_buffers()])
+def have_the_same_bits(first: Array, second: Array) -> bool:
+    unsigned = f"u{first.itemsize}"
+    return np.array_equal(first.view(unsigned), second.view(unsigned))
 
 
 def margin_for(shape: tuple[int, ...]) -> int:
@@ -119,7 +102,8 @@ class Caller:
         """Everything that the function returns."""
         values = {**sample.params, **tensors}
         arguments = filled(self.interface.arguments, values)
-        return leaves(self.function(*arguments, **filled(self.interface.keywords, values)))
+        returned = leaves(self.function(*arguments, **filled(self.interface.keywords, values)))
+        return [self._as_a_tensor(value) for value in returned]
 
     def forward(self, tensors: Tensors, sample: FusedSample) -> Tensors:
         """The returned tensors, and the inputs that the reference writes to, by name."""
@@ -168,6 +152,17 @@ class Caller:
 
     def synchronise(self) -> None:
         """Waits for the device, so that its errors are blamed on this call."""
+
+    def _as_a_tensor(self, value: Any) -> Any:
+        """A plain result is graded as a tensor of one value. A string or a dtype is its hash."""
+        if isinstance(value, str) or type(value).__name__ == "dtype":
+            value = zlib.crc32(str(value).encode())
+        if type(value) not in (bool, int, float):
+            return value
+        return self._scalar(np.array(value, np.float32 if type(value) is float else np.int64))
+
+    def _scalar(self, value: Array) -> Any:
+        return value
 
     def _tensor(self, memory: Guarded, dtype: str) -> Any:
         """The framework's view of an array in guarded memory."""
@@ -225,7 +220,7 @@ class Caller:
                 observed.overrun.append(name)
             if name in self.interface.written.values():
                 continue
-            if memory.array.tobytes() != sample.tensors[name].tobytes():
+            if not have_the_same_bits(memory.array, sample.tensors[name]):
                 is_result = self._holds_a_result(name, tensors[name], observed.results)
                 (observed.in_place if is_result else observed.altered).append(name)
 
@@ -237,7 +232,8 @@ class Caller:
 
     def _forward_on_other_values(self, sample: FusedSample) -> None:
         """As a model runs its next layer, before it reads this one's output or what it saved."""
-        lead = next(name for name, dtype in self.interface.dtypes.items() if "float" in dtype)
+        floats = (name for name, dtype in self.interface.dtypes.items() if "float" in dtype)
+        lead = min(floats, key=lambda name: name in self.interface.overwritten)
         other = copy.copy(sample)
         moved = np.roll(sample.tensors[lead], 7)  # Its own values keep to any range.
         vars(other)["tensors"] = {**sample.tensors, lead: moved}

@@ -3,17 +3,48 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from parity.backend import Provenance
 from parity.core.outcome import CRASHED, ERROR, FAILED, LOST, RAISED, REFUSED, UNSUPPORTED, Outcome
+from parity.errors import UsageError
 
 from ..host import is_sticky
 from .caller import NoGradient, WrongForm
 
+T = TypeVar("T")
+
 _LONGEST_MESSAGE = 600
 _ON_PURPOSE = (AssertionError, NotImplementedError, ValueError)
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")
+
+
+class Rejection(Exception):
+    """The example or the reference does not take a call.
+
+    If that is for its size alone, `excess` is about how many times too large it is.
+    """
+
+    def __init__(self, reason: str, excess: float = 0) -> None:
+        super().__init__(reason)
+        self.excess = excess
+
+
+def users_code(whose: str, work: Callable[[], T]) -> T:
+    """Runs the example or the reference, whose error is a Rejection."""
+    try:
+        return work()
+    except Exception as error:
+        if is_passed_on(error):
+            raise
+        raise Rejection(f"{whose} fails: {described(error)}") from error
+
+
+def is_passed_on(error: Exception) -> bool:
+    """Whether an error ends the run as it is, and says nothing of whether a sample is taken."""
+    return isinstance(error, UsageError) or is_out_of_memory(error)
 
 
 def outcome_of(error: BaseException, provenance: Provenance) -> Outcome:

@@ -71,6 +71,9 @@ class JaxCaller(Caller):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, self._jax.Array)
 
+    def _scalar(self, value: Any) -> Any:
+        return self._jax.numpy.asarray(value)
+
     def _tensor(self, memory: Guarded, dtype: str) -> Any:
         return self._jax.device_put(np.array(super()._tensor(memory, dtype)), self._device)
 

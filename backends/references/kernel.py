@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,10 @@ from parity.references.messages import (
 from ..host import TORCH, cpu_target, imported, is_set
 from ..python import interpreter
 from ..python.arrays import FRAMEWORKS, Arrays, compiled, jax_device
-from ..python.file import PythonFile, load_kernel
+from ..python.file import KEEPS_CLASSES, PythonFile, load_kernel
 from ..torch.cuda import allows_tf32
 from .caller import Caller, Observed, WrongForm
+from .copies import at_real_size, results_of
 from .failures import outcome_of
 from .jax_caller import JaxCaller
 from .script import script_for
@@ -50,10 +52,15 @@ class KernelHost(Backend):
 
     @classmethod
     def reproducer(
-        cls, options: Mapping[str, str], interface: Interface, sample: FusedSample, framework: str
+        cls,
+        options: Mapping[str, str],
+        interface: Interface,
+        sample: FusedSample,
+        framework: str,
+        truth: str,
     ) -> Script:
         """Its `run` makes this sample's call, and returns the results in `sample.outputs`."""
-        return script_for(options, interface, sample, framework)
+        return script_for(options, interface, sample, framework, truth)
 
     def __init__(
         self,
@@ -67,13 +74,14 @@ class KernelHost(Backend):
             require_known("kind of arrays", [options["arrays"]], ["numpy", *FRAMEWORKS])
         if function is None:
             with _seeded_if_torch_is_there():
-                (function, gradient, _), self._source = load_kernel(options)
+                (function, gradient, _), self._source = load_kernel({**options, KEEPS_CLASSES: ""})
             self._target = cpu_target()
-        self._module, self._gradient, self._function = function, gradient, function
+        self._function, self._gradient = function, gradient
         if "tf32" in options:
             allows_tf32(imported("torch", TORCH), options)
+        self._compiled = None
         if is_set(options, "compile"):
-            self._function = compiled(imported("torch", TORCH), function, fullgraph=False)
+            self._compiled = partial(compiled, imported("torch", TORCH), fullgraph=False)
         self._caller: Caller | None = None
         self.provenance = Arrays(None).provenance
         if "arrays" in options:  # An absent framework or device is told before any call.
@@ -113,6 +121,8 @@ class KernelHost(Backend):
         if "arrays" in self._options:
             return [self._options["arrays"]]
         is_on_a_device = self._options.get("device", "cpu") != "cpu"
+        if "torch" in sys.modules and _is_a_module(self._function):
+            return ["torch"]
         likely = ["torch", "jax"] if is_on_a_device else ["torch", "numpy", "jax"]
         return [name for name in likely if name in sys.modules] or ["numpy"]
 
@@ -122,18 +132,21 @@ class KernelHost(Backend):
             device = device or interface.device
         self._describe(framework, device)
         if framework == "torch":
-            return TorchCaller(self._function, self._gradient, interface, str(device), self._module)
+            return TorchCaller(
+                self._function, self._gradient, interface, str(device), self._compiled
+            )
+        function = self._function() if isinstance(self._function, type) else self._function
         if framework == "jax":
             on = jax_device(sys.modules["jax"], device or "cpu")
-            return JaxCaller(self._function, self._gradient, interface, on)
-        return Caller(self._function, self._gradient, interface)
+            return JaxCaller(function, self._gradient, interface, on)
+        return Caller(function, self._gradient, interface)
 
     def _describe(self, framework: str, device: str | None) -> None:
         ran = FRAMEWORKS.get(framework, Arrays)(device).provenance
         self.provenance = replace(
             ran,
-            kernel=name_of(self._module),
-            details=() if self._function is self._module else ("compiled by Inductor",),
+            kernel=name_of(self._function),
+            details=("compiled by Inductor",) if self._compiled else (),
             target=ran.target or self._target,
             source=self._source,
         )
@@ -141,8 +154,8 @@ class KernelHost(Backend):
     def _call(self, caller: Caller, sample: FusedSample) -> Returned:
         interpreter.forget_launches()
         try:
-            observed = caller(sample)
-            outputs = {name: caller.bits(tensor) for name, tensor in observed.results.items()}
+            observed = caller(at_real_size(sample))
+            outputs, origins = results_of(caller, observed, sample)
         except (Absent, UsageError):
             raise
         except (Exception, SystemExit) as error:
@@ -159,6 +172,7 @@ class KernelHost(Backend):
             isinstance(caller, TorchCaller) and caller.has_state,
             "" if self._gradient is None else name_of(self._gradient),
             is_interpreted,
+            origins,
         )
 
     def _failure(self, caller: Caller, error: BaseException) -> Outcome:
@@ -178,6 +192,11 @@ def _outcome(observed: Observed, outputs: Mapping[str, Array], ran: Any) -> Outc
         in_place=tuple(observed.in_place),
         overrun=tuple(observed.overrun),
     )
+
+
+def _is_a_module(function: Any) -> bool:
+    kind = function if isinstance(function, type) else type(function)
+    return issubclass(kind, sys.modules["torch"].nn.Module)
 
 
 def _took_the_tensors(outcome: Outcome) -> bool:

@@ -3,52 +3,48 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, singledispatchmethod
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from parity.backend import Array
-from parity.errors import UsageError
 from parity.references import messages
-from parity.references.messages import FusedSample, Rejected, Traced
+from parity.references.messages import SIGMAS, WITH_NAN, FusedSample, Rejected, Traced
 
-from .example import ExampleSource
-from .failures import described, is_out_of_memory
+from . import dependence
+from .example import ExampleSource, NamedCall, positional_names
+from .failures import Rejection, users_code
 from .limits import with_tf32, within_range
 from .noise import Reruns
+from .opening import SizedExample
 from .rounding import float_type
 from .ties import chosen_by_order
-from .trace import TooCostly
-from .tracer import TracedCall, Tracer, tensor_of
-from .truth import Execute, widened
-
-T = TypeVar("T")
+from .tracer import TracedCall, Tracer, as_arrays, inputs_of, tensor_of
+from .truth import Execute
 
 _MOST_RECORDINGS = 48  # A plan has fewer shapes, so each is traced once.
 _FEWEST_RUNS_FOR_TIES = 8  # Fewer say too little of how far a decision's input may be off.
 
 
-class _Rejection(Exception):
-    """The user's code does not take this call."""
-
-
 class Oracle:
-    """`example` is the user's function or values, or None if they come with the first request."""
+    """`example` is the user's function or values. It is None if they come with the first request,
+    or from the reference's file. `keywords` are added to each call."""
 
-    def __init__(self, reference: Any, example: Any) -> None:
-        self._reference, self._source = reference, example
+    def __init__(self, reference: Any, example: Any, keywords: Mapping[str, Any]) -> None:
+        self._reference, self._source, self._keywords = reference, example, keywords
         self._recordings: dict[object, TracedCall] = {}
         self._latest_reruns: tuple[object, Reruns] | None = None
 
     def answer(self, request: object) -> object:
         try:
             return self._answer(request)
-        except _Rejection as rejection:
-            return Rejected(str(rejection))
+        except Rejection as rejection:
+            return Rejected(str(rejection), bool(rejection.excess))
 
     @singledispatchmethod
     def _answer(self, request: object) -> object:
@@ -57,45 +53,60 @@ class Oracle:
     @_answer.register
     def _open(self, request: messages.Open) -> messages.Opened:
         self._recordings, self._latest_reruns = {}, None
-        self._example = ExampleSource(self._source, self._reference)
-        if request.tensors:
-            self._example = ExampleSource(self._in_order(request), self._reference)
-        call = self._users_code("the example", lambda: self._example.at(self._example.sizes))
-        _require_small({name: tensor.numel() for name, tensor in call.tensors.items()})
-        self._tracer = Tracer(
-            self._reference, call, request.wants_gradients, request.returned_types
+        values = self._in_order(request) if request.tensors else self._source
+        source = ExampleSource(values, self._reference, self._keywords, request.dtype)
+
+        def tracer_for(call: NamedCall) -> Tracer:
+            return Tracer(self._reference, call, request.wants_gradients, request.returned_types)
+
+        self._example = example = SizedExample(source, request.holds, tracer_for)
+        recording, real_size = example.opened()
+        self._tracer, self._interface = example.tracer, recording.interface
+        self._real_size = real_size and replace(
+            real_size, sample=replace(real_size.sample, tensors={})
         )
-        recording = self._recorded(self._tracer.sample_of(call, self._example.sizes, "example"))
-        self._interface = recording.interface
-        shapes = recording.sample.outputs
-        _require_small({name: torch.Size(shape).numel() for name, shape in shapes.items()})
-        return messages.Opened(self._interface, self._kept(recording), recording.free_integers)
+        return messages.Opened(
+            replace(self._interface, overwritten=self._overwritten(recording)),
+            self._kept(recording),
+            real_size.sample if real_size else None,
+            example.sizes,
+            example.ranges,
+            example.size_names,
+        )
 
     @_answer.register
     def _at_sizes(self, request: messages.AtSizes) -> Traced:
-        call = self._users_code("the example", lambda: self._example.at(request.sizes))
-        if not self._tracer.takes(call):
-            raise _Rejection("the example has other arguments at these sizes")
-        return self._like_the_example(self._tracer.sample_of(call, request.sizes, "sized"))
+        return self._like_the_example(self._example.at(request.sizes))
 
     @_answer.register
     def _trace(self, request: messages.Trace) -> Traced:
-        return self._like_the_example(request.sample)
+        return self._like_the_example(self._tracer.record(request.sample))
 
     @_answer.register
     def _find_truth(self, request: messages.FindTruth) -> messages.TrueValues | None:
         sample = request.sample
         if (recording := self._recording_of(sample)) is None:
             return None
+        if sample.change == WITH_NAN:
+            return self._truth_beside_nan(recording, sample)
         inputs = self._inputs(sample)
-        results, met = self._replayed(sample, lambda: recording.program.truth(inputs))
+        results, met = self._tracer.guarded(sample, lambda: recording.program.truth(inputs))
         return messages.TrueValues(
-            _arrays(results), met.masked, met.multiplies_infinity, met.saturates
+            _at_its_size(sample, results), met.masked, met.multiplies_infinity, met.saturates
         )
 
     @_answer.register
+    def _find_unused(self, request: messages.FindUnused) -> dict[str, Array]:
+        interface, sample = self._interface, request.sample
+        counted = {name: interface.written.get(name) for name in self._forward_results}
+        unused = dependence.unused_places(
+            self._traced(sample).program, self._inputs(sample), counted
+        )
+        return {name: places.numpy() for name, places in unused.items()}
+
+    @_answer.register
     def _rerun(self, request: messages.Rerun) -> messages.Spread:
-        return self._replayed(request.sample, lambda: self._spread(request))
+        return self._tracer.guarded(request.sample, lambda: self._spread(request))
 
     @_answer.register
     def _run_in_range(self, request: messages.RunInRange) -> messages.ResultValues:
@@ -112,12 +123,12 @@ class Oracle:
         def run() -> dict[str, Tensor]:
             return self._tracer.as_written(self._interface, request.sample)
 
-        return messages.ResultValues(_arrays(self._users_code("the reference", run)))
+        return messages.ResultValues(_at_its_size(request.sample, users_code("the reference", run)))
 
     def _run(self, sample: FusedSample, execute: Execute) -> messages.ResultValues:
         program, inputs = self._traced(sample).program, self._inputs(sample)
-        results = self._replayed(sample, lambda: program.run(inputs, execute))
-        return messages.ResultValues(_arrays(results))
+        results = self._tracer.guarded(sample, lambda: program.run(inputs, execute))
+        return messages.ResultValues(_at_its_size(sample, results))
 
     def _spread(self, request: messages.Rerun) -> messages.Spread:
         sample, runs = request.sample, request.runs
@@ -127,14 +138,19 @@ class Oracle:
             as_good_as = float_type(request.as_good_as) if request.as_good_as else None
             self._latest_reruns = key, Reruns(program, inputs, as_good_as)
         reruns = self._latest_reruns[1]
-        spread = messages.Spread(_arrays(reruns.deviations(runs)), {}, {}, {}, reruns.is_coarse)
+        deviations = _at_its_size(sample, reruns.deviations(runs))
+        if sample.tiling:
+            for name, truth in _at_its_size(sample, reruns.truth).items():
+                lost = _lost_in_a_sum(truth, sample.tiling.terms(name), program.has_float64)
+                deviations[name] = deviations[name] + lost / SIGMAS
+        spread = messages.Spread(deviations, {}, {}, {}, reruns.is_coarse)
         if not reruns.decisions or runs < _FEWEST_RUNS_FOR_TIES:
             return spread
         flips = reruns.decisions.flips(program, inputs, reruns.truth, runs // 2 - 2)
         chosen = chosen_by_order(program)
         return replace(
             spread,
-            flips=_arrays(flips.largest),
+            flips=_at_its_size(sample, flips.largest),
             choices={k: ends for k, ends in flips.extremes.items() if program.results[k] in chosen},
             rankings={
                 k: reruns.decisions.ranking(source) for k, source in recording.ranked.items()
@@ -143,22 +159,39 @@ class Oracle:
 
     def _in_order(self, request: messages.Open) -> list[Tensor]:
         """A file's tensors, in the order of the reference's arguments if they have those names."""
-        names = self._example.positional_names[: len(request.tensors)]
+        names = positional_names(self._reference)[: len(request.tensors)]
         names = names if set(names) == request.tensors.keys() else list(request.tensors)
         return [tensor_of(request.tensors[name], request.dtypes[name], None) for name in names]
 
-    def _like_the_example(self, sample: FusedSample) -> Traced:
-        """Traces another sample, which must have the example's results."""
-        try:
-            recording = self._recorded(sample)
-        except TooCostly as error:
-            raise _Rejection(str(error)) from None
-        if recording.interface != self._interface:
-            raise _Rejection("the reference gives other results than on the example")
-        return self._kept(recording)
+    @property
+    def _forward_results(self) -> list[str]:
+        return [name for name in self._interface.results if name not in self._interface.gradients]
 
-    def _recorded(self, sample: FusedSample) -> TracedCall:
-        return self._replayed(sample, lambda: self._tracer.record(sample))
+    def _overwritten(self, example: TracedCall) -> tuple[str, ...]:
+        interface, inputs = self._interface, self._inputs(example.sample)
+        written = (name for name in interface.written.values() if name not in interface.state)
+        return tuple(n for n in written if dependence.is_overwritten(example.program, inputs, n))
+
+    def _truth_beside_nan(self, recording: TracedCall, sample: FusedSample) -> messages.TrueValues:
+        """Indices stay as they are, since an order among NaNs is a tie and has its own rule."""
+        inputs = self._inputs(sample)
+        try:
+            results, met = recording.program.truth(inputs)
+            near_nan = dependence.rows_near_nan(recording.program, inputs)
+        except (RuntimeError, IndexError) as error:  # A NaN has become an index, or set a shape.
+            raise Rejection(f"the reference takes no NaN: {error}") from None
+        truth = as_arrays(results)
+        returned = self._interface.returned or self._forward_results
+        passes_nan_on = any(np.isnan(truth[name]).any() for name in returned)
+        for name in truth.keys() - recording.ranked.keys():
+            truth[name] = np.where(near_nan[name].numpy(), np.nan, truth[name])
+        return messages.TrueValues(truth, met.masked, False, met.saturates, passes_nan_on)
+
+    def _like_the_example(self, recording: TracedCall) -> Traced:
+        """Keeps another sample's recording, which must have the example's results."""
+        if recording.interface != self._interface:
+            raise Rejection("the reference gives other results than on the example")
+        return self._kept(recording)
 
     def _kept(self, recording: TracedCall) -> Traced:
         sample = recording.sample
@@ -166,9 +199,11 @@ class Oracle:
         self._recordings[key] = replace(recording, sample=replace(sample, tensors={}))
         if len(self._recordings) > _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
-        return Traced(sample, recording.program.cost)
+        return Traced(sample, recording.program.cost, recording.free_integers)
 
     def _recording_of(self, sample: FusedSample) -> TracedCall | None:
+        if sample.tiling:
+            return self._real_size
         for with_floats in (False, True):
             if recording := self._recordings.get(self._key(sample, with_floats=with_floats)):
                 return recording
@@ -176,7 +211,7 @@ class Oracle:
 
     def _traced(self, sample: FusedSample) -> TracedCall:
         """Of a sample that was traced before, though its recording may have been dropped since."""
-        return self._recording_of(sample) or self._recorded(sample)
+        return self._recording_of(sample) or self._tracer.record(sample)
 
     def _key(self, sample: FusedSample, *, with_floats: bool) -> object:
         """All that a tape depends on."""
@@ -188,43 +223,23 @@ class Oracle:
         return shapes, tuple(sample.layouts.items()), repr(sample.params), digest.digest()
 
     def _inputs(self, sample: FusedSample) -> dict[str, Tensor]:
-        return {
-            name: widened(tensor_of(sample.tensors[name], dtype, sample.layouts.get(name)))
-            for name, dtype in self._interface.dtypes.items()
-        }
-
-    def _replayed(self, sample: FusedSample, work: Callable[[], T]) -> T:
-        """An error in our own work on a sample is the reference's only if it raises one too."""
-        try:
-            return work()
-        except Exception as error:
-            if _is_passed_on(error):
-                raise
-            self._users_code("the reference", lambda: self._tracer.run_untraced(sample))
-            raise UsageError(f"the reference cannot be replayed: {described(error)}") from error
-
-    def _users_code(self, whose: str, work: Callable[[], T]) -> T:
-        try:
-            return work()
-        except Exception as error:
-            if _is_passed_on(error):
-                raise
-            raise _Rejection(f"{whose} fails: {described(error)}") from error
+        return inputs_of(self._interface, sample)
 
 
-def _is_passed_on(error: Exception) -> bool:
-    """Whether an error ends the run as it is, and says nothing of whether a sample is taken."""
-    return isinstance(error, UsageError) or is_out_of_memory(error)
+def _at_its_size(sample: FusedSample, results: Mapping[str, Tensor]) -> dict[str, Array]:
+    """The results as arrays. If the sample is copied to the real size, as they are there."""
+    arrays = as_arrays(results)
+    factors = sample.tiling.factors if sample.tiling else {}
+    return {k: np.asarray(y * factors[k]) if factors else y for k, y in arrays.items()}
 
 
-def _require_small(counts: Mapping[str, int]) -> None:
-    for name, count in counts.items():
-        if count > messages.MOST_VALUES:
-            raise UsageError(
-                f"{name} has {count:,} values, and the limit is {messages.MOST_VALUES:,}: "
-                "give the example smaller sizes"
-            )
+def _lost_in_a_sum(truth: Array, terms: int, has_float64: bool) -> Array:
+    """What a result may lose that is summed over so many copies, beyond what its slices lose.
 
-
-def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-    return {name: y.detach().double().resolve_neg().numpy() for name, y in tensors.items()}
+    `noise` allows sqrt(n) / 4 spacings of the terms' sizes, which is n / 4 of a sum that cancels.
+    """
+    finite = truth[np.isfinite(truth)]
+    typical = np.sqrt(np.mean(finite * finite)) if finite.size else 0.0
+    eps = np.finfo(np.float64 if has_float64 else np.float32).eps
+    sizes: Array = np.maximum(np.abs(np.nan_to_num(truth, posinf=0, neginf=0)), typical)
+    return (terms - 1) / 4 * float(eps) * sizes

@@ -9,7 +9,7 @@ from parity.backend import Array, Backend, Launch, Provenance
 from parity.references.messages import decoded, encoded
 
 from .. import host
-from ..python.file import loaded
+from ..python.file import KEEPS_CLASSES, loaded
 
 
 class ReferenceHost(Backend):
@@ -20,7 +20,11 @@ class ReferenceHost(Backend):
         return host.launch_python({})
 
     def __init__(
-        self, options: Mapping[str, Any], reference: Any = None, example: Any = None
+        self,
+        options: Mapping[str, Any],
+        reference: Any = None,
+        example: Any = None,
+        keywords: Mapping[str, Any] | None = None,
     ) -> None:
         self._torch = host.imported("torch", host.TORCH)
         from .autocast import as_if_with_a_gpu
@@ -29,11 +33,10 @@ class ReferenceHost(Backend):
 
         self.provenance = Provenance("torch", str(self._torch.__version__))
         with seeded(), as_if_with_a_gpu():  # `autocast` may decorate the reference.
-            reference = loaded(options["reference"]) if reference is None else reference
+            if reference is None:
+                reference = loaded({**options["reference"], KEEPS_CLASSES: ""})
             example = loaded(options["inputs"]) if "inputs" in options else example
-            if isinstance(reference, type):
-                reference = reference()
-        self._oracle = Oracle(reference, example)
+        self._oracle = Oracle(reference, example, keywords or {})
 
     def answer(self, header: Mapping[str, Any], arrays: Iterator[Array]) -> tuple[Any, list[Array]]:
         """On one thread, so that the order of a sum is the same on every machine."""

@@ -11,8 +11,10 @@ import numpy as np
 
 from parity.layout import Guarded
 
-from .caller import Caller, NoGradient, Observed, Tensors, WrongForm, state_of, stored_as
+from .caller import Caller, NoGradient, Observed, Tensors, WrongForm, stored_as
+from .closures import module_of, state_of
 from .fresh_memory import bytes_of, fresh_memory_mode
+from .trees import filled
 
 if TYPE_CHECKING:
     from parity.backend import Array
@@ -25,27 +27,46 @@ _MODES_THAT_REQUIRE_GRAD = ("training", "evaluation")
 class TorchCaller(Caller):
     """Calls a function or module of torch tensors, on any device.
 
-    `module` holds the state, if `function` is a compiled form of it.
+    `source` may also be a module's class, which is then made for each sample. `compiled` turns it
+    into what is called, if it is not called as it is.
     """
 
     framework = "torch"
 
     def __init__(
         self,
-        function: Any,
+        source: Any,
         gradient: Callable[..., Any] | None,
         interface: Interface,
         device: str = "cpu",
-        module: Any = None,
+        compiled: Callable[[Any], Any] | None = None,
     ) -> None:
         import torch
 
-        super().__init__(function, gradient, interface)
+        super().__init__(source, gradient, interface)
         self.torch, self.device = torch, torch.device(device)
-        self.module = function if module is None else module
-        self._attributes = self._matched_state()
+        self._source, self._compiled = source, compiled
+        self._made_with: object = None
+        self._attributes: dict[str, str] = {}
+        if not isinstance(source, type):
+            self._take(source)
+
+    def prepare(self, sample: FusedSample) -> None:
+        """Makes the module that this sample is for, if the source is a class."""
+        if isinstance(self._source, type):
+            arguments = filled(self.interface.constructor or (), sample.params)
+            if repr(arguments) != self._made_with:
+                instance = built(self._source, arguments)
+                self._take(instance.to(self.device) if hasattr(instance, "to") else instance)
+                self._made_with = repr(arguments)
+
+    def _take(self, function: Any) -> None:
+        self.function = self._compiled(function) if self._compiled else function
+        self.module = module_of(function)
+        self._attributes = self._matched_state(is_a_closure=self.module is not function)
 
     def __call__(self, sample: FusedSample) -> Observed:
+        self.prepare(sample)
         # Triton launches on the current device, and not on its tensors'.
         gpu = self.torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
         with gpu, self.torch.set_grad_enabled(sample.mode in _GRAD_MODES):
@@ -106,7 +127,10 @@ class TorchCaller(Caller):
         state = state_of(self.module)
         for name, attribute in self._attributes.items():
             if (shape := tuple(state[attribute].shape)) != (due := tuple(tensors[name].shape)):
-                raise WrongForm(f"{attribute} has the shape {shape}, and the reference's has {due}")
+                words = f"{attribute} has the shape {shape}, and the reference's has {due}"
+                if self.interface.constructor and not isinstance(self._source, type):
+                    raise NotImplementedError(f"{words}: only a class can follow its sizes")
+                raise WrongForm(words)
         before = {attribute: state[attribute].data for attribute in self._attributes.values()}
         try:
             for name, attribute in self._attributes.items():
@@ -138,19 +162,27 @@ class TorchCaller(Caller):
         if self.device.type == "cuda":
             self.torch.cuda.synchronize(self.device)
 
-    def _matched_state(self) -> dict[str, str]:
-        """The module's attribute for each of the reference's: by name, or else in order."""
+    def _matched_state(self, *, is_a_closure: bool) -> dict[str, str]:
+        """The module's attribute for each of the reference's: by name, or else in order.
+
+        A function may close over any number of modules, so it has no state unless that fits.
+        """
         wanted, attributes = self.interface.state, list(state_of(self.module))
         if not wanted or not attributes:
             return {}
         if set(attributes) >= set(wanted.values()):
             return dict(wanted)
-        if len(attributes) != len(wanted):
-            raise WrongForm(
-                f"its parameters and buffers are {', '.join(attributes[:8])}, and the reference's "
-                f"are {', '.join(list(wanted.values())[:8])}"
-            )
-        return dict(zip(wanted, attributes))
+        if len(attributes) == len(wanted):
+            return dict(zip(wanted, attributes))
+        if is_a_closure or self.interface.is_a_closure:
+            return {}
+        raise WrongForm(
+            f"its parameters and buffers are {', '.join(attributes[:8])}, and the reference's "
+            f"are {', '.join(list(wanted.values())[:8])}"
+        )
+
+    def _scalar(self, value: Array) -> Any:
+        return self.torch.from_numpy(value)
 
     def _tensor(self, memory: Guarded, dtype: str) -> Any:
         torch, layout = self.torch, memory.layout
@@ -176,7 +208,7 @@ class TorchCaller(Caller):
         algorithms, and so is kept for the calls that ask for it.
         """
         torch = self.torch
-        if self.module is not self.function:  # Inductor allocates by itself.
+        if self._compiled:  # Inductor allocates by itself.
             yield
         elif sample.history == "unset":
             was_on = torch.are_deterministic_algorithms_enabled()
@@ -190,6 +222,18 @@ class TorchCaller(Caller):
             with fresh_memory_mode()() as watch:
                 yield
             observed.overrun += watch.overrun(observed.results)
+
+
+def built(kind: type, arguments: Any) -> Any:
+    """A module of this class, with the same random weights in every process. Dropout is off."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        module = kind(*arguments)
+    parts = module.modules() if isinstance(module, torch.nn.Module) else []
+    has_dropout = any("Dropout" in type(part).__name__ for part in parts)
+    return module.eval() if has_dropout else module
 
 
 @cache

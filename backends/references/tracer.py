@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,23 +15,27 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.backend import Array
+from parity.core.dtypes import find_format
 from parity.errors import UsageError
 from parity.layout import Layout
-from parity.references.cells import format_of
-from parity.references.messages import FusedSample, IntegerUse, Interface, Sizes
+from parity.references.messages import FreeIntegers, FusedSample, Interface, Sizes
 
 from .autocast import as_if_with_a_gpu
-from .caller import state_of
+from .closures import state_of
 from .dataflow import Dataflow
 from .example import NamedCall, unique_name
-from .integers import free_integers
+from .failures import Rejection, described, is_passed_on, users_code
+from .integers import free_integers, reaches
 from .settings import cpu_at_full_precision
 from .softmax import add_usual_backward_passes, softmaxes
 from .ties import Ranked, ranked
 from .torch_caller import TorchCaller
-from .trace import OnTheCpu, Tape
-from .truth import Program
+from .trace import OnTheCpu, Tape, TooCostly
+from .truth import Program, exactly, widened
 
+T = TypeVar("T")
+
+_EXCESS_OF_A_TAPE = 8  # A guess, since a tape is not recorded beyond its limit.
 _STEMS = ("y", "out", "result", "returned")
 _TRAINED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -45,7 +50,11 @@ class TracedCall:
     program: Program
     ranked: Mapping[str, Ranked]
     follows_values: bool
-    free_integers: Mapping[str, IntegerUse]
+    free_integers: Mapping[str, FreeIntegers]
+    reaches: Mapping[str, tuple[int, ...]]
+    """See `integers.reaches`."""
+    windows: Sequence[Sequence[int]]
+    """The extent of each convolution's filter."""
 
 
 def tensor_of(array: Array, dtype: str, layout: Layout | None) -> Tensor:
@@ -55,6 +64,27 @@ def tensor_of(array: Array, dtype: str, layout: Layout | None) -> Tensor:
     if layout is None:
         return dense
     return torch.empty_strided(layout.shape, layout.strides, dtype=dense.dtype).copy_(dense)
+
+
+def inputs_of(interface: Interface, sample: FusedSample) -> dict[str, Tensor]:
+    """As a program takes them."""
+    return {
+        name: widened(tensor_of(sample.tensors[name], dtype, sample.layouts.get(name)))
+        for name, dtype in interface.dtypes.items()
+    }
+
+
+def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {name: y.detach().double().resolve_neg().numpy() for name, y in tensors.items()}
+
+
+def layouts_of(call: NamedCall) -> dict[str, Layout]:
+    """The strides of each tensor that is not dense, but for a broadcast, which holds few values."""
+    return {
+        name: Layout(tuple(tensor.shape), tensor.stride())
+        for name, tensor in call.tensors.items()
+        if not tensor.is_contiguous() and 0 not in tensor.stride()
+    }
 
 
 class _ReferenceCaller(TorchCaller):
@@ -81,10 +111,12 @@ class Tracer:
         wants_gradients: bool | None,
         returned_types: Sequence[str],
     ) -> None:
-        self._reference, self._returned_types = reference, returned_types
-        self._inputs = _interface_of(example, wants_gradients)
+        is_a_closure = not isinstance(reference, (type, torch.nn.Module))
+        self._inputs = replace(_interface_of(example, wants_gradients), is_a_closure=is_a_closure)
+        if example.constructor and self._inputs.device == "cpu" and torch.cuda.is_available():
+            self._inputs = replace(self._inputs, device="cuda")  # KernelBench moves its inputs.
         self._is_training = wants_gradients is not False and bool(self._inputs.requires_grad)
-        self._caller = self._caller_for(self._inputs)
+        self._caller = _ReferenceCaller(reference, self._inputs, returned_types)
         self._is_on_cuda = self._inputs.device.startswith("cuda")
 
     def takes(self, call: NamedCall) -> bool:
@@ -98,16 +130,31 @@ class Tracer:
         return form == (inputs.arguments, inputs.keywords, inputs.dtypes)
 
     def sample_of(self, call: NamedCall, sizes: Sizes, name: str) -> FusedSample:
-        """It keeps the strides of each argument, but for a broadcast's, which hold few values."""
-        layouts = {
-            key: Layout(tuple(tensor.shape), tensor.stride())
-            for key, tensor in call.tensors.items()
-            if not tensor.is_contiguous() and 0 not in tensor.stride()
-        }
         tensors = {key: self._caller.bits(tensor) for key, tensor in call.tensors.items()}
-        return FusedSample(name, "", tensors, call.plain, layouts=layouts, sizes=sizes)
+        return FusedSample(name, "", tensors, call.plain, layouts=layouts_of(call), sizes=sizes)
 
     def record(self, sample: FusedSample) -> TracedCall:
+        """Raises Rejection if the reference does not take the sample, or makes too much of it."""
+        try:
+            return self.guarded(sample, lambda: self._record(sample))
+        except TooCostly as error:
+            raise Rejection(str(error), _EXCESS_OF_A_TAPE) from None
+
+    def truth(self, traced: TracedCall, sample: FusedSample) -> dict[str, Array]:
+        inputs = inputs_of(traced.interface, sample)
+        return as_arrays(self.guarded(sample, lambda: traced.program.run(inputs, exactly)))
+
+    def guarded(self, sample: FusedSample, work: Callable[[], T]) -> T:
+        """An error in our own work on a sample is the reference's only if it raises one too."""
+        try:
+            return work()
+        except Exception as error:
+            if is_passed_on(error):
+                raise
+            users_code("the reference", lambda: self._run_untraced(sample))
+            raise UsageError(f"the reference cannot be replayed: {described(error)}") from error
+
+    def _record(self, sample: FusedSample) -> TracedCall:
         tape = Tape(is_on_cuda=self._is_on_cuda)
         with self._running(sample, self._caller) as (tensors, tracked):
             for name in self._inputs.dtypes:
@@ -142,6 +189,8 @@ class Tracer:
             {name: source for name, source in sources.items() if source},
             tape.follows_values,
             free_integers(tape),
+            reaches(tape),
+            [tape.tensors[s.reads[1]].shape[2:] for s in tape.steps if s.name == "convolution"],
         )
 
     def as_written(self, interface: Interface, sample: FusedSample) -> dict[str, Tensor]:
@@ -158,7 +207,7 @@ class Tracer:
                 results |= _with_gradients(interface, by_input)[1]
         return results
 
-    def run_untraced(self, sample: FusedSample) -> None:
+    def _run_untraced(self, sample: FusedSample) -> None:
         """Raises what the reference itself does, forward or backward."""
         with self._running(sample, self._caller) as (tensors, tracked), OnTheCpu():
             outputs = [y for y in self._caller.invoke(tensors, sample) if y.requires_grad]
@@ -167,13 +216,17 @@ class Tracer:
                 torch.autograd.grad(total, list(tracked.values()), allow_unused=True)
 
     def _caller_for(self, interface: Interface) -> TorchCaller:
-        return _ReferenceCaller(self._reference, interface, self._returned_types)
+        """It shares the module that was made last."""
+        caller = copy.copy(self._caller)
+        caller.interface = interface
+        return caller
 
     @contextmanager
     def _running(
         self, sample: FusedSample, caller: TorchCaller
     ) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
         """The sample's tensors, and those among them that autograd tracks."""
+        caller.prepare(sample)
         tensors = {
             name: tensor_of(sample.tensors[name], dtype, sample.layouts.get(name))
             for name, dtype in caller.interface.dtypes.items()
@@ -194,7 +247,7 @@ class Tracer:
         for value in returned:
             if not isinstance(value, Tensor):
                 raise UsageError(f"the reference must return tensors, not {type(value).__name__}")
-        inputs, state = self._inputs, state_of(self._reference)
+        inputs, state = self._inputs, state_of(self._caller.module)
         stem = _stem_for(inputs.dtypes)
         names = [stem] if len(returned) == 1 else [f"{stem}{at}" for at in range(len(returned))]
         results = dict(zip(names, returned))
@@ -259,9 +312,10 @@ def _interface_of(call: NamedCall, wants_gradients: bool | None) -> Interface:
         call.keywords,
         {name: _name_of(tensor.dtype) for name, tensor in tensors.items()},
         call.state,
-        tuple(name for name in call.state if isinstance(tensors[name], torch.nn.Parameter)),
+        tuple(call.parameters),
         tuple(trained),
         next((str(tensor.device) for tensor in tensors.values() if not tensor.is_cpu), "cpu"),
+        call.constructor,
     )
 
 
@@ -287,8 +341,10 @@ def _require_graded_types(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.is_complex():
             raise UsageError(f"{name} is complex: pass it through torch.view_as_real")
+        dtype = _name_of(tensor.dtype)
         try:
-            format_of(dtype := _name_of(tensor.dtype))
+            if tensor.is_floating_point():
+                find_format(dtype)
         except UsageError:
             raise UsageError(f"{name} has the type {dtype}, which is not graded") from None
 

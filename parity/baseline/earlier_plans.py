@@ -22,7 +22,8 @@ _EXAMPLE = "example"
 _RESIZED = re.compile(r"(?:ragged|\w+-\d+)(?:-|$)")
 _ORDINARY = re.compile(r"|example|weights|ordinary.*|training|parameters-.*")
 _NEW_VALUES = re.compile(
-    r"(?:^|-)(?:larger|largest|lowest|smallest|tail|dy|opposed|half|shuffled|repeated|far)(?:-|$)"
+    r"(?:^|-)(?:larger|largest|lowest|smallest|tail|dy|opposed|half|shuffled|repeated|far|ends"
+    r"|marked|moved|nan)(?:-|$)"
 )
 _OTHER_SIZES = 16  # So many times larger may the same fault's error be in another case.
 _FINITE = (Symptom.DIGITS_LOST, Symptom.FAR_OFF)

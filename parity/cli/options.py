@@ -61,7 +61,8 @@ _SHARED = {
     "hold": _option(
         list[str],
         metavar="NAME[=LOW:HIGH]",
-        help="Keep this input of the reference as in the example, or within a range. Repeatable.",
+        help="Keep this input, size or number of the example as it is, or within a range; `sizes` "
+        "keeps every size. Repeatable.",
     ),
     "quick": _option(
         bool,

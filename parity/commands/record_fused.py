@@ -19,8 +19,17 @@ from parity.tasks.task import FusedTask
 
 def record_fused(plan: Plan, task: FusedTask, recorder: Recorder) -> dict[CellKey, Outcome]:
     """Records all the kernel's cells, and returns each one's status and provenance."""
-    writers = [_CellWriter(cell, number, recorder) for number, cell in enumerate(task.cells)]
+    numbers = {cell.key: number for number, cell in enumerate(task.cells)}
+    outcomes: dict[CellKey, Outcome] = {}
+    for part in task.by_type():
+        writers = [_CellWriter(cell, numbers[cell.key], recorder) for cell in part.cells]
+        outcomes |= _record_in_one_type(plan, part, writers, recorder)
+    return outcomes
 
+
+def _record_in_one_type(
+    plan: Plan, task: FusedTask, writers: list[_CellWriter], recorder: Recorder
+) -> dict[CellKey, Outcome]:
     def write(called: Called) -> None:
         for writer in writers:
             writer.add(called)

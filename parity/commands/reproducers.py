@@ -145,7 +145,8 @@ def _of_a_fused_kernel(task: FusedTask, bare: Reproducer, folder: Path) -> Repro
 
     Its script lays the tensors out by itself, and so is given them dense.
     """
-    interface, ran = task.example.interface, bare.result.provenance
+    part = next(p for p in task.by_type() if any(r.key == bare.result.cell for r in p.rules))
+    interface, ran = part.example.interface, bare.result.provenance
     trial, shrunk = bare.finding.trial, bare.finding.shrunk
     assert trial is not None, "each of its calls is a named sample"
     sample = trial.sample
@@ -156,7 +157,7 @@ def _of_a_fused_kernel(task: FusedTask, bare: Reproducer, folder: Path) -> Repro
         return reproducer
     host: Any = task.spec.backend
     framework = ran.library.rpartition(" ")[2].lower()
-    script = host.reproducer(task.spec.options, interface, sample, framework)
+    script = host.reproducer(task.spec.options, interface, sample, framework, shrunk.worst.truth)
     return replace(reproducer, script=script, accepted=shrunk.accepted)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.errors import UsageError
 
-from .format import Floats, Format, Mask, read_number
+from .format import FLOAT64, Floats, Format, Mask, read_number
 
 Limits = tuple[str, str]
 """The lowest and highest input, as written."""
@@ -34,6 +34,12 @@ def read_limits(written: object) -> Limits:
     if first > last:
         raise UsageError(f"the range {':'.join(limits)} is empty: write its lower end first")
     return limits
+
+
+def as_numbers(limits: Limits) -> Interval:
+    """The range of something that has no type of its own, such as a size."""
+    low, high = map(FLOAT64.read, limits)
+    return low, high
 
 
 def inside(x: Floats, within: Interval | None) -> Mask:

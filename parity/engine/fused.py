@@ -31,6 +31,11 @@ from .fused_cell import CellExamination
 
 def check(plan: Plan, task: FusedTask, progress: Progress) -> dict[Rule, Result]:
     """Grades one kernel. Each result names the flags, if any, under which the kernel would pass."""
+    by_type = (_check_in_one_type(plan, part, progress) for part in task.by_type())
+    return {rule: result for results in by_type for rule, result in results.items()}
+
+
+def _check_in_one_type(plan: Plan, task: FusedTask, progress: Progress) -> dict[Rule, Result]:
     with _examined(plan, [task], progress) as (examinations, (remedies,)):
         results = {examination.rule: examination.results()[0] for examination in examinations}
     fail_on = task.contract.fail_on
@@ -47,8 +52,11 @@ def check(plan: Plan, task: FusedTask, progress: Progress) -> dict[Rule, Result]
 
 def compare(plan: Plan, progress: Progress) -> list[Comparison]:
     """Sets the plan's two kernels side by side, on each cell of their reference."""
-    with _examined(plan, plan.fused_tasks, progress) as (examinations, _):
-        return [examination.comparison() for examination in examinations]
+    comparisons = []
+    for tasks in zip(*(task.by_type() for task in plan.fused_tasks), strict=True):
+        with _examined(plan, tasks, progress) as (examinations, _):
+            comparisons += [examination.comparison() for examination in examinations]
+    return comparisons
 
 
 @contextmanager
@@ -62,7 +70,7 @@ def kernels_of(plan: Plan, tasks: Sequence[FusedTask]) -> Iterator[list[FusedKer
     has_forward = any(cell.direction == "forward" for cell in cells)
     keep_heap()
     with ExitStack() as stack:
-        stack.callback(plan.references.release, specs)
+        stack.callback(plan.references.release, specs, tasks[0].example)
         kernels: list[FusedKernel] = []
         for spec in specs:
             runner = plan.references.runner_for(spec)
@@ -70,9 +78,7 @@ def kernels_of(plan: Plan, tasks: Sequence[FusedTask]) -> Iterator[list[FusedKer
             if spec.store is None:
                 kernels.append(LiveKernel(runner, interface, has_forward=has_forward))
             elif isinstance(spec.store, Recording):
-                kernels.append(
-                    RecordedKernel(runner, interface, spec.store, cells, reference.example)
-                )
+                kernels.append(RecordedKernel(runner, spec.store, cells, reference))
             else:
                 raise UsageError(f"beside a reference, {spec.text} must be a recording")
         reference.wake()
@@ -95,7 +101,7 @@ def make_calls(
     example = task.example
     call_plan = CallPlan(
         example,
-        Shapes(example.sizes, example.reference.cost_at),
+        Shapes(example.sizes, example.given.sizes, example.cost_at),
         is_quick=task.settings.quick,
         has_conditions=has_conditions,
     )

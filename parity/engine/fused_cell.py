@@ -184,7 +184,12 @@ class CellExamination:
             assert finding.trial is not None
             ends = accepted(calls[finding.scope].expected, finding.trial.at)
             finding = replace(finding, shrunk=Shrunk(finding.trial, finding.worst, ends))
-        return with_shapes(finding)
+        finding = with_shapes(finding)
+        sample = finding.trial and finding.trial.base
+        if isinstance(sample, FusedSample) and (tiling := sample.tiling):
+            shapes = {name: tiling.real_shape(name, x.shape) for name, x in sample.tensors.items()}
+            return replace(finding, smallest=shapes)
+        return finding
 
     def _with_trigger(self, side: FusedSide, findings: Sequence[Finding]) -> list[Finding]:
         """The findings, with the smallest call that shows the gravest of them.
@@ -203,8 +208,8 @@ class CellExamination:
         return with_trigger(findings, lead, held, neighbours, is_quick=self._is_quick)
 
     def _neighbours(self, side: FusedSide, sample: FusedSample) -> FusedNeighbours | None:
-        """The calls near `sample` for a search; None if the kernel, as a recording, takes none."""
-        if not isinstance(side.kernel, LiveKernel):
+        """The calls near `sample` for a search; None for a recording, and at the real size."""
+        if not isinstance(side.kernel, LiveKernel) or sample.tiling:
             return None
         if sample.sizes.keys() != self._example.sizes.keys():  # It comes of an old recording.
             return None
@@ -275,6 +280,8 @@ class CellExamination:
     def _caveats(self, side: FusedSide) -> list[str]:
         """What limits a pass, beside the calls that the kernel did not get."""
         caveats = ["the quick plan"] if self._is_quick else []
+        if side.loses_nan:
+            caveats.append("it loses a NaN that the reference passes on")
         if ungraded := [name for name in self._names if name not in side.coverage.results]:
             caveats.append(f"not {', '.join(ungraded)}")
         if not self.rule.contract.is_default or self.rule.contract.ignore_below:

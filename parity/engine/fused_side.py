@@ -13,7 +13,7 @@ from parity.core.rule import Rule
 from parity.core.scope import FAMILIES
 from parity.grading.screen import Screened
 from parity.references.calling import Called
-from parity.references.comparing import Compared, Comparing, ResultKey
+from parity.references.comparing import Compared, Comparing, ResultKey, loses_a_nan
 from parity.references.coverage import CallCoverage
 from parity.references.kernel import Answer, FusedKernel
 from parity.references.layouts import NOT_DENSE
@@ -61,6 +61,8 @@ class FusedSide:
     """Why the cell could not be graded, if it could not."""
     both_nan: FusedSample | None = None
     """The first call on which it and the reference both gave NaN, with that result alone."""
+    loses_nan: bool = False
+    """Whether it gave only numbers for some NaN that the reference passes on."""
 
     def note_call(self, called: Called, answer: Answer) -> list[Compared]:
         """Counts a call, and returns what is wrong with it as a whole."""
@@ -68,6 +70,7 @@ class FusedSide:
         # Of all the cells that a call serves, that of its first output reports its side effects.
         if next(iter(answer.outcome.outputs), None) in self.result_names:
             faults += self._note_side_effects(answer)
+            self.loses_nan |= loses_a_nan(called, answer, self.kernel.interface)
         return faults
 
     def _note_failure(self, called: Called, answer: Answer) -> list[Compared]:

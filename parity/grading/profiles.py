@@ -46,8 +46,10 @@ def profiles(
     lines = []
     for place, when in list(dict.fromkeys(wanted))[:_MOST_PROFILES]:
         if place and place.index and (place.case, place.output) in plain:
-            failures = under_conditions.get((place.case, when))
-            lines.append(_profile(plain[place.case, place.output], failures, place, when))
+            call = plain[place.case, place.output]
+            # At a fused kernel's real size, a place may lie beyond the slices that were graded.
+            if np.less(place.index, call.expected.sample.outputs[place.output]).all():
+                lines.append(_profile(call, under_conditions.get((place.case, when)), place, when))
     return tuple(lines)
 
 

@@ -17,7 +17,16 @@ import numpy as np
 from parity.core.format import FLOAT32, FLOAT64, STEP_FORMATS, Floats, Format, Indices, Mask
 
 from .cells import format_of
-from .messages import MASK_FILL, MOST_RUNS, SIGMAS, FusedSample, Interface, Ranking, TrueValues
+from .messages import (
+    MASK_FILL,
+    MOST_RUNS,
+    SIGMAS,
+    WITH_NAN,
+    FusedSample,
+    Interface,
+    Ranking,
+    TrueValues,
+)
 from .reference import Reference
 from .values import ValueKind, kind_of
 
@@ -123,7 +132,7 @@ class Allowance:
         self.bounds: dict[str, ResultBound] = {}
         for name, values in truth.results.items():
             fmt, flat = format_of(reference.interface.results[name]), values.ravel()
-            if np.isnan(flat).any():
+            if np.isnan(flat).any() and sample.change != WITH_NAN:
                 flat = self._with_the_references_own(name, flat)
             size = typical_size(flat) or _size_beside_zeros(flat, usual_sizes.get(name, 0.0))
             if as_good_as and name in reference.interface.gradients:

@@ -12,7 +12,7 @@ from parity.backend import Array
 from parity.core.outcome import LOST, NOT_RUN, RAISED, REFUSED, Outcome
 
 from .kernel import Answer, FusedKernel
-from .messages import FusedSample, TrueValues
+from .messages import REAL_SIZE, FusedSample, TrueValues
 from .pipeline import Pipeline
 from .plan import EXAMPLE, Reply
 from .reference import NotTaken, Reference
@@ -20,6 +20,7 @@ from .values import ValueKind, kind_of
 from .variations import PlannedCall
 
 _LEAST_FINITE = 0.1  # Of each forward result. A sample with fewer numbers has no place in the plan.
+_THE_USERS_OWN = (EXAMPLE, REAL_SIZE)  # A kernel may not refuse these.
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Called:
     """It is the first at its shape."""
 
     def is_refusal(self, answer: Answer, failure: Outcome) -> bool:
-        """Any exception refuses a shape, a layout or a mode. Values must be refused on purpose."""
-        may_raise = self.is_first or bool(answer.sample.when)
+        """Any exception refuses a shape, a layout, a mode or a plain number. Values must be refused
+        on purpose."""
+        may_raise = self.is_first or bool(answer.sample.when or answer.sample.moved)
         return failure.ending == REFUSED or (failure.ending == RAISED and may_raise)
 
 
@@ -85,7 +87,7 @@ class Calling:
         """Also the sample as it was traced. None if the call has no place in the plan."""
         with suppress(NotTaken):
             sample, truth = self._reference.truth(call.sample)
-            if sample.name == EXAMPLE or self._has_a_place(call, sample, truth):
+            if sample.name in _THE_USERS_OWN or self._has_a_place(call, sample, truth):
                 return sample, truth
         return None
 
@@ -96,7 +98,7 @@ class Calling:
         self._on_call(sample)
         if call.is_first:
             self._masked_when_ordinary = truth.masked
-        answers = [self._answers(at, sample, call.repeats) for at in range(len(self._kernels))]
+        answers = [self._answers(at, call, sample, truth) for at in range(len(self._kernels))]
         called = Called(sample, truth, answers, call.is_first)
         reply = self._reply(called)
         if reply is not Reply.TAKEN and not call.is_first:
@@ -108,20 +110,30 @@ class Calling:
         return reply
 
     def _answers(
-        self, at: int, sample: FusedSample, repeats: Sequence[FusedSample]
+        self, at: int, call: PlannedCall, sample: FusedSample, truth: TrueValues
     ) -> list[Answer]:
         """Those of one kernel, with only the results that are still graded."""
         kernel, results = self._kernels[at], self._results[at]
-        answers = self._kept(at, kernel.answers(sample)) if results else []
-        if sample.name == EXAMPLE:
+        answers = self._kept(at, kernel.answers(sample, truth)) if results else []
+        has_raised = all(answer.outcome.ending in (RAISED, REFUSED) for answer in answers)
+        if sample.name in _THE_USERS_OWN and not (call.has_a_fallback and has_raised):
             for answer in (answer for answer in answers if not answer.sample.when):
-                self._give_up(at, answer.failures)
+                self._give_up(at, self._with_their_sizes(answer))
             answers = self._kept(at, answers)
         if not any(answer.failures for answer in answers if not answer.sample.when):
-            for repeat in repeats:
+            for repeat in call.repeats:
                 again = replace(repeat, outputs=sample.outputs)
-                answers += self._kept(at, kernel.answers(again)) if results else []
+                answers += self._kept(at, kernel.answers(again, truth)) if results else []
         return answers
+
+    def _with_their_sizes(self, answer: Answer) -> Mapping[str, Outcome]:
+        """Its failures, which say where they were if the example is called at several sizes."""
+        if not self._reference.opened.real_size:
+            return answer.failures
+        return {
+            name: replace(failure, reason=f"on {answer.sample.about}, {failure.reason}")
+            for name, failure in answer.failures.items()
+        }
 
     def _kept(self, at: int, answers: Sequence[Answer]) -> list[Answer]:
         for answer in answers:
@@ -148,12 +160,12 @@ class Calling:
 
     def _has_a_place(self, call: PlannedCall, sample: FusedSample, truth: TrueValues) -> bool:
         """Whether the reference makes something of the sample that a kernel can be held to."""
-        finite = self._finite_share(truth.results)
+        kind = kind_of(sample.change)
+        finite = self._finite_share(truth.results, max if kind is ValueKind.NAN else min)
         if finite < _LEAST_FINITE or (truth.saturates and sample.change):
             return False
         if call.opens_a_mask:
             return truth.masked <= self._masked_when_ordinary
-        kind = kind_of(sample.change)
         if kind is ValueKind.MASKED:
             is_a_mask = truth.masked > self._masked_when_ordinary or finite == 1
             return is_a_mask and not truth.multiplies_infinity
@@ -161,8 +173,10 @@ class Calling:
             return self._finite_share(self._reference.in_range(sample)) >= _LEAST_FINITE
         return True
 
-    def _finite_share(self, results: Mapping[str, Array]) -> float:
-        """The least among the forward results; 0 if they are all empty."""
+    def _finite_share(
+        self, results: Mapping[str, Array], pick: Callable[..., float] = min
+    ) -> float:
+        """The least among the forward results, or what `pick` picks; 0 if they are all empty."""
         gradients = self._reference.interface.gradients
         forward = (y for name, y in results.items() if name not in gradients and y.size)
-        return min((np.count_nonzero(np.isfinite(y)) / y.size for y in forward), default=0.0)
+        return pick((np.count_nonzero(np.isfinite(y)) / y.size for y in forward), default=0.0)

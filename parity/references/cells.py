@@ -39,8 +39,9 @@ def format_of(dtype: str) -> Format:
 
 
 def lead_of(interface: Interface) -> str:
-    """The first input of floats."""
-    return next(name for name, dtype in interface.dtypes.items() if "float" in dtype)
+    """The first input of floats, unless that is only an `out=` buffer."""
+    floats = (name for name, dtype in interface.dtypes.items() if "float" in dtype)
+    return min(floats, key=lambda name: name in interface.overwritten)
 
 
 def cells_of(label: str, interface: Interface) -> list[FusedCell]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parity.backend import Array
 from parity.core.contract import Contract
 from parity.core.format import Floats
 from parity.core.grades import Symptom
@@ -21,7 +22,7 @@ from .cells import format_of
 from .expected import ByReference, Cleared
 from .kernel import Answer
 from .layouts import MODES
-from .messages import FusedSample, TrueValues
+from .messages import WITH_NAN, FusedSample, Interface, TrueValues
 from .plan import EXAMPLE
 from .reference import Reference
 
@@ -71,7 +72,7 @@ class Comparing:
         allowance = self._allowance(called.sample, called.truth)
         if is_example or any(map(self.blindness.is_in_doubt, self._rules)):
             allowance.complete()
-        outputs = [self._distinct_outputs(answers) for answers in called.answers]
+        outputs = [self._distinct_outputs(answers, called.truth) for answers in called.answers]
         distinct = {id(got): (name, got) for each in outputs for _, name, got in each}
         cleared = self._settled(allowance, distinct)
         for name in self._rules:
@@ -84,7 +85,7 @@ class Comparing:
 
     def alone(self, sample: FusedSample, truth: TrueValues, answer: Answer, name: str) -> Compared:
         """One more call's result, which counts for no verdict."""
-        got = self._rules[name].out.unpack(answer.outcome.outputs[name]).ravel()
+        got = self._graded(sample, name, answer.outcome.outputs[name], truth)
         return self._of_outputs(sample, truth, name, got)
 
     def under(self, contract: Contract, called: Called, result: Compared) -> Compared:
@@ -129,14 +130,23 @@ class Comparing:
         as_good_as = next(iter(self._rules.values())).contract.as_good_as
         return Allowance(self.reference, sample, truth, self._usual_sizes, as_good_as)
 
-    def _distinct_outputs(self, answers: Sequence[Answer]) -> list[tuple[FusedSample, str, Floats]]:
+    def _graded(self, sample: FusedSample, name: str, bits: Array, truth: TrueValues) -> Floats:
+        """A result's outputs, flat. Those near a NaN of the inputs count as that NaN."""
+        got = self._rules[name].out.unpack(bits)
+        if sample.change == WITH_NAN:
+            got = np.where(np.isnan(truth.results[name]), np.nan, got)
+        return got.ravel()
+
+    def _distinct_outputs(
+        self, answers: Sequence[Answer], truth: TrueValues
+    ) -> list[tuple[FusedSample, str, Floats]]:
         """Each call's results. Those with the same bits as an earlier call's are the same array."""
         seen: dict[tuple[str, bytes], Floats] = {}
         outputs = []
         for answer in answers:
             for name, array in answer.outcome.outputs.items():
                 if (key := (name, array.tobytes())) not in seen:
-                    seen[key] = self._rules[name].out.unpack(array).ravel()
+                    seen[key] = self._graded(answer.sample, name, array, truth)
                 outputs.append((answer.sample, name, seen[key]))
         return outputs
 
@@ -217,10 +227,23 @@ def first_with_both_nan(called: Called, results: Iterable[Compared]) -> FusedSam
         sources = [
             format_of(dtype).unpack(tensors[name])
             for name, dtype in interface.dtypes.items()
-            if "float" in dtype
+            if "float" in dtype and name not in interface.overwritten
         ]
         if expected.name in interface.gradients:
             sources += [y for name, y in truths.items() if name not in interface.gradients]
         if not any(np.isnan(values).any() for values in sources):
             return expected.sample
     return None
+
+
+def loses_a_nan(called: Called, answer: Answer, interface: Interface) -> bool:
+    """Whether a call gave no NaN, though the reference passes one on from its inputs."""
+    outputs = answer.outcome.outputs
+    floats = [
+        format_of(interface.results[name]).unpack(outputs[name])
+        for name in interface.returned or interface.written
+        if name in outputs and "float" in interface.results[name]
+    ]
+    return (
+        called.truth.passes_nan_on and bool(floats) and not any(np.isnan(y).any() for y in floats)
+    )

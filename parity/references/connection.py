@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.runners.runner import Runner
 
-from .messages import decoded, encoded
+from .messages import Open, decoded, encoded
 
 FIRST_CALL = 10
 """So many times the timeout may a call take that has to compile, or to be traced."""
@@ -18,6 +18,8 @@ class Connection:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self._turn = runner, threading.Lock()
+        self.opening: Open | None = None
+        """The request that a reference's worker is now answering for."""
 
     def ask(self, request: object, timeouts: float | None) -> Any:
         """The reply. Raises Ungraded if there is none within so many times the timeout."""

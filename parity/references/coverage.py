@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from parity.core.outcome import Outcome, by_reason
 
@@ -70,7 +71,7 @@ class CallCoverage:
 
     def refused_by(self, outcome: Outcome, sample: FusedSample, *, is_for_shape: bool) -> None:
         # A refusal's tensors may be large, and only its name is needed.
-        bare = FusedSample(sample.name, sample.about, {}, when=sample.when, change=sample.change)
+        bare = replace(sample, tensors={})
         self._refusals.append((outcome, bare))
         if is_for_shape:
             self._refused_shapes.append(sample.sizes)
@@ -136,7 +137,10 @@ def _kind_of(sample: FusedSample) -> str:
         return _FAMILIES[sample.when]
     if sample.name.startswith("parameters-"):
         return "other parameters than the reference's"
-    return "-inf" if kind_of(sample.change) is ValueKind.MASKED else "some values"
+    if sample.moved:
+        return f"{sample.moved} = {sample.params[sample.moved]}"
+    special = {ValueKind.MASKED: "-inf", ValueKind.NAN: "NaN"}
+    return special.get(kind_of(sample.change), "some values")
 
 
 def _is_a_power_of_two(length: int) -> bool:

@@ -15,12 +15,12 @@ import numpy as np
 from parity.backend import Array
 from parity.core.assumptions import Assumptions
 from parity.core.format import Floats, Format, Mask
-from parity.core.limits import Limits, interval
+from parity.core.limits import Limits, as_numbers, interval
 from parity.core.sample import Shape
 from parity.errors import UsageError, require_known
 
 from .cells import cells_of, format_of, lead_of
-from .messages import MASK_FILL, FusedSample, Sizes
+from .messages import ALL_SIZES, MASK_FILL, FusedSample, Sizes, within
 from .reference import Reference
 from .values import HardValues, Ordinary, ValueKind
 
@@ -37,18 +37,20 @@ def masked_places(x: Floats) -> Mask:
 
 
 class Example:
-    """`holds` has a range for an input, or None to keep it as it is. "" stands for the first."""
+    """`holds` has a range for an input, a size or a plain number, or None to keep it as it is.
+    "" stands for the first input."""
 
     def __init__(
         self, reference: Reference, holds: Mapping[str, Limits | None], assumed: Assumptions
     ) -> None:
         self.reference, self.interface, self.assumed = reference, reference.interface, assumed
-        interface, given = reference.interface, reference.example
+        interface, opened = reference.interface, reference.opened
         holds = {name or lead_of(interface): limits for name, limits in holds.items()}
         inputs = [name for name in interface.dtypes if name not in interface.cotangents]
-        require_known("input of the reference", holds, inputs)
+        known = [*inputs, *opened.size_names, *reference.example.params, ALL_SIZES]
+        require_known("input or size of the reference", holds, list(dict.fromkeys(known)))
         require_known("input to overwrite", sorted(assumed.scratch), list(interface.dtypes))
-        if all(0 in shape for shape in given.outputs.values()):
+        if all(0 in shape for shape in reference.example.outputs.values()):
             raise UsageError("the example is empty: the reference gives no value for it")
         floats = [name for name in inputs if "float" in interface.dtypes[name]]
         self._ranges = {
@@ -56,19 +58,30 @@ class Example:
             for name, limits in holds.items()
             if limits and name in floats
         }
-        self.given = self._as_promised(given)
-        self.sizes, self.cells = given.sizes, cells_of(reference.label, interface)
+        self.holds = {name: limits and as_numbers(limits) for name, limits in holds.items()}
+        self._buffers = [n for n in interface.overwritten if n in floats and n not in holds]
+        self.given = given = self._as_promised(reference.example)
+        """The example itself, or a smaller call in its place if there is a `real_size`."""
+        self.real_size = opened.real_size and self._as_promised(opened.real_size)
+        self.sizes, self.cells = opened.sizes, cells_of(reference.label, interface)
 
-        free = [name for name in inputs if holds.get(name, ()) is not None]
+        free = [n for n in inputs if holds.get(n, ()) is not None and n not in self._buffers]
         data = [name for name in free if name in floats and not self._is_a_mask(name)]
         self.arguments = [name for name in data if name not in interface.state]
         """Those that get hard values."""
         self.parameters = [name for name in data if name in interface.parameters]
-        self.integers = {
-            name: use
-            for name, use in reference.free_integers.items()
-            if name not in holds and name not in interface.state
-        }
+        self.integers = [
+            name
+            for name in opened.example.free_integers
+            if name in free and name not in interface.state
+        ]
+        self.numbers = [
+            name
+            for name, value in given.params.items()
+            if isinstance(value, (int, float)) and self.holds.get(name, ()) is not None
+            if name not in opened.size_names
+        ]
+        """The plain numbers and flags."""
         self.masked_arguments = [
             name for name in self.arguments if masked_places(self.floats(given, name)).any()
         ]
@@ -84,6 +97,18 @@ class Example:
 
     def floats(self, sample: FusedSample, name: str) -> Floats:
         return self.format_of(name).unpack(sample.tensors[name])
+
+    def within_ranges(self, sizes: Sizes) -> Sizes:
+        ranges = self.reference.opened.ranges
+        return {name: within(length, ranges.get(name)) for name, length in sizes.items()}
+
+    def cost_at(self, sizes: Sizes) -> int | None:
+        return self.reference.cost_at(self.within_ranges(sizes))
+
+    def as_given(self, sizes: Sizes) -> FusedSample | None:
+        """The example at these sizes, with the values that it has there."""
+        sample = self.reference.at(sizes)
+        return sample and self._as_promised(sample)
 
     def ordinary(self, sizes: Sizes) -> FusedSample | None:
         """The example at these sizes, with no masked places in its data, and with random values for
@@ -135,10 +160,14 @@ class Example:
         return np.asarray(fmt.cast(held))
 
     def _as_promised(self, sample: FusedSample) -> FusedSample:
-        """Within each input's range, and dense if that is assumed."""
+        """Within each input's range, and dense if that is assumed. An `out=` buffer holds NaN, as
+        fresh memory may."""
         if self.assumed.dense:
-            sample = replace(sample, layouts={})
-        return self.holding(sample, {name: self.floats(sample, name) for name in self._ranges})
+            tiling = sample.tiling and replace(sample.tiling, layouts={})
+            sample = replace(sample, layouts={}, tiling=tiling)
+        values = {name: self.floats(sample, name) for name in self._ranges}
+        values |= {name: np.full(sample.tensors[name].shape, np.nan) for name in self._buffers}
+        return self.holding(sample, values)
 
     def _is_a_mask(self, name: str) -> bool:
         """Whether it holds nothing but 0 and 1, or nothing but 0 and a fill."""

@@ -208,6 +208,9 @@ class _ResultPlacement(Placement):
 
     def shown(self, place: int) -> Place:
         name, index = self.sample.locate(place)
+        if self.sample.tiling and name in self.sample.origins:
+            shape = self.sample.tiling.real_shape(name, self.sample.outputs[name])
+            index = tuple(map(int, np.unravel_index(self.sample.origins[name][index], shape)))
         variable = lead_of(self._interface) if self._is_like_the_lead else "column"
         return Place(self.sample.name, name, index, self.sample.about, variable)
 

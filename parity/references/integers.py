@@ -1,20 +1,24 @@
 """The other values that an input of integers is given, if the reference lets them vary.
 
 Each is made of the example's own rows, so it stays valid: the ids in a row of top-k stay distinct.
+The one exception is a constant that the reference looks for, such as -100.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from parity.backend import Array
 
-from .messages import IntegerUse
+from .messages import FreeIntegers
 
 _FAR = 4099  # From 2,048 on, float16 cannot hold an odd position.
+MOST_CONSTANTS = 3
+MOST_CHANGES = 4 + MOST_CONSTANTS
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,38 @@ class IntegerChange:
     name: str
     words: str
     apply: Callable[[Array], Array]
-    uses: tuple[IntegerUse, ...] = ("index", "number")
+
+
+def changes_of(integers: FreeIntegers) -> Iterator[IntegerChange]:
+    """There are at most MOST_CHANGES."""
+    yield IntegerChange("shuffled", "in another order", _shuffled)
+    yield IntegerChange("repeated", "the same in every row", _first_row_throughout)
+    if integers.use == "number":
+        yield IntegerChange("far", f"plus {_FAR:,}", lambda values: np.asarray(values + _FAR))
+    if integers.bound:
+        words = "with the first and the last valid index"
+        yield IntegerChange("ends", words, partial(_with_both_ends, integers.bound))
+    for constant in integers.constants[:MOST_CONSTANTS]:
+        name = f"marked{constant}" if constant < 0 else f"marked-at{constant}"
+        yield IntegerChange(
+            name, f"with {constant} in every other place", partial(marked, constant)
+        )
+
+
+def marked(constant: int, integers: Array) -> Array:
+    flat = integers.flatten()
+    flat[1::2] = constant
+    return flat.reshape(integers.shape)
+
+
+def _with_both_ends(bound: int, integers: Array) -> Array:
+    """Swaps the least index with 0 and the greatest with the last, so distinct ones stay so."""
+    if not (valid := integers[(integers >= 0) & (integers < bound)]).size:
+        return integers
+    for old, new in ((valid.max(), bound - 1), (valid.min(), 0)):
+        swapped = np.where(integers == new, old, integers)
+        integers = np.where(integers == old, new, swapped).astype(integers.dtype)
+    return integers
 
 
 def _shuffled(integers: Array) -> Array:
@@ -36,12 +71,3 @@ def _shuffled(integers: Array) -> Array:
 
 def _first_row_throughout(integers: Array) -> Array:
     return np.broadcast_to(integers[:1], integers.shape).copy() if integers.ndim else integers
-
-
-INTEGER_CHANGES = (
-    IntegerChange("shuffled", "in another order", _shuffled),
-    IntegerChange("repeated", "the same in every row", _first_row_throughout),
-    IntegerChange(
-        "far", f"plus {_FAR:,}", lambda integers: np.asarray(integers + _FAR), ("number",)
-    ),
-)

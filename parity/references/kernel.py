@@ -12,10 +12,12 @@ from parity.core.outcome import CRASHED, ERROR, FAILED, LOST, REFUSED, UNSUPPORT
 from parity.runners.execute import Ungraded
 from parity.runners.runner import Runner
 
+from .cells import format_of
 from .connection import FIRST_CALL, Connection
 from .layouts import MODES, USUAL_MODES, under
-from .messages import CallKernel, FusedSample, Interface, Returned
+from .messages import CallKernel, FusedSample, Interface, Returned, TrueValues
 from .plan import EXAMPLE
+from .tiling import is_greatest_farther
 
 _NO_MODULE = "it is no module, so the reference's parameters cannot be changed in it"
 
@@ -47,9 +49,9 @@ class FusedKernel:
     def __init__(self, runner: Runner, interface: Interface) -> None:
         self.runner, self.interface = runner, interface
 
-    def answers(self, sample: FusedSample) -> list[Answer]:
+    def answers(self, sample: FusedSample, truth: TrueValues) -> list[Answer]:
         """Each result comes first in an answer that has the sample's own name. It may come again
-        in that of another mode."""
+        in that of another mode. At the real size, the `truth` picks each output's worst copy."""
         raise NotImplementedError
 
     def in_backward_pass(self, ran: Provenance) -> Provenance:
@@ -68,13 +70,13 @@ class LiveKernel(FusedKernel):
         self._compiled: set[object] = set()
         self._last: Returned | None = None  # the latest call that gave results
 
-    def answers(self, sample: FusedSample) -> list[Answer]:
+    def answers(self, sample: FusedSample, truth: TrueValues) -> list[Answer]:
         if sample.name.startswith("parameters-") and self._last and not self._last.has_state:
             refusal = Outcome({}, UNSUPPORTED, _NO_MODULE, self._last.outcome.provenance, REFUSED)
             return [Answer(sample, refusal, dict.fromkeys(sample.outputs, refusal))]
         if sample.mode not in USUAL_MODES:
-            return [self.answer(sample)] if self._has_modes else []
-        by_mode = {mode: self.answer(replace(sample, mode=mode)) for mode in self._modes}
+            return [self.answer(sample, truth)] if self._has_modes else []
+        by_mode = {mode: self.answer(replace(sample, mode=mode), truth) for mode in self._modes}
         if self._last is not None and sample.name == EXAMPLE:
             self._learn_from_the_example(by_mode)
         return self._named(by_mode)
@@ -123,9 +125,12 @@ class LiveKernel(FusedKernel):
                 answers.append(replace(forward, sample=sample))
         return answers
 
-    def answer(self, sample: FusedSample) -> Answer:
+    def answer(self, sample: FusedSample, truth: TrueValues) -> Answer:
         """In the sample's own mode."""
         returned = self._called(sample)
+        if returned.origins:
+            returned = _with_the_worst_copies(returned, truth)
+            sample = replace(sample, origins=returned.origins)
         outcome, due = returned.outcome, self._due(sample)
         if outcome.ending == CRASHED or (returned.backward and returned.backward.ending == CRASHED):
             self.runner.discard_device()
@@ -153,7 +158,7 @@ class LiveKernel(FusedKernel):
         shapes = tuple(array.shape for array in sample.tensors.values())
         # A compiler specialises on each of these.
         form = shapes, tuple(sample.layouts.items()), repr(sample.params), sample.mode
-        timeouts = 1 if form in self._compiled else FIRST_CALL
+        timeouts = 1 if form in self._compiled and not sample.tiling else FIRST_CALL
         self._compiled.add(form)
         try:
             returned: Returned = self._connection.ask(CallKernel(self.interface, sample), timeouts)
@@ -179,3 +184,16 @@ class LiveKernel(FusedKernel):
         if reason:
             raise Ungraded(Outcome({}, ERROR, reason, returned.outcome.provenance, FAILED))
         return (array if "float" in dtype else array.astype(np.int64)).reshape(due_shape)
+
+
+def _with_the_worst_copies(returned: Returned, truth: TrueValues) -> Returned:
+    """Of the least and the greatest of each output's copies, keeps the farther from its truth."""
+    outputs, origins = {}, {}
+    for name, ends in returned.outcome.outputs.items():
+        dtype = returned.dtypes[name]
+        least, greatest = format_of(dtype).unpack(ends) if "float" in dtype else ends
+        is_greatest = is_greatest_farther(least, greatest, truth.results[name])
+        outputs[name] = np.where(is_greatest, ends[1], ends[0])
+        of_least, of_greatest = returned.origins[name]
+        origins[name] = np.where(is_greatest, of_greatest, of_least)
+    return replace(returned, outcome=returned.outcome.with_outputs(outputs), origins=origins)

@@ -17,8 +17,16 @@ from parity.core.outcome import Outcome
 from parity.core.sample import Sample
 from parity.layout import Layout
 
+from .tiling import Repeat, Tiling
+
 MOST_VALUES = 1 << 22
-"""In one tensor of the example or of its results."""
+"""In one tensor of a call that is traced whole. A larger example is graded on a few slices."""
+ALL_SIZES = "sizes"
+"""What `--hold` calls them."""
+REAL_SIZE = "real-size"
+"""The name of the sample whose copies make a large example."""
+WITH_NAN = "nan"
+"""The name of the hard values that hold a NaN."""
 MASK_FILL = -9e3
 """A value below this is a mask. The mildest in use is -1e4, which bfloat16 holds as -9,984."""
 SIGMAS = 7
@@ -30,6 +38,11 @@ IntegerUse = Literal["index", "number"]
 Sizes = Mapping[str, int]
 Tree = Any
 """Tuples, lists and dicts, as in the example. A leaf is the name of a tensor or a plain value."""
+
+
+def within(length: int, ends: tuple[int, int] | None) -> int:
+    """The nearest length in a size's range, if it has one."""
+    return length if ends is None else min(max(length, ends[0]), ends[1])
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,10 @@ class Interface:
     """The inputs that do in training."""
     device: str = "cpu"
     """Where the example lies."""
+    constructor: Tree = None
+    """If the reference is a class, the arguments that it is made with."""
+    is_a_closure: bool = False
+    """Whether it is no module, so that its `state` is what it closes over."""
 
     results: Mapping[str, str] = field(default_factory=dict)
     """The dtype of each tensor that is graded. The next three fields say what they are."""
@@ -59,6 +76,8 @@ class Interface:
 
     unreturned: Sequence[str] = ()
     """Those of `written` that the reference does not also return. A kernel may, last."""
+    overwritten: Sequence[str] = ()
+    """The inputs that are written without being read, as an `out=` buffer is."""
     cotangents: Mapping[str, str] = field(default_factory=dict)
     """The tensors that the backward pass is given, each with the result that it belongs to."""
 
@@ -76,6 +95,23 @@ class FusedSample(Sample):
     history: str = ""
     """`interleaved` if another forward pass follows its own, or `unset` if even the memory that
     compiled code allocates holds NaN."""
+    moved: str = ""
+    """The name of the plain value that differs from the example's, if any."""
+    tiling: Tiling | None = None
+    """How it is copied to the real size, for a kernel."""
+    origins: Mapping[str, Array] = field(default_factory=dict)
+    """With a tiling, the flat place in the real result of the copy that stands for each output."""
+
+
+@dataclass(frozen=True)
+class FreeIntegers:
+    """An input of integers whose values may vary."""
+
+    use: IntegerUse
+    bound: int | None
+    """The length of what it indexes, if that is known."""
+    constants: Sequence[int]
+    """Those that the reference compares it with, such as -100."""
 
 
 # Of the reference's worker. Each request that runs the user's code may be `Rejected`.
@@ -86,6 +122,7 @@ class Rejected:
     """The example or the reference raised, as either may at a size that makes no sense."""
 
     reason: str
+    is_too_large: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +136,10 @@ class Open:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     returned_types: Sequence[str] = ()
     """What each returned tensor is cast to, if the reference gives float64 for a narrower type."""
+    holds: Mapping[str, tuple[float, float] | None] = field(default_factory=dict)
+    """The range of each size or input that is held, or None if it stays as in the example."""
+    dtype: str = ""
+    """What the example's floats are cast to, if anything."""
 
 
 @dataclass(frozen=True)
@@ -121,14 +162,29 @@ class Traced:
     """With the shapes of its results, and its cotangents."""
     cost: int
     """About how many values one run of the tape makes."""
+    free_integers: Mapping[str, FreeIntegers]
 
 
 @dataclass(frozen=True)
 class Opened:
     interface: Interface
     example: Traced
-    free_integers: Mapping[str, IntegerUse]
-    """The inputs of integers whose values may vary."""
+    """If it is large, a smaller call stands in for it."""
+    real_size: FusedSample | None
+    """Only if it is large."""
+    sizes: Sizes
+    """Those that vary, at their real lengths."""
+    ranges: Mapping[str, tuple[int, int]]
+    size_names: Sequence[str]
+    """Those that are held too."""
+
+
+@dataclass(frozen=True)
+class FindUnused:
+    """Finds the places of the inputs that the reference does not use. The reply is a dict of
+    masks."""
+
+    sample: FusedSample
 
 
 @dataclass(frozen=True)
@@ -147,6 +203,9 @@ class TrueValues:
     """Whether an infinity reached a matmul or a convolution, where it is no mask."""
     saturates: bool
     """Whether a softmax got scores from a product that are too large for float32 to tell apart."""
+    passes_nan_on: bool = False
+    """Whether a NaN among the inputs reached a forward result. The rows that depend on such a NaN
+    are then all NaN in `results`, and are not graded."""
 
 
 @dataclass(frozen=True)
@@ -247,11 +306,14 @@ class Returned:
     """The name of its backward pass, if it has one by hand."""
     is_interpreted: bool = False
     """Whether Triton's interpreter ran it."""
+    origins: Mapping[str, Array] = field(default_factory=dict)
+    """For a sample with a tiling, the results are as `Tiling.extremes` gives them, and these are
+    their places."""
 
 
 _CLASSES = {
     kind.__name__: kind
-    for kind in (*globals().values(), Layout, Outcome, Provenance)
+    for kind in (*globals().values(), Layout, Outcome, Provenance, Repeat, Tiling)
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _FIELDS = {kind: [part.name for part in fields(kind)] for kind in _CLASSES.values()}

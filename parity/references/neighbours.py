@@ -62,7 +62,7 @@ class FusedNeighbours(Neighbours):
             return None
         try:
             sample, truth = self._reference.truth(sample)
-            answer = self._kernel.answer(sample)
+            answer = self._kernel.answer(sample, truth)
             if (failure := answer.failures.get(self._result)) is None:
                 return self._comparing.alone(sample, truth, answer, self._result).screened()
         except NotTaken:
@@ -83,12 +83,15 @@ class FusedNeighbours(Neighbours):
         integers = {k: array for k, array in inputs.tensors.items() if k not in floats}
         sample = self._example.holding(example, floats)
         failing = self._failing
+        moved = {failing.moved: failing.params[failing.moved]} if failing.moved else {}
         return replace(
             sample,
             name=failing.name,
             about=ABOUT,
             tensors={**sample.tensors, **integers},
             layouts={} if self._example.assumed.dense else sample.layouts,
+            params={**sample.params, **moved},
+            moved=failing.moved,
             change=failing.change,
             mode=failing.mode,
         )

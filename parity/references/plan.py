@@ -3,6 +3,7 @@
 The plan follows from the reference, the example, the options and the sizes that the kernel refuses.
 It never depends on the clock. `_full` and `_quick` are its table: each row is a shape, with the
 calls that are made there. All the calls of one shape are made together, and the example's first.
+An example that is too large to trace is called at a small shape first, and at its real size last.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from .variations import OrdinaryCall, PlannedCall, Variation, VariationMaker
 EXAMPLE = "example"
 
 _FOR_PRODUCTS = changes("larger")  # Two such inputs give scores below a mask's fill of -1e4.
-_ALL = [change for change in CHANGES.values() if change not in _FOR_PRODUCTS]
+_ALL = [change for change in CHANGES.values() if change not in changes("larger nan")]
 _WHEN_LONG = changes(
     "large offset negative-offset positive constant outlier-last late-maximum inf-first"
 )
@@ -33,6 +34,7 @@ _WHEN_QUICK = changes(
     "inf-first"
 )
 _IN_PADDING = changes("negative-offset offset")  # Padding counts as a zero among these.
+_BESIDE_NUMBERS = changes("large")
 _OF_PARAMETERS = changes("large small offset positive negative spread constant")
 
 
@@ -87,17 +89,19 @@ class CallPlan:
         """How many samples are still to come, at most."""
 
     def follow(self, calling: MakesCalls) -> None:
-        calling.make(PlannedCall(self._example.given, is_first=True))
+        self._begin(calling)
         if calling.is_over:
             return
         if self.is_quick is None:
             self.is_quick = calling.is_interpreted
         home, *others = self._quick() if self.is_quick else self._full()
         self.left = sum(1 + len(stop.variations) for stop in (home, *others))
-        self._shapes.home = self._visit(home, calling) or self._example.sizes
+        self._shapes.home = self._visit(home, calling) or self._example.given.sizes
         self._visited.add(tuple(self._example.sizes.values()))
         for stop in takewhile(lambda stop: not calling.is_over, others):
             self._visit(stop, calling)
+        if self._example.real_size and not calling.is_over:
+            calling.make(PlannedCall(self._example.real_size, is_first=True))
 
     def follow_recording(
         self, calling: MakesCalls, names: Sequence[str], call_of: Callable[[str], PlannedCall]
@@ -107,6 +111,24 @@ class CallPlan:
         for number, name in enumerate(names):
             self.left = len(names) - number
             calling.make(call_of(name))
+
+    def _begin(self, calling: MakesCalls) -> None:
+        """Makes the example's call. For a large one, that is at the first small shape that the
+        kernel takes."""
+        example = self._example
+        if example.real_size:
+            for sizes in map(example.within_ranges, self._shapes.homes()):
+                if sample := example.as_given(sizes):
+                    call = self._in_the_examples_place(sample)
+                    if calling.make(replace(call, has_a_fallback=True)) is not Reply.REFUSED:
+                        return
+            calling.make(self._in_the_examples_place(example.given))
+        else:
+            calling.make(PlannedCall(example.given, is_first=True))
+
+    def _in_the_examples_place(self, sample: FusedSample) -> PlannedCall:
+        about = f"the example at {self._words(sample.sizes)}"
+        return PlannedCall(replace(sample, name=EXAMPLE, about=about), is_first=True)
 
     def _full(self) -> Iterator[_Stop]:
         shapes, vary, sizes = self._shapes, self._vary, list(self._example.sizes)
@@ -118,6 +140,8 @@ class CallPlan:
             *vary.in_cotangents(),
             *vary.in_integers(),
             *vary.in_runs_of_masks(),
+            *vary.in_numbers(_BESIDE_NUMBERS),
+            *vary.with_nan(),
             vary.with_opposed_offsets,
             *vary.broadcasts(),
         ]
@@ -141,7 +165,8 @@ class CallPlan:
             yield _Stop(partial(shapes.longer, size), vary.in_all(_WHEN_LONGER), size)
         # Short calls come after the long ones, which may have left values in a workspace.
         yield _Stop(partial(shapes.alike, 129, 65, 33), masked, name="all")
-        yield _Stop(shapes.ragged, in_each_input, name="ragged", repeats=vary.histories)
+        when_ragged = [*in_each_input, *vary.in_integers(), *vary.in_numbers([]), *vary.with_nan()]
+        yield _Stop(shapes.ragged, when_ragged, name="ragged", repeats=vary.histories)
         yield _Stop(partial(shapes.alike, 3), vary.in_all(_IN_PADDING), name="all")
         yield _Stop(partial(shapes.alike, 1), name="all")
 
@@ -155,6 +180,8 @@ class CallPlan:
             *vary.in_cotangents()[:1],
             *vary.in_integers(),
             *vary.in_runs_of_masks(),
+            *vary.in_numbers(_BESIDE_NUMBERS),
+            *vary.with_nan(),
         ]
         yield _Stop(shapes.homes, at_home, repeats=partial(vary.conditions, is_quick=True))
         for length in (1, 3, 257):
@@ -164,7 +191,7 @@ class CallPlan:
             longest = max(reversed(list(sizes)), key=sizes.__getitem__)
             long = partial(shapes.long, longest, is_quick=True)
             yield _Stop(long, vary.in_all(changes("late-maximum outlier-last inf-first")), longest)
-        in_padding = [*vary.in_all(_IN_PADDING), *vary.in_each(_IN_PADDING[:1])]
+        in_padding = [*vary.in_all(_IN_PADDING), *vary.in_each(_IN_PADDING[:1]), *vary.with_nan()]
         yield _Stop(shapes.ragged, in_padding, name="ragged")
 
     def _visit(self, stop: _Stop, calling: MakesCalls) -> Sizes | None:
@@ -185,7 +212,7 @@ class CallPlan:
                 yield call
 
     def _first_taken(self, stop: _Stop, calling: MakesCalls) -> OrdinaryCall | None:
-        for sizes in stop.candidates():
+        for sizes in map(self._example.within_ranges, stop.candidates()):
             lengths = tuple(sizes.values())
             if lengths in self._visited:
                 if all(length in self._shapes.taken[size] for size, length in sizes.items()):

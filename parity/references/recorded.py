@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from parity.core.outcome import FAILED, REFUSED, UNSUPPORTED, Outcome
+from parity.core.sample import Sample
 from parity.errors import UsageError
 from parity.recordings.recording import Recording
 from parity.recordings.samples import NOT_RECORDED, RecordedSample
@@ -14,8 +15,10 @@ from parity.runners.runner import Runner
 from .cells import FusedCell
 from .kernel import Answer, FusedKernel
 from .layouts import MODES, under
-from .messages import FusedSample, Interface
+from .messages import REAL_SIZE, FusedSample, TrueValues
 from .plan import EXAMPLE
+from .reference import Reference
+from .tiling import Tiling
 from .values import change_in
 from .variations import PlannedCall
 
@@ -24,15 +27,11 @@ _IN_TRAINING = "-training"
 
 class RecordedKernel(FusedKernel):
     def __init__(
-        self,
-        runner: Runner,
-        interface: Interface,
-        recording: Recording,
-        cells: Sequence[FusedCell],
-        example: FusedSample,
+        self, runner: Runner, recording: Recording, cells: Sequence[FusedCell], reference: Reference
     ) -> None:
-        super().__init__(runner, interface)
-        self._recording, self._cells, self._example = recording, cells, example
+        super().__init__(runner, reference.interface)
+        self._recording, self._cells = recording, cells
+        self._example, self._real_size = reference.example, reference.opened.real_size
 
     def calls(self) -> list[str]:
         """The names of the samples that it holds, the example's first."""
@@ -50,7 +49,7 @@ class RecordedKernel(FusedKernel):
             sample = self._sample(cases[-1])
         return PlannedCall(sample, is_first=not sample.change)
 
-    def answers(self, sample: FusedSample) -> list[Answer]:
+    def answers(self, sample: FusedSample, truth: TrueValues) -> list[Answer]:
         with self._recording.reading():
             return [answer for cell in self._cells for answer in self._in_cell(cell, sample)]
 
@@ -92,6 +91,9 @@ class RecordedKernel(FusedKernel):
     def _sample(self, case: RecordedSample) -> FusedSample:
         stored, interface, example = case.stored_sample(), self.interface, self._example
         inputs = [name for name in interface.dtypes if name not in interface.cotangents]
+        if interface.is_a_closure:  # An older recording does not hold what that closes over.
+            weights = {name: example.tensors[name] for name in interface.state}
+            stored = replace(stored, tensors=weights | dict(stored.tensors))
         for name in inputs:
             if (
                 name not in stored.tensors
@@ -114,7 +116,17 @@ class RecordedKernel(FusedKernel):
             layouts=layouts,
             sizes=case.sizes,
             change=change_in(stored.name),
+            moved=next((name for name in example.params if f"{name}-moved" in stored.name), ""),
+            tiling=self._tiling_for(stored),
         )
+
+    def _tiling_for(self, stored: Sample) -> Tiling | None:
+        if stored.name != REAL_SIZE:
+            return None
+        real = self._real_size
+        if real is None or any(x.shape != real.tensors[k].shape for k, x in stored.tensors.items()):
+            raise UsageError(f"{self.runner.text} was recorded with an example of another size")
+        return real.tiling
 
     def _has_the_inputs(self, case: RecordedSample, sample: FusedSample) -> bool:
         """Another recording may have other values under the same name."""

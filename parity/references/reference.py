@@ -10,7 +10,6 @@ from typing import Any
 from parity.backend import Array
 from parity.errors import UsageError
 from parity.runners.execute import Ungraded
-from parity.runners.runner import Runner
 from parity.runners.worker_runner import WorkerRunner
 
 from . import messages
@@ -19,10 +18,15 @@ from .messages import FusedSample, Interface, Opened, Rejected, Sizes, Spread, T
 from .values import ValueKind, kind_of
 
 _MOST_KEPT_SHAPES = 12  # A search goes back and forth among a few, and each holds its tensors.
+_COST_IF_TOO_LARGE = 1 << 28  # It is at least about that.
 
 
 class NotTaken(Exception):
     """The reference raises on a sample, which therefore says nothing of a kernel."""
+
+
+class TooLarge(NotTaken):
+    """The sample is too large to be traced."""
 
 
 class Reference:
@@ -32,10 +36,10 @@ class Reference:
     """
 
     def __init__(
-        self, label: str, flags: Sequence[str], runner: Runner, opening: messages.Open
+        self, label: str, flags: Sequence[str], connection: Connection, opening: messages.Open
     ) -> None:
-        self.label, self.flags, self.runner = label, tuple(flags), runner
-        self._connection, self._opening, self._is_open = Connection(runner), opening, False
+        self.label, self.flags, self.runner = label, tuple(flags), connection.runner
+        self._connection, self._opening = connection, opening
         self._at = lru_cache(_MOST_KEPT_SHAPES)(self._traced_at)
         self._costs: dict[tuple[int, ...], int | None] = {}
 
@@ -44,8 +48,8 @@ class Reference:
         return self._opened.interface
 
     @property
-    def free_integers(self) -> Mapping[str, messages.IntegerUse]:
-        return self._opened.free_integers
+    def opened(self) -> Opened:
+        return self._opened
 
     @property
     def is_apart(self) -> bool:
@@ -62,8 +66,18 @@ class Reference:
         traced = self._at(*sizes.values())
         return traced.sample if traced else None
 
+    def integers_at(self, sizes: Sizes) -> Mapping[str, messages.FreeIntegers]:
+        """The inputs of integers whose values may vary there."""
+        traced = self._at(*sizes.values())
+        return traced.free_integers if traced else {}
+
+    def unused_places(self, sample: FusedSample) -> Mapping[str, Array]:
+        """Where the reference does not use an input, for those that have such places."""
+        places: Mapping[str, Array] = self._ask(messages.FindUnused(sample), FIRST_CALL)
+        return places
+
     def cost_at(self, sizes: Sizes) -> int | None:
-        """About how many values the reference makes there."""
+        """About how many values the reference makes there. None if it does not take them."""
         lengths = tuple(sizes.values())
         if lengths not in self._costs:
             self._at(*lengths)
@@ -94,7 +108,7 @@ class Reference:
     def returning(self, types: Sequence[str]) -> Reference:
         """The same, with its returned tensors cast to these types. It takes over the worker."""
         opening = replace(self._opening, returned_types=tuple(types))
-        return Reference(self.label, self.flags, self.runner, opening)
+        return Reference(self.label, self.flags, self._connection, opening)
 
     def as_written(self, sample: FusedSample) -> Mapping[str, Array]:
         """What the reference itself gives."""
@@ -103,12 +117,13 @@ class Reference:
 
     def close(self) -> None:
         """Ends its worker, until it is woken."""
-        self._is_open = False
+        self._connection.opening = None
         self.runner.close()
 
     def wake(self) -> None:
-        """Starts its worker again. That ends with the thread that calls this."""
-        if not self._is_open:
+        """Starts its worker again, or takes it over from the same reference in another type. A new
+        worker ends with the thread that calls this."""
+        if self._connection.opening is not self._opening:
             self._open()
 
     @cached_property
@@ -116,7 +131,7 @@ class Reference:
         return self._open()
 
     def _open(self) -> Opened:
-        self._is_open = True
+        self._connection.opening = self._opening
         try:
             opened: Opened = self._ask(self._opening, FIRST_CALL)
         except NotTaken as error:
@@ -125,22 +140,23 @@ class Reference:
 
     def _traced_at(self, *lengths: int) -> Traced | None:
         sizes = dict(zip(self.example.sizes, lengths, strict=True))
-        traced: Traced | None = self._opened.example
+        traced = self._opened.example
         if sizes != self.example.sizes:
             try:
                 traced = self._ask(messages.AtSizes(sizes), FIRST_CALL)
-            except NotTaken:
-                traced = None
-        self._costs[lengths] = traced.cost if traced else None
+            except NotTaken as error:
+                self._costs[lengths] = _COST_IF_TOO_LARGE if isinstance(error, TooLarge) else None
+                return None
+        self._costs[lengths] = traced.cost
         return traced
 
     def _ask(self, request: object, timeouts: float | None) -> Any:
-        if not self._is_open:
+        if self._connection.opening is not self._opening:
             raise UsageError("the reference's worker has ended")
         try:
             reply = self._connection.ask(request, timeouts)
         except Ungraded as error:
             raise UsageError(f"the reference gave no answer: {error}") from None
         if isinstance(reply, Rejected):
-            raise NotTaken(reply.reason)
+            raise (TooLarge if reply.is_too_large else NotTaken)(reply.reason)
         return reply

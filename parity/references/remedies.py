@@ -127,4 +127,4 @@ def _assumption_for(called: Called, result: Compared) -> str:
         return "dense" if answer.sample.when in NOT_DENSE else ""
     if sample.when in NOT_DENSE:
         return "dense"
-    return "finite" if kind_of(sample.change) is ValueKind.MASKED else ""
+    return "finite" if kind_of(sample.change) in (ValueKind.MASKED, ValueKind.NAN) else ""

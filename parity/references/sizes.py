@@ -35,10 +35,14 @@ _LEAST_ROW, _LEAST_BATCH = 16, 4  # Few kernels take a shorter row, and fewer ro
 
 
 class Shapes:
-    """`cost_at` gives None for sizes that the reference does not take."""
+    """`traced` is the shape that is known to be small enough to trace, which is the example's own
+    unless that is large. `cost_at` gives None for sizes that the reference does not take."""
 
-    def __init__(self, example: Sizes, cost_at: Callable[[Sizes], int | None]) -> None:
-        self.example, self.home, self._cost_at = example, example, cost_at
+    def __init__(
+        self, example: Sizes, traced: Sizes, cost_at: Callable[[Sizes], int | None]
+    ) -> None:
+        self.example, self.home, self._cost_at = example, traced, cost_at
+        self._traced = traced
         self.taken = {name: {length} for name, length in example.items()}
         """The lengths of each size at which the kernel has answered."""
 
@@ -56,7 +60,7 @@ class Shapes:
         for count in range(len(self.example)):
             for kept in combinations(reversed(list(self.example)), count):
                 yield self._shrunk([name for name in self.example if name not in kept])
-        yield self.example
+        yield self._traced
 
     def near(self, name: str, length: int) -> Iterator[Sizes]:
         """One size at this length, or at the next multiple of whatever the example's is one of."""
@@ -103,7 +107,8 @@ class Shapes:
 
     def _shrunk(self, names: list[str]) -> Sizes:
         """Cuts these sizes down to powers of two, in their order, until the shape is cheap."""
-        sizes, last = dict(self.example), list(self.example)[-1]
+        sizes = {**self.example, **{name: self._traced[name] for name in names}}
+        last = list(sizes)[-1]
         for least in (_LEAST_ROW, _LEAST_BATCH, 2):
             for name in names:
                 floor = _LEAST_ROW if name == last else least

@@ -14,6 +14,8 @@ import numpy as np
 
 from parity.core.format import Floats, Format, Mask
 
+from .messages import WITH_NAN
+
 # A type with float32's range leaves so much room for the sums and products of its largest values,
 # and for the quotients of its smallest. float16's steps are taken in float32, and need none.
 _ROOM_IN_A_WIDE_TYPE, _ROOM_IN_A_SHORT_TYPE = 2.0**16, 2.0**3
@@ -55,6 +57,13 @@ class Ordinary:
         x[..., place] = 300 * self.size
         return x.reshape(self.x.shape)
 
+    def with_a_row_of_nan(self) -> Floats:
+        """One in the middle. A vector's rows are its values."""
+        width = self.x.shape[-1] if self.x.ndim > 1 else 1
+        rows = self.x.reshape(-1, width).copy()
+        rows[len(rows) // 2] = np.nan
+        return rows.reshape(self.x.shape)
+
     def masked(self, where: Mask) -> Floats:
         """A row of one or two values is left whole."""
         return np.where(where, -np.inf, self.x) if self.x.shape[-1:] > (2,) else self.x
@@ -68,6 +77,8 @@ class ValueKind(enum.Enum):
     """It is planned only where the reference's own steps do not all overflow."""
     SMALLEST = enum.auto()
     """Only an infinity or a NaN fails, since sound kernels guard such values with an eps."""
+    NAN = enum.auto()
+    """Only the rows that do not depend on the NaN are graded."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +161,8 @@ CHANGES = {
             lambda t: t.masked(t.along() * 5 % 1 < 0.1),
             ValueKind.MASKED,
         ),
+        # A kernel that masks by a product, or reads past the end of a row, spreads this.
+        HardValues(WITH_NAN, "with NaN in one row", Ordinary.with_a_row_of_nan, ValueKind.NAN),
     )
 }
 

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
 from parity.backend import Array
+from parity.core.limits import inside
 from parity.core.sample import CONSTANT_DY
 
 from . import layouts
 from .example import Example, masked_places, named_together
-from .integers import INTEGER_CHANGES, IntegerChange
-from .messages import FusedSample
+from .integers import MOST_CHANGES, changes_of, marked
+from .messages import WITH_NAN, FusedSample
+from .numbers import is_a_length, other_values
+from .reference import NotTaken
 from .values import CHANGES, HardValues, ValueKind, changes
 
 _RUNS_OF_INFINITY = changes("inf-first inf-last inf-short")
@@ -28,6 +33,8 @@ class PlannedCall:
     """The same call in other layouts and modes, which have the same truth."""
     is_first: bool = False
     """It is the first at its shape, so a kernel that raises only refuses that shape."""
+    has_a_fallback: bool = False
+    """It stands in for a large example, and if it is refused then another shape will."""
     opens_a_mask: bool = False
     """It counts only if the reference then masks no more than it did."""
 
@@ -39,21 +46,50 @@ class OrdinaryCall:
         self._example, self.sample, self._prefix = example, sample, prefix
         self.tensor: Callable[[HardValues, str], Array] = cache(partial(example.changed, sample))
         """One input with hard values."""
+        self.with_moved: Callable[[str], FusedSample | None] = cache(self._with_moved)
 
     def holding(self, name: str, words: str, tensors: dict[str, Array]) -> FusedSample | None:
         """None if that would change nothing."""
         sample = self.sample
         if all(np.array_equal(array, sample.tensors[key]) for key, array in tensors.items()):
             return None
-        about = f"{sample.about}; {words}" if sample.sizes != self._example.sizes else words
-        name = f"{self._prefix}-{name}" if self._prefix else name
-        return replace(sample, name=name, about=about, tensors={**sample.tensors, **tensors})
+        return replace(self._called(name, words), tensors={**sample.tensors, **tensors})
 
     def changed(self, change: HardValues, names: Sequence[str], label: str) -> FusedSample | None:
         name = f"{label}-{change.name}" if label else change.name
         tensors = {key: self.tensor(change, key) for key in names}
         sample = self.holding(name, f"{named_together(names)} {change.words}", tensors)
         return replace(sample, change=change.name) if sample else None
+
+    def _called(self, name: str, words: str) -> FusedSample:
+        sample = self.sample
+        about = f"{sample.about}; {words}" if sample.sizes != self._example.sizes else words
+        return replace(sample, name=f"{self._prefix}-{name}" if self._prefix else name, about=about)
+
+    def _with_moved(self, name: str) -> FusedSample | None:
+        """With another value of one plain number, if the reference's output follows that.
+
+        If the reference looks for it among some integers, as for an `ignore_index`, they get it.
+        """
+        example, value = self._example, self.sample.params[name]
+        if is_a_length(value, self.sample):
+            return None
+        free = example.reference.integers_at(self.sample.sizes)
+        holders = [key for key in example.integers if key in free and value in free[key].constants]
+        for other in other_values(value, example.holds.get(name)):
+            tensors = dict(self.sample.tensors)
+            if type(other) is int:
+                tensors |= {key: marked(other, tensors[key]) for key in holders}
+            sample = self._called(f"{name}-moved", f"{name} = {other}")
+            params = {**sample.params, name: other}
+            with suppress(NotTaken):
+                moved, truth = example.reference.truth(
+                    replace(sample, tensors=tensors, params=params, moved=name)
+                )
+                _, before = example.reference.truth(self.sample)
+                if not all(np.array_equal(y, before.results[k]) for k, y in truth.results.items()):
+                    return moved
+        return None
 
 
 Variation = Callable[[OrdinaryCall], PlannedCall | None]
@@ -121,12 +157,21 @@ class VariationMaker:
         ]
 
     def in_integers(self) -> list[Variation]:
-        return [
-            partial(_with_integers, name, change)
-            for name, use in self._example.integers.items()
-            for change in INTEGER_CHANGES
-            if use in change.uses
-        ]
+        names = self._example.integers
+        return [partial(self._with_integers, n, at) for n in names for at in range(MOST_CHANGES)]
+
+    def in_numbers(self, hard: Sequence[HardValues]) -> list[Variation]:
+        """Each plain number moved, also beside hard values: a cap shows only on large ones."""
+        names = self._example.numbers
+        return [partial(self._with_number, n, change) for n in names for change in (None, *hard)]
+
+    def with_nan(self) -> list[Variation]:
+        """In one row of each argument, and in the places that the reference does not use."""
+        if self._example.assumed.finite:
+            return []
+        nan, names = CHANGES[WITH_NAN], self._example.arguments
+        in_rows = [partial(self._changed, nan, [name], name) for name in names]
+        return [*in_rows, self._with_nan_where_unused]
 
     def with_opposed_offsets(self, ordinary: OrdinaryCall) -> PlannedCall | None:
         """The products of the first two inputs, as of q and k, are then all below a mask's -1e4."""
@@ -156,6 +201,51 @@ class VariationMaker:
 
     def histories(self, sample: FusedSample) -> Iterable[FusedSample]:
         return layouts.after_other_calls(sample) if self._has_conditions else ()
+
+    def _with_integers(self, name: str, at: int, ordinary: OrdinaryCall) -> PlannedCall | None:
+        """The change with this number, of those that the input has at this shape."""
+        free = self._example.reference.integers_at(ordinary.sample.sizes).get(name)
+        if (change := next(islice(changes_of(free) if free else (), at, None), None)) is None:
+            return None
+        integers = change.apply(ordinary.sample.tensors[name]).copy()
+        if not inside(integers, self._example.holds.get(name)).all():
+            return None
+        words = f"{name} {change.words}"
+        sample = ordinary.holding(f"{name}-{change.name}", words, {name: integers})
+        return PlannedCall(sample) if sample else None
+
+    def _with_number(
+        self, name: str, change: HardValues | None, ordinary: OrdinaryCall
+    ) -> PlannedCall | None:
+        if (moved := ordinary.with_moved(name)) is None:
+            return None
+        if change is None:
+            return PlannedCall(moved)
+        if (hard := ordinary.changed(change, self._example.arguments, "")) is None:
+            return None
+        tensors = {key: hard.tensors[key] for key in self._example.arguments}
+        return PlannedCall(
+            replace(
+                moved,
+                name=f"{moved.name}-{change.name}",
+                about=f"{hard.about}; {name} = {moved.params[name]}",
+                tensors={**moved.tensors, **tensors},
+                change=change.name,
+            )
+        )
+
+    def _with_nan_where_unused(self, ordinary: OrdinaryCall) -> PlannedCall | None:
+        example, sample = self._example, ordinary.sample
+        unused = example.reference.unused_places(sample)
+        values = {
+            name: np.where(unused[name], np.nan, example.floats(sample, name))
+            for name in example.arguments
+            if name in unused
+        }
+        words = f"NaN in the places of {' and '.join(values)} that the reference does not use"
+        tensors = {name: example.holding(sample, values).tensors[name] for name in values}
+        with_nan = ordinary.holding(f"unused-{WITH_NAN}", words, tensors)
+        return PlannedCall(replace(with_nan, change=WITH_NAN)) if with_nan else None
 
     def _with_constant_cotangents(self, ordinary: OrdinaryCall) -> PlannedCall | None:
         """Autograd hands these over as a broadcast, if the loss is a sum."""
@@ -236,12 +326,6 @@ class VariationMaker:
                 return None
         sample = ordinary.changed(change, names, label)
         return PlannedCall(sample) if sample else None
-
-
-def _with_integers(name: str, change: IntegerChange, ordinary: OrdinaryCall) -> PlannedCall | None:
-    tensors = {name: change.apply(ordinary.sample.tensors[name]).copy()}
-    sample = ordinary.holding(f"{name}-{change.name}", f"{name} {change.words}", tensors)
-    return PlannedCall(sample) if sample else None
 
 
 def _broadcast(name: str, ordinary: OrdinaryCall) -> PlannedCall | None:

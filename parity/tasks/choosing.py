@@ -88,20 +88,24 @@ def fused_task(
     require_known("input to freeze", settings.frozen, ["parameters"])
     kinds = {kind_of(direction) for direction in directions} or set(DIRECTIONS)
     wants_gradients = ("gradient" in kinds) if asked else None
-    example = references.example_for(spec, settings, wants_gradients)
+    examples = references.examples_for(spec, settings, wants_gradients)
 
-    cells = [cell for cell in example.cells if kind_of(cell.direction) in kinds]
-    if settings.frozen:
+    cells = [cell for each in examples for cell in each.cells if kind_of(cell.direction) in kinds]
+    if len({cell.key for cell in cells}) < len(cells):
+        raise UsageError("these types give the reference the same cells, so check one at a time")
+    interface = examples[0].interface
+    # An older recording has no gradients for the weights that a function closes over.
+    lacks_weights = spec.store and all(key.direction != PARAMETERS for key in spec.store.cells)
+    if settings.frozen or (lacks_weights and interface.is_a_closure):
         cells = [cell for cell in cells if cell.direction != PARAMETERS]
     if not cells or ("gradient" in asked and all(cell.direction == "forward" for cell in cells)):
         lacking = directions[-1] if directions else "gradient"
         raise UsageError(f"the reference has no {lacking} to grade")
 
-    interface = example.interface
     buffers = {result for result, name in interface.written.items() if name in interface.state}
     owed = frozenset(cell.key for cell in cells if not buffers.issuperset(cell.results))
-    rules = tuple(dict.fromkeys(Rule(cell, contract) for cell in cells))
-    return FusedTask(spec, settings, rules, owed, example=example)
+    rules = tuple(Rule(cell, contract) for cell in cells)
+    return FusedTask(spec, settings, rules, owed, examples=examples)
 
 
 def captured_task(inputs: Inputs, settings: Settings, asked: Sequence[Rule]) -> Task | None:

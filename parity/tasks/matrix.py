@@ -15,10 +15,10 @@ from parity.io.project import Project
 
 from .options import Options
 from .plan import Plan
-from .referenced import OF_THE_CATALOGUE
 from .spec import Spec, catalogued, read_spec, require_distinct_labels
 
 _ALLOWANCE_KEYS = {key for kind in ALLOWANCES for key in kind}
+_NOT_FOR_A_REFERENCE = {"dtype", "out_dtype", "contract", "large", "range", "frozen"}
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _with_reference(
 
     A reference has its own types and inputs, so it inherits no option that speaks of those.
     """
-    not_inherited = {*OF_THE_CATALOGUE, "range", "frozen"} - entry.keys()
+    not_inherited = _NOT_FOR_A_REFERENCE - entry.keys()
     kept = {key: value for key, value in options.items() if key not in not_inherited}
     inputs: Path | Spec | None = None
     if "inputs" in entry:

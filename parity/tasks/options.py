@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 PathLike = str | os.PathLike[str]
@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
     direction: str | Sequence[str] | None
     frozen: str | Sequence[str] | None
     inputs: Any
+    kwargs: Mapping[str, Any] | None
     reference: Any
     hold: str | Sequence[str] | None
     fail_on: str

@@ -13,11 +13,12 @@ import numpy as np
 from parity.backend import Absent
 from parity.core import registry
 from parity.core.assumptions import Assumptions
-from parity.core.dtypes import find_format
+from parity.core.dtypes import find_float, find_format
 from parity.core.format import FLOAT32, FLOAT64, FORMATS
-from parity.core.limits import Limits, read_limits
+from parity.core.limits import Limits, as_numbers, read_limits
 from parity.errors import UsageError
 from parity.io.tensors import Address, read_tensors
+from parity.references.connection import Connection
 from parity.references.example import Example
 from parity.references.kernel import LiveKernel
 from parity.references.messages import Interface, Open
@@ -29,44 +30,48 @@ from parity.runners.worker_runner import WorkerRunner
 from .settings import Settings
 from .spec import Spec, read_spec
 
-OF_THE_CATALOGUE = ("dtype", "out_dtype", "contract", "large")
-"""The options that apply to ops of the catalogue, and not to a reference."""
 
-
-def open_example(kernel: Spec, settings: Settings, wants_gradients: bool | None) -> Example:
-    """Starts the reference, and has it trace the example.
+def open_examples(
+    kernel: Spec, settings: Settings, wants_gradients: bool | None
+) -> tuple[Example, ...]:
+    """Starts the reference, and has it trace the example, in each type that was asked for.
 
     `wants_gradients` is None if the user named no direction.
     """
-    values = (settings.dtypes, settings.out_dtype, settings.contract.contract, settings.large)
-    for option, value in zip(OF_THE_CATALOGUE, values, strict=True):
+    values = (settings.out_dtype, settings.contract.contract, settings.large)
+    for option, value in zip(("out_dtype", "contract", "large"), values, strict=True):
         if value:
             raise UsageError(
                 f"a reference has its own types and allowance, so it takes no {option}"
             )
-    function = _python_function(settings.reference)
-    if settings.inputs is None:
-        raise UsageError("a reference needs an example: say --inputs k.py:example, or name a file")
-    example, opening = _read_example(settings.inputs, Open(wants_gradients))
-    holds = _read_holds(settings)
+    dtypes = [find_float(dtype, "beside a reference, dtype").name for dtype in settings.dtypes]
+    function, holds = _python_function(settings.reference), _read_holds(settings)
+    ranges = {name: limits and as_numbers(limits) for name, limits in holds.items()}
+    example, opening = _read_example(settings.inputs, Open(wants_gradients, holds=ranges))
 
-    runner = _start(function, example, settings.timeout)
-    flags = _flags(function, settings, names_inputs=isinstance(runner, WorkerRunner))
-    label = function.label
-    try:
-        reference = Reference(label, flags, runner, opening)
+    connection = Connection(_start(function, example, settings))
+    flags = _flags(function, settings, names_inputs=isinstance(connection.runner, WorkerRunner))
+
+    def opened(dtype: str) -> Example:
+        typed_flags = [*flags, "-d", dtype] if dtype else flags
+        reference = Reference(
+            function.label, typed_flags, connection, replace(opening, dtype=dtype)
+        )
         if _widens_its_results(reference.interface):
             reference = reference.returning(_returned_types(kernel, reference, settings.timeout))
         return Example(reference, holds, settings.contract.assume or Assumptions())
+
+    try:
+        return tuple(map(opened, dict.fromkeys(dtypes or [""])))
     except BaseException:
-        runner.close()
+        connection.runner.close()
         raise
 
 
 def _flags(function: Spec, settings: Settings, *, names_inputs: bool) -> list[str]:
     """The words of a command line that asks for this reference again."""
     flags = ["--reference", function.text]
-    if names_inputs:
+    if names_inputs and settings.inputs is not None:
         inputs = settings.inputs
         flags += ["--inputs", inputs.text if isinstance(inputs, Spec) else str(inputs)]
     for hold in settings.holds:
@@ -124,19 +129,19 @@ def _returned_types(kernel: Spec, reference: Reference, timeout: float) -> list[
     return types
 
 
-def _start(function: Spec, example: Any, timeout: float) -> Runner:
-    """Starts the reference: in a worker, unless it or its example was passed from Python."""
+def _start(function: Spec, example: Any, settings: Settings) -> Runner:
+    """Starts the reference: in a worker, unless any part of its call was passed from Python."""
     host = registry.load("hosts", "reference")
     named: Any = {
         key: dict(spec.options)
         for key, spec in (("reference", function), ("inputs", example))
         if isinstance(spec, Spec) and not spec.functions
     }
-    if not function.functions and (example is None or "inputs" in named):
-        return WorkerRunner(function.text, "", host, named, timeout)
+    if not (function.functions or settings.kwargs) and (example is None or "inputs" in named):
+        return WorkerRunner(function.text, "", host, named, settings.timeout)
     passed_function = function.functions[0] if function.functions else None
     try:
-        return LocalRunner(function.text, host(named, passed_function, example))
+        return LocalRunner(function.text, host(named, passed_function, example, settings.kwargs))
     except Absent as error:
         raise UsageError(str(error)) from None
 

@@ -36,6 +36,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("fail_on", "contract", "arrays", "device"), (str, "a string")),
     **dict.fromkeys(("baseline", "save_baseline", "repro"), (str | os.PathLike, "a path")),
     **dict.fromkeys(AMOUNTS, (Real | str, "a number")),
+    "kwargs": (Mapping, "a dict of keyword arguments"),
     "timeout": (Real, "a number"),
     "quick": (bool, "True or False"),
 }
@@ -55,6 +56,7 @@ class Settings:
     """As the user spelled them. `directions` is what they mean."""
     frozen: tuple[str, ...]
     inputs: Any
+    kwargs: Mapping[str, Any]
     reference: Any
     holds: tuple[str, ...]
     """Each as `--hold` takes it."""
@@ -91,6 +93,7 @@ class Settings:
             asked_directions=tuple(as_list(values.get("direction"))),
             frozen=tuple(as_list(values.get("frozen"))),
             inputs=values.get("inputs"),
+            kwargs=values.get("kwargs", {}),
             reference=values.get("reference"),
             holds=tuple(map(str, as_list(values.get("hold")))),
             contract_options={name: values[name] for name in contract_names if name in values},
@@ -166,6 +169,8 @@ def _require_valid(values: Mapping[str, Any]) -> None:
         raise UsageError(f"jobs is a number of cores from 1 to {_MAX_JOBS}, not {jobs!r}")
     if "hold" in values and "reference" not in values:
         raise UsageError("hold names an input of a reference, so it needs one")
+    if "kwargs" in values and "reference" not in values:
+        raise UsageError("kwargs go to a reference and to its kernel, so they need one")
     if values.get("large") and not values.get("conditions", True):
         raise UsageError("large is one of the conditions, so it needs them on")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
@@ -60,8 +60,25 @@ class Task:
 class FusedTask(Task):
     """The task of a fused kernel, which is graded against a user's reference."""
 
-    example: Example
-    """The running reference, and what it has traced of the user's example."""
+    examples: tuple[Example, ...]
+    """The running reference, and what it has traced of the user's example, in each type."""
+
+    def by_type(self) -> list[FusedTask]:
+        """A task for each example, with its cells alone. The engine runs these."""
+        return [
+            replace(self, examples=(example,), rules=self._rules_of(example))
+            for example in self.examples
+        ]
+
+    def _rules_of(self, example: Example) -> tuple[Rule, ...]:
+        keys = {cell.key for cell in example.cells}
+        return tuple(rule for rule in self.rules if rule.key in keys)
+
+    @property
+    def example(self) -> Example:
+        """That of a task which has one."""
+        (example,) = self.examples
+        return example
 
     @property
     def cells(self) -> list[FusedCell]:

@@ -1,0 +1,160 @@
+"""From the user's example to the one that a plan starts from: its sizes, what is held, and a
+smaller call to stand in for it if it is large."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from parity.errors import UsageError
+from parity.references import messages
+from parity.references.messages import ALL_SIZES, MOST_VALUES, REAL_SIZE, Sizes
+
+from .example import ExampleSource, NamedCall
+from .failures import Rejection, users_code
+from .probing import Prober, smaller
+from .real_size import RealSize
+from .sizes import InferredSizes, labels_of
+from .tracer import TracedCall, Tracer
+
+# The few slices of a real-size call may be this large. Inputs are held a few times over in float64,
+# and results about twenty times while they are graded.
+_MOST_IN_AN_INPUT, _MOST_IN_A_RESULT = 1 << 27, 1 << 25
+
+
+class SizedExample:
+    """The example at any sizes. `tracer_for` makes the tracer, of the example's own call."""
+
+    def __init__(
+        self,
+        source: ExampleSource,
+        holds: Mapping[str, tuple[float, float] | None],
+        tracer_for: Callable[[NamedCall], Tracer],
+    ) -> None:
+        self._source, self._holds = source, holds
+        call = users_code("the example", lambda: source.at({}))
+        self.tracer, self._labels = tracer_for(call), labels_of(source, call)
+        self._inferred: InferredSizes | None = None
+        sizes, ranges, held = dict(source.sizes), dict[str, tuple[int, int]](), list[str]()
+        if not sizes and list(holds) != [ALL_SIZES]:
+            self._inferred = inferred = self._with_inferred_sizes(call)
+            sizes, ranges, held = inferred.sizes, inferred.ranges, inferred.names_of_held
+        self.size_names = [*sizes, *held]
+        """Those that the user may hold."""
+        self.ranges = ranges | {
+            name: _whole_range(name, limits)
+            for name, limits in holds.items()
+            if limits and name in sizes
+        }
+        self.sizes = {
+            name: messages.within(length, self.ranges.get(name))
+            for name, length in sizes.items()
+            if holds.get(name, ()) is not None and (ALL_SIZES not in holds or name in holds)
+        }
+        """Those that vary, at their lengths in the example."""
+        if any(length != sizes[name] for name, length in self.sizes.items()):
+            call = self._call_at(self.sizes, most_values=math.inf)
+        self._call: NamedCall | None = call
+
+    def opened(self) -> tuple[TracedCall, TracedCall | None]:
+        """The example, or a smaller call in its place; and in that case the real-size call."""
+        call, self._call = self._call, None  # A large one is not held any longer than needed.
+        assert call is not None
+        try:
+            return self._small(call, self.sizes, "example"), None
+        except Rejection as rejection:
+            if not rejection.excess:
+                raise
+            return self._stand_in(str(rejection)), self._real_size(call)
+
+    def at(self, sizes: Sizes, name: str = "sized") -> TracedCall:
+        if any(n != messages.within(n, self.ranges.get(size)) for size, n in sizes.items()):
+            raise Rejection("a size is outside its range")
+        if self._inferred and 1 in sizes.values():
+            # A length of 1 fits any other, so it counts only if the reference takes 2 there too.
+            twos = {size: max(length, 2) for size, length in sizes.items()}
+            self._small(self._call_at(twos), twos, name)
+        return self._small(self._call_at(sizes), sizes, name)
+
+    def _call_at(self, sizes: Sizes, most_values: float = MOST_VALUES) -> NamedCall:
+        if self._inferred:
+            return self._inferred.at(sizes, most_values)
+        return users_code("the example", lambda: self._source.at(sizes))
+
+    def _with_inferred_sizes(self, call: NamedCall) -> InferredSizes:
+        held = [name for name, limits in self._holds.items() if limits is None]
+        try:
+            return InferredSizes(self._prober(call), held, self._labels)
+        except Rejection as rejection:
+            if rejection.excess:
+                raise UsageError(_no_smaller_call(str(rejection))) from None
+            raise
+
+    def _prober(self, call: NamedCall) -> Prober:
+        trace = partial(self._small, sizes={}, name="example")
+        return Prober(self._source, call, trace, self._labels)
+
+    def _small(self, call: NamedCall, sizes: Sizes, name: str) -> TracedCall:
+        return self._traced(call, sizes, name, MOST_VALUES, MOST_VALUES)
+
+    def _traced(
+        self, call: NamedCall, sizes: Sizes, name: str, most_in: int, most_out: int
+    ) -> TracedCall:
+        """Rejects a call with more values than these in an input or in a result."""
+        if not self.tracer.takes(call):
+            raise Rejection("the example has other arguments at these sizes")
+        _require_at_most(most_in, {key: tensor.numel() for key, tensor in call.tensors.items()})
+        traced = self.tracer.record(self.tracer.sample_of(call, sizes, name))
+        _require_at_most(most_out, {k: math.prod(s) for k, s in traced.sample.outputs.items()})
+        return traced
+
+    def _stand_in(self, why: str) -> TracedCall:
+        for sizes in smaller(self.sizes, lambda sizes: math.prod(sizes.values())):
+            with suppress(Rejection):
+                within = {k: messages.within(n, self.ranges.get(k)) for k, n in sizes.items()}
+                return self.at(within, "example")
+        raise UsageError(_no_smaller_call(why))
+
+    def _real_size(self, call: NamedCall) -> TracedCall:
+        def trace(slices: NamedCall) -> TracedCall:
+            return self._traced(slices, self.sizes, REAL_SIZE, _MOST_IN_AN_INPUT, _MOST_IN_A_RESULT)
+
+        try:
+            traced = RealSize(self._prober(call), self.tracer.truth).traced(trace)
+        except Rejection as rejection:
+            raise UsageError(self._what_would_fit(rejection)) from None
+        about = "the example at its real size"
+        return replace(traced, sample=replace(traced.sample, about=about))
+
+    def _what_would_fit(self, rejection: Rejection) -> str:
+        words = f"the example cannot be graded at its real size, even on a few slices: {rejection}"
+        if not rejection.excess:
+            return words
+        sizes = dict(self.sizes)
+        longest = [name for name, length in sizes.items() if length == max(sizes.values())]
+        shorter = 2 ** math.floor(math.log2(max(sizes[longest[0]] / rejection.excess, 1)))
+        return f"{words}. Try {' '.join(f'--hold {name}=1:{shorter}' for name in longest)}"
+
+
+def _no_smaller_call(why: str) -> str:
+    return (
+        f"the hard values need a smaller call than the example, and none was found: {why}. Hold "
+        "fewer sizes, or give a smaller example, or a function whose integer defaults are its sizes"
+    )
+
+
+def _require_at_most(most: int, counts: Mapping[str, int]) -> None:
+    for name, count in counts.items():
+        if count > most:
+            words = f"{name} has {count:,} values, and the limit is {most:,}"
+            raise Rejection(words, count / most)
+
+
+def _whole_range(name: str, limits: tuple[float, float]) -> tuple[int, int]:
+    low, high = math.ceil(max(limits[0], 1)), math.floor(min(limits[1], 1 << 40))
+    if low > high:
+        raise UsageError(f"{name} is a size, and its range holds no length of 1 or more")
+    return low, high
