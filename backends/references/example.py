@@ -244,7 +244,7 @@ def _path_to_pass(name: str, value: Any) -> str:
         if isinstance(value, enum.Enum) or object_at(_path_of(value)) is value:
             return _path_of(value)
     raise UsageError(
-        f"{name} is a {type(value).__name__}, which an example cannot hold: bind it to the kernel "
+        f"an example cannot hold {name}, of the type {type(value).__name__}: bind it to the kernel "
         "and to the reference with functools.partial"
     )
 

@@ -62,6 +62,10 @@ class Remedies:
         if not failures.graded.impact.any():
             return
         assumption = _assumption_for(called, result)
+        # Beside a NaN, the other rows may only show the errors that they show in every call.
+        beside_nan = kind_of(called.sample.change) is ValueKind.NAN
+        if beside_nan and any(self._is_as_good_as(t, called, result) for t in self._types):
+            assumption = ""
         failure = _Failure(assumption)
         if not assumption and not result.symptom:
             errors = failures.graded.absolute[failures.graded.impact > 0]

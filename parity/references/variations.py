@@ -171,7 +171,7 @@ class VariationMaker:
             return []
         nan, names = CHANGES[WITH_NAN], self._example.arguments
         in_rows = [partial(self._changed, nan, [name], name) for name in names]
-        return [*in_rows, self._with_nan_where_unused]
+        return [self._with_nan_where_unused, *in_rows]
 
     def with_opposed_offsets(self, ordinary: OrdinaryCall) -> PlannedCall | None:
         """The products of the first two inputs, as of q and k, are then all below a mask's -1e4."""

@@ -32,7 +32,7 @@ def top_two(x):
     ],
 )
 def test_at_a_tie_only_the_index_of_a_candidate_passes(kernel, reference, status):
-    assert check(kernel, reference).exit_status == status
+    assert check(kernel, reference, hold="sizes").exit_status == status
 
 
 def test_an_index_between_two_tied_ones_fails():
@@ -41,7 +41,8 @@ def test_an_index_between_two_tied_ones_fails():
         return (is_top * torch.arange(3)).sum(-1) // is_top.sum(-1)
 
     x = torch.tensor([[1.0, 0, 1], [0, 2, 1], [3, 1, 1]])
-    assert [f.worst.got for f in check(mean_of_the_ties, argmax, (x,)).findings][:1] == [1]
+    found = check(mean_of_the_ties, argmax, (x,), hold="sizes", assume="finite")
+    assert [finding.worst.got for finding in found.findings][:1] == [1]
 
 
 @pytest.mark.parametrize("fill", [0.0, torch.nan])

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -211,8 +213,10 @@ def test_a_kernel_may_be_in_jax(need):
 def test_a_function_may_close_over_the_references_module():
     module, inputs = torch.nn.Linear(8, 4), (X.clone().requires_grad_(),)
     before = module.weight.detach().clone()
-    assert check(lambda x: module(x), module, inputs).exit_status == 2
-    assert check(lambda x: module(x), module, inputs, frozen="parameters").passed
+    assert check(lambda x: module(x), module, inputs).passed
+    with_copies = partial(torch.nn.functional.linear, weight=before, bias=module.bias.detach())
+    assert check(with_copies, module, inputs).exit_status == 2
+    assert check(with_copies, module, inputs, frozen="parameters").passed
     assert torch.equal(module.weight, before)
 
 
@@ -251,15 +255,15 @@ def test_a_reference_that_cannot_be_graded_is_told_its_line(reference):
     ("options", "words"),
     [
         ({"inputs": None}, "needs an example"),
-        ({"inputs": (torch.zeros(1 << 23),)}, "the limit is 4,194,304"),
+        ({"inputs": (torch.zeros(1 << 23),), "hold": "sizes"}, "the limit is 4,194,304"),
         ({"inputs": (X, X)}, "the reference fails: TypeError"),
         ({"inputs": (X.long(),)}, "no tensor of floats"),
-        ({"inputs": (X, object())}, "tensors and plain values, not object"),
+        ({"inputs": (X, object())}, "an example cannot hold"),
         ({"inputs": ()}, "no tensor of floats"),
         ({"inputs": (torch.zeros(0, 4),)}, "the example is empty"),
         ({"suggest": True}, "no contract to suggest"),
-        ({"hold": "y"}, "unknown input of the reference"),
-        ({"dtype": "float16"}, "takes no dtype"),
+        ({"hold": "y"}, "unknown input or size of the reference"),
+        ({"out_dtype": "float16"}, "takes no out_dtype"),
         ({"activation": "gelu"}, "takes no -a"),
     ],
 )

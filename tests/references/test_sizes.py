@@ -51,7 +51,7 @@ def test_an_unknown_size_is_named_with_those_that_there_are():
 
 def test_equal_lengths_stay_equal():
     example = example_of(lambda a, b: a @ b, (torch.randn(8, 8), torch.randn(8, 5)))
-    assert shapes_at(example, width=3) == [(3, 3), (3, 5)]
+    assert shapes_at(example, rows=3) == [(3, 3), (3, 5)]
 
 
 def test_a_multiple_stays_one_where_the_reference_needs_it():
