@@ -73,10 +73,6 @@ class SizedExample:
     def at(self, sizes: Sizes, name: str = "sized") -> TracedCall:
         if any(n != messages.within(n, self.ranges.get(size)) for size, n in sizes.items()):
             raise Rejection("a size is outside its range")
-        if self._inferred and 1 in sizes.values():
-            # A length of 1 fits any other, so it counts only if the reference takes 2 there too.
-            twos = {size: max(length, 2) for size, length in sizes.items()}
-            self._small(self._call_at(twos), twos, name)
         return self._small(self._call_at(sizes), sizes, name)
 
     def _call_at(self, sizes: Sizes, most_values: float = MOST_VALUES) -> NamedCall:

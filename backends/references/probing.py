@@ -118,15 +118,19 @@ class Prober:
             raise Rejection(f"the example cannot be made at these sizes: {error}") from error
 
     def _changed(self, group: Group) -> tuple[Fraction, TracedCall] | None:
-        """A factor by which these lengths may change together, and the trace there."""
-        base, _ = self.base
+        """A factor by which these lengths may change together, and the trace there.
+
+        Plain integers that change no tensor's shape, such as a stride, are no lengths after all.
+        """
+        base, at_base = self.base
         for factor in (Fraction(2), Fraction(1, 2)):
             lengths = {length: base[length] * factor for length in group}
             # Any length is taken at 1, as a broadcast.
             if all(value.denominator == 1 and value > 1 for value in lengths.values()):
                 with suppress(Rejection):
                     whole = {length: int(value) for length, value in lengths.items()}
-                    return factor, self.trace(self.call_at(base | whole))
+                    traced = self.trace(self.call_at(base | whole))
+                    return None if _shapes(traced) == _shapes(at_base) else (factor, traced)
         return None
 
     def groups(self, *, apart: bool) -> list[Group]:
@@ -186,3 +190,8 @@ class Prober:
             for name, tensor in self.resizer.call.passed.items()
             if not tensor.is_floating_point() and tensor.itemsize >= 4 and tensor.numel()
         }
+
+
+def _shapes(traced: TracedCall) -> list[tuple[int, ...]]:
+    tensors, cotangents = traced.sample.tensors, traced.interface.cotangents
+    return [array.shape for name, array in tensors.items() if name not in cotangents]

@@ -42,6 +42,7 @@ class InferredSizes:
 
     def __init__(self, prober: Prober, held: Container[str], labels: Mapping[Length, str]) -> None:
         self._prober, self._sizes = prober, dict[str, _Size]()
+        self._taken_at_two: dict[str, bool] = {}
         self._indices = prober.base[1].free_integers
         call = prober.resizer.call
         self.names_of_held: list[str] = []
@@ -65,6 +66,8 @@ class InferredSizes:
         changed = {name: length for name, length in sizes.items() if length != self.sizes[name]}
         if not changed:
             return self._prober.resizer.call
+        if not all(self._takes_two(name) for name, length in changed.items() if length == 1):
+            raise Rejection("a length of 1 would only be taken as a broadcast")
         lengths = {key: Fraction(value) for key, value in self._prober.lengths.items()}
         for name, length in changed.items():
             for key in self._sizes[name].lengths:
@@ -75,6 +78,17 @@ class InferredSizes:
         bounds = {index: self._bound_of(index, sizes) for index in indices}
         whole = {key: int(value) for key, value in lengths.items()}
         return self._prober.call_at(whole, bounds, most_values)
+
+    def _takes_two(self, name: str) -> bool:
+        """Whether the reference takes this size at 2, with the others at the base."""
+        if name not in self._taken_at_two:
+            base, _ = self._prober.base
+            self._taken_at_two[name] = False
+            with suppress(Rejection):
+                twos = dict.fromkeys(self._sizes[name].lengths, 2)
+                self._prober.trace(self._prober.call_at(base | twos))
+                self._taken_at_two[name] = True
+        return self._taken_at_two[name]
 
     def _bound_of(self, index: str, sizes: Sizes) -> int:
         bound = Fraction(self._indices[index].bound or 1)
