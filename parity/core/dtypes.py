@@ -1,11 +1,11 @@
-"""float8, quantised integers, and every type by its name. Workers import this: numpy only."""
+"""float8, float4, quantised integers, and each type by name. Workers import this: numpy only."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from parity.errors import UsageError, require_known, unknown
 
 from .format import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, Floats, Format, read_number
+
+_SIGN_OF_A_BYTE = 0x80
 
 
 class _E5M2(Format):
@@ -30,31 +32,84 @@ class _E5M2(Format):
         return super().cast(np.where(np.isinf(values), values, saturated))
 
 
-class _E4M3(Format):
-    """The float8 without an infinity. Its top binade holds numbers, but for one NaN at the end."""
+@dataclass(frozen=True)
+class _FiniteByte(Format):
+    """A float8 without an infinity. Its top binade holds numbers."""
+
+    nan_code: int
+    """0x7F, of either sign, takes the place of the largest number. 0x80 takes that of -0."""
 
     @property
     def largest(self) -> float:
-        return 448.0
+        return float(self._sizes[-1])
 
     @property
     def nan_bits(self) -> int:
-        return 0x7F
+        return self.nan_code
 
     def pack(self, values: ArrayLike) -> NDArray[Any]:
-        # float16's exponent has a bias that is larger by 8, and its fraction 7 more bits.
-        with np.errstate(invalid="ignore"):
-            half = FLOAT16.pack(np.abs(values) / 256).view(np.uint16)
-        magnitude = np.where(np.isfinite(values), half >> 7, self.nan_bits)
-        return np.asarray(magnitude | np.signbit(values) << 7, np.uint8)
+        sizes = np.abs(values)
+        codes = np.searchsorted(self._sizes, sizes, side="right") - 1
+        codes = np.where(sizes <= self.largest, codes, self.nan_code)
+        is_negative = np.signbit(values) & ((codes != 0) | (self.nan_code != _SIGN_OF_A_BYTE))
+        return np.asarray(np.where(is_negative, codes | _SIGN_OF_A_BYTE, codes), np.uint8)
 
     def unpack(self, raw: NDArray[Any]) -> Floats:
-        magnitude = raw.astype(np.uint16) & 0x7F
-        size = 256 * FLOAT16.unpack(np.asarray(magnitude << 7))
-        return np.copysign(np.where(magnitude == 0x7F, np.nan, size), np.where(raw >> 7, -1, 1))
+        return np.asarray(self._values[raw.view(np.uint8)])
 
     def cast(self, values: ArrayLike) -> NDArray[Any]:
         return super().cast(np.clip(np.asarray(values, np.float64), -self.largest, self.largest))
+
+    @cached_property
+    def _sizes(self) -> Floats:
+        """Of its numbers from 0 up, each at the place of its code."""
+        per_binade = 1 << (self.precision - 1)
+        binades, fractions = np.divmod(np.arange(self.nan_code), per_binade)
+        normal = np.ldexp(per_binade + fractions.astype(np.float64), binades - 1)
+        return np.where(binades > 0, normal, fractions) * self.smallest
+
+    @cached_property
+    def _values(self) -> Floats:
+        """Of each of the 256 codes."""
+        positive = np.append(self._sizes, np.nan)[:_SIGN_OF_A_BYTE]
+        values = np.concatenate([positive, -positive])
+        values[self.nan_code] = np.nan
+        return values
+
+
+class _Exponent(Format):
+    """A byte that is all exponent, as the scales of MX formats are. It has no sign and no zero."""
+
+    @property
+    def largest(self) -> float:
+        return 1 / self.smallest
+
+    @property
+    def nan_bits(self) -> int:
+        return 0xFF
+
+    def ulp(self, values: ArrayLike) -> Floats:
+        """The distance to the power below, which is the nearer neighbour."""
+        return super().ulp(values) / 2
+
+    def round(self, values: ArrayLike) -> Floats:
+        """As torch does: it drops the sign, and a tie goes up."""
+        sizes = np.maximum(np.abs(np.asarray(values, np.float64)), self.smallest)
+        below = super().ulp(sizes)
+        rounded = np.where(sizes < 1.5 * below, below, below + np.minimum(below, self.largest))
+        return np.where(np.isnan(sizes), np.nan, np.where(rounded > self.largest, np.inf, rounded))
+
+    def pack(self, values: ArrayLike) -> NDArray[Any]:
+        _, exponents = np.frexp(np.maximum(np.abs(values), self.smallest))
+        codes = exponents - 1 - self.min_exponent
+        return np.asarray(np.where(np.abs(values) <= self.largest, codes, self.nan_bits), np.uint8)
+
+    def unpack(self, raw: NDArray[Any]) -> Floats:
+        codes = raw.view(np.uint8).astype(np.int32)
+        return np.where(codes == self.nan_bits, np.nan, np.ldexp(1.0, codes + self.min_exponent))
+
+    def text(self, value: float) -> str:
+        return f"{value:.7g}"
 
 
 @dataclass(frozen=True)
@@ -122,8 +177,22 @@ class Quantised(Format):
         return codes.min - self.zero, codes.max - self.zero
 
 
-E4M3 = _E4M3("float8_e4m3fn", np.dtype(np.uint8), 4, -6, 0.0)
-E5M2 = _E5M2("float8_e5m2", np.dtype(np.uint8), 3, -14, 0.0)
+_BYTE = np.dtype(np.uint8)
+# The types of one byte: each with its significant bits, its least normal exponent and its floor.
+E4M3 = _FiniteByte("float8_e4m3fn", _BYTE, 4, -6, 0.0, nan_code=0x7F)
+E5M2 = _E5M2("float8_e5m2", _BYTE, 3, -14, 0.0)
+E4M3_FNUZ = _FiniteByte("float8_e4m3fnuz", _BYTE, 4, -7, 0.0, nan_code=0x80)
+E5M2_FNUZ = _FiniteByte("float8_e5m2fnuz", _BYTE, 3, -15, 0.0, nan_code=0x80)
+E8M0 = _Exponent("float8_e8m0fnu", _BYTE, 1, -127, 0.0)
+FLOAT4_PAIRS = Quantised("float4_e2m1fn_x2", _BYTE, 8, 0, 0.0, 1.0, 0)
+"""Each place holds two codes, and so its value is the byte."""
+FLOAT4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
+"""Of each code."""
+FLOAT8S = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
+"""Those that tensor cores multiply."""
+ONLY_FOR_REFERENCES = (E4M3_FNUZ, E5M2_FNUZ, E8M0, FLOAT4_PAIRS)
+"""No backend runs the catalogue's ops in these."""
+
 INTEGER = Quantised("integer", np.dtype(np.int64), 64, 0, 0.0, 1.0, 0)
 """The integers and booleans that a user's reference gives, of whatever type."""
 INTEGERS = ("int8", "uint8", "int16")
@@ -131,6 +200,7 @@ INTEGERS = ("int8", "uint8", "int16")
 _FLOATS = {
     **FORMATS,
     INTEGER.name: INTEGER,
+    **{fmt.name: fmt for fmt in ONLY_FOR_REFERENCES},
     **dict.fromkeys(("half", "fp16", "f16"), FLOAT16),
     **dict.fromkeys(("bf16",), BFLOAT16),
     **dict.fromkeys(("single", "fp32", "f32"), FLOAT32),
