@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.backend import Array
+from parity.core.dtypes import FLOAT4_PAIRS
 from parity.core.format import Format
 from parity.core.sample import Sample
 from parity.layout import FAR, Layout
@@ -33,6 +34,8 @@ def tensor(kind: str, sample: Sample, name: str, fmt: Format, type_name: str | N
         strides = sample.layout(sample.lead).strides  # The script's `run` assumes x's for all.
         return _as_bytes(array, replace(sample.layout(name), strides=strides), fmt)
     dtype = type_name or (dtype_name(fmt) if array.dtype == fmt.dtype else array.dtype.name)
+    if kind == "torch" and dtype == FLOAT4_PAIRS.name:  # Torch makes these only of bytes.
+        return f"{tensor(kind, sample, name, fmt, 'uint8')}.view(torch.{dtype})"
     values = f'saved["{name}"]' if sample.name else _as_list(array, fmt)
     if kind == "torch":
         dense = f"torch.tensor({values}, dtype=torch.{dtype})"
@@ -111,6 +114,8 @@ def _period(vector: Array) -> int:
 
 def element(kind: str, array: str, layout: Layout, index: tuple[int, ...], fmt: Format) -> str:
     """An expression for one value of the expression `array`, as a Python float."""
+    if kind == "torch" and fmt is FLOAT4_PAIRS:
+        array += ".view(torch.uint8)"
     if kind != "bytes":
         return f"float({array}[{', '.join(map(str, index)) or '()'}])"
     position = sum(i * stride for i, stride in zip(index, layout.strides, strict=True))

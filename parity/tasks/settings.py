@@ -18,7 +18,7 @@ from typing import Any
 from parity.core import registry
 from parity.core.assumptions import Assumptions
 from parity.core.contract import AMOUNTS, Contract
-from parity.core.dtypes import INTEGER, find_float, find_format
+from parity.core.dtypes import INTEGER, ONLY_FOR_REFERENCES, find_float, find_format
 from parity.core.format import FLOAT64, TF32, Format
 from parity.core.limits import read_limits
 from parity.core.op import DIRECTIONS
@@ -136,6 +136,9 @@ class Settings:
         """The input formats that were asked for, each once."""
         if INTEGER.name in (*self.dtypes, self.out_dtype):
             raise UsageError("an integer type needs its width and scale, as in int8:scale=1/16")
+        for name in filter(None, (*self.dtypes, self.out_dtype)):
+            if (fmt := find_format(name)) in ONLY_FOR_REFERENCES:
+                raise UsageError(f"{fmt.name} is graded only in the example of a reference")
         return list(dict.fromkeys(map(find_format, self.dtypes)))
 
     @cached_property
