@@ -151,6 +151,7 @@ class Oracle:
         return replace(
             spread,
             flips=_at_its_size(sample, flips.largest),
+            packed=flips.packed,
             choices={k: ends for k, ends in flips.extremes.items() if program.results[k] in chosen},
             rankings={
                 k: reruns.decisions.ranking(source) for k, source in recording.ranked.items()

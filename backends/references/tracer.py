@@ -75,7 +75,7 @@ def inputs_of(interface: Interface, sample: FusedSample) -> dict[str, Tensor]:
 
 
 def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-    return {name: y.detach().double().resolve_neg().numpy() for name, y in tensors.items()}
+    return {name: widened(y.detach()).double().resolve_neg().numpy() for name, y in tensors.items()}
 
 
 def layouts_of(call: NamedCall) -> dict[str, Layout]:

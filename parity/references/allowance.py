@@ -24,6 +24,7 @@ from .messages import (
     WITH_NAN,
     FusedSample,
     Interface,
+    PackedCodes,
     Ranking,
     TrueValues,
 )
@@ -62,6 +63,7 @@ class ResultBound:
     choices: tuple[float, float] | None = None
     """If it comes of an order, the range of what a tie may make of it."""
     is_tied: Mask | None = None
+    packed: PackedCodes | None = None
 
 
 def own_rounding(fmt: Format) -> float:
@@ -221,7 +223,9 @@ class Allowance:
         for name, bound in self.bounds.items():
             lost = sigmas * spread.deviations[name].ravel() + self._flushed.get(name, 0.0)
             flips = spread.flips[name].ravel() if spread.flips else np.zeros(lost.size)
-            if name in spread.choices:
+            if name in spread.packed:
+                bound = replace(bound, packed=spread.packed[name])
+            elif name in spread.choices:
                 bound = replace(bound, choices=spread.choices[name], is_tied=flips > 0)
             elif format_of(self._reference.interface.results[name]).is_integer:
                 lost += flips

@@ -200,7 +200,7 @@ class TrueValues:
     masked: int
     """How many masked values, such as -inf, reached an `exp`, a maximum or an order."""
     multiplies_infinity: bool
-    """Whether an infinity reached a matmul or a convolution, where it is no mask."""
+    """Whether an infinity reached a matmul, a convolution or a code, where it is no mask."""
     saturates: bool
     """Whether a softmax got scores from a product that are too large for float32 to tell apart."""
     passes_nan_on: bool = False
@@ -234,6 +234,16 @@ class Ranking:
 
 
 @dataclass(frozen=True)
+class PackedCodes:
+    """Of a result that has several codes in each integer."""
+
+    width: int
+    """The bits of one code."""
+    reach: Array
+    """How far a near tie moved each code, with a row for each integer."""
+
+
+@dataclass(frozen=True)
 class Spread:
     """How far the reruns lay from the truth."""
 
@@ -246,6 +256,7 @@ class Spread:
     rankings: Mapping[str, Ranking]
     is_coarse: bool
     """Whether some step has fewer bits than float32."""
+    packed: Mapping[str, PackedCodes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
