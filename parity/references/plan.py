@@ -31,7 +31,7 @@ _WHEN_LONG = changes(
 _WHEN_LONGER = changes("positive")  # A sum that only grows shows a narrow accumulator best.
 _WHEN_QUICK = changes(
     "large tiny offset near-tail tail negative-offset constant zero-rows outlier-last lowest "
-    "inf-first"
+    "short inf-first"
 )
 _IN_PADDING = changes("negative-offset offset")  # Padding counts as a zero among these.
 _BESIDE_NUMBERS = changes("large")

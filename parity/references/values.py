@@ -52,6 +52,10 @@ class Ordinary:
         shares = (np.arange(length) / length).reshape(-1, *[1] * (-axis - 1))
         return np.broadcast_to(shares if length > 1 else 0.0, self.x.shape)
 
+    def shortened(self, bits: int) -> Floats:
+        fractions, exponents = np.frexp(self.x)
+        return np.asarray(np.ldexp(np.rint(np.ldexp(fractions, bits)), exponents - bits))
+
     def with_outlier(self, place: int) -> Floats:
         x = np.atleast_1d(self.x).copy()
         x[..., place] = 300 * self.size
@@ -109,6 +113,7 @@ CHANGES = {
         HardValues("negative", "all negative", lambda t: -np.abs(t.x)),
         HardValues("spread", "spread over both signs", lambda t: 4 * t.size * t.normal),
         HardValues("constant", "constant", lambda t: np.full(t.x.shape, 0.7 * t.size)),
+        HardValues("short", "with 6 significant bits", lambda t: t.shortened(6)),  # These tie.
         HardValues(
             "zero-rows", "with rows of zeros", lambda t: np.where(t.along(-2) % 0.5 < 0.25, 0, t.x)
         ),
