@@ -6,10 +6,14 @@
                 `real_size` finds the few slices whose copies make a large one
     caller      calls a kernel or a reference, and watches all that the call does;
                 `torch_caller` and `jax_caller` do so in their frameworks
-    trace       the reference -> a tape of torch's operators
-    truth       the tape in float64; `integers` and `dependence` say what it does with its inputs
+    trace       the reference -> a tape of torch's operators. `decompositions`, `bags` and `scaled`
+                split those of several steps; `outs`, `twins` and `items` follow `out=`,
+                `view(dtype)` and `.item()`
+    truth       the tape in float64, but for the `casts` that quantise; `integers` and
+                `dependence` say what it does with its inputs
     precision   what the reference allows each step, by its types, `autocast` and `settings`
-    noise       what each kind of step may lose; `sums`, `ties` and `softmax` add to it
+    noise       what each kind of step may lose; `sums`, `solves` and `softmax` add to it
+    ties        what a near tie may change, by `exactness` and `packing`
 
 `reference` and `kernel` host the two functions, and answer `parity.references.messages`.
 """

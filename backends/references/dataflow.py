@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from parity.core.dtypes import FLOAT8S
+
 from . import operators
 from .trace import Slot, Step, Tape, mapped
 
@@ -15,7 +17,7 @@ Path = list[Step]
 
 _LONGEST_PATH = 24  # Attention takes about a dozen steps from its scores to its second product.
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather")
-_NARROW_TYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+_NARROW_TYPES = (torch.float16, torch.bfloat16, *(getattr(torch, fmt.name) for fmt in FLOAT8S))
 
 
 def is_view(step: Step) -> bool:
@@ -33,7 +35,12 @@ def is_place_by_place(step: Step) -> bool:
 
 def keeps_places(step: Step) -> bool:
     """Whether each place of its result comes from one place of an operand."""
-    return is_place_by_place(step) or step.name in _MOVES
+    return is_place_by_place(step) or step.name in (*_MOVES, "copy")
+
+
+def sources_of(step: Step) -> list[Slot]:
+    """The tensors whose values it reads. `copy_` only overwrites its first."""
+    return step.reads[1:] if step.name == "copy" else step.reads
 
 
 class Dataflow:
@@ -67,7 +74,7 @@ class Dataflow:
             if is_source(step):
                 yield [step, *later]
             elif through(step):
-                unseen = [read for read in dict.fromkeys(step.reads) if read not in seen]
+                unseen = [read for read in dict.fromkeys(sources_of(step)) if read not in seen]
                 seen.update(unseen)
                 waiting += [(read, [step, *later]) for read in unseen]
 
@@ -78,14 +85,14 @@ class Dataflow:
         numbers = {source: torch.arange(1, shape.numel() + 1).view(shape)}  # 0 stands for none.
         first = self._positions.get(source, -1) + 1
         for step in self._steps[first : self._positions[target] + 1]:
-            if keeps_places(step) and not numbers.keys().isdisjoint(step.reads):
+            if keeps_places(step) and not numbers.keys().isdisjoint(sources_of(step)):
                 numbers.update(zip(step.made, self._moved(step, numbers)))
         return numbers[target] - 1
 
     def _moved(self, step: Step, numbers: Mapping[Slot, Tensor]) -> list[Tensor]:
         """Where a step puts the places that these numbers stand for, in each of its results."""
         shape = self.tensors[step.made[0]].shape
-        known = [numbers[slot] for slot in step.reads if slot in numbers]
+        known = [numbers[slot] for slot in sources_of(step) if slot in numbers]
         if step.name in ("view", "_unsafe_view"):
             return [known[0].reshape(shape)]
         if not is_view(step) and step.name not in _MOVES:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import operators
+from . import operators, solves
 from .operators import Kind
 from .rounding import in_tf32
 from .truth import Instruction, Values
@@ -30,7 +30,14 @@ def within_range(instruction: Instruction, values: Values, *, widest: torch.dtyp
             overflows = args[at].abs() > narrow.max / _ROOM_FOR_OPERANDS
             args[at] = args[at].masked_fill(overflows, math.nan)
     results, dtype = instruction.apply(args, kwargs), instruction.dtype
+    if instruction.kind is Kind.SOLVE:
+        ends = torch.finfo(widest if dtype == torch.float64 else dtype)
+        results[0] = results[0].masked_fill(
+            solves.overflows(instruction, values, ends.max), math.nan
+        )
     if instruction.kind is Kind.EXACT or instruction.is_last or not dtype.is_floating_point:
+        return results
+    if instruction.kind is Kind.ROUNDING and dtype.itemsize == 1:  # It gave the type's own codes.
         return results
     largest = torch.finfo(widest if dtype == torch.float64 else dtype).max
     beyond = math.inf if instruction.step.name in _KEEP_INFINITY else math.nan

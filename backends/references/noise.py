@@ -13,12 +13,14 @@ correlations that a bound for each operator would not.
 | a product on tensor cores | the rounding of its operands, and `sums.TENSOR_CORES` | arXiv 2512.07004, for the H100 |
 | a product in TF32 | besides, half a spacing of each operand towards zero | Triton hands float32 to the cores as it is |
 | a product that cuBLAS may split | one rounding to 16 bits of its parts | torch's notes on numerical accuracy |
+| a triangular solve | the error of each row's sum, in its right-hand side | see `solves` |
 | the sum of a softmax | the rounding of max + log(sum) to float32 | see `softmax` |
-| a comparison, a rounding, an order | whatever a near tie changes | see `ties` |
+| a comparison, a rounding, an order | whatever a near tie changes | see `ties`, and `exactness` for the ties that have a rule |
 """  # noqa: E501
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,10 +30,11 @@ from torch import Tensor
 
 from parity.references.messages import MOST_RUNS, SIGMAS
 
-from . import rounding
+from . import bits, rounding
 from .operators import DECISIONS, Kind
 from .precision import Precision
 from .rounding import FloatType
+from .solves import residual_reach
 from .sums import SumError, sum_errors
 from .ties import Decisions, distance
 from .trace import StepRole
@@ -54,7 +57,8 @@ class Reruns:
         self._precisions = {each: self._precision_of(each) for each in program.instructions}
         self._sum_errors: dict[Instruction, list[SumError | None]] = {}
         self._held: dict[Instruction, Tensor] = {}
-        self.decisions = Decisions(SIGMAS)
+        self._residuals: dict[Instruction, Tensor] = {}
+        self.decisions = Decisions(SIGMAS, as_good_as)
         self.truth = program.run(inputs, self._measured, with_errors=True)
         self._squares = {name: torch.zeros(y.shape).double() for name, y in self.truth.items()}
         self._random, self._runs, self._is_loud = np.random.default_rng(0), 0, False
@@ -116,7 +120,7 @@ class Reruns:
     def _moved_input(self, name: str) -> Tensor:
         """An input as one rerun gets it. `as_good_as` allows its type's digits, not its range."""
         tensor, dtype = self._inputs[name], self._program.dtypes[self._program.inputs[name]]
-        if not dtype.is_floating_point:
+        if not bits.is_float(dtype):
             return tensor
         if self._as_good_as is not None:
             tensor = self._rounded(tensor, self._as_good_as.bits_alone())
@@ -130,15 +134,24 @@ class Reruns:
             self._sum_errors[instruction] = sum_errors(
                 instruction, self._precisions[instruction], values
             )
+        if instruction.kind is Kind.SOLVE:
+            working = self._precisions[instruction].working
+            self._residuals[instruction] = residual_reach(instruction, working, values)
         results = exactly(instruction, values)
         if instruction.step.role is StepRole.HELD:
             self._held[instruction] = results[0].clone()
+        if instruction.settles_ties:
+            unrounded = values[instruction.step.reads[0]]
+            self._held[instruction] = results[0].masked_fill(results[0] == unrounded, math.nan)
         return results
 
     def _disturbed(self, instruction: Instruction, values: Values) -> list[Any]:
         kind, random = instruction.kind, self._random
         if instruction.step.role is StepRole.HELD:
             return [self._held[instruction].clone()]
+        if instruction.settles_ties:
+            settled = self._held[instruction]
+            return [torch.where(settled.isnan(), values[instruction.step.reads[0]], settled)]
         if kind is Kind.EXACT or instruction.step.role is StepRole.ERROR:
             return exactly(instruction, values)
         if kind in DECISIONS:
@@ -151,6 +164,9 @@ class Reruns:
                 args[at] = self._rounded(args[at], narrow)
         if kind is Kind.LIBRARY and isinstance(args[0], Tensor) and args[0].is_floating_point():
             args[0] = rounding.moved(args[0], precision.working, random)
+        if kind is Kind.SOLVE:
+            reach = self._residuals[instruction]
+            args[1] = args[1] + reach * torch.as_tensor(random.uniform(-1, 1, reach.shape))
         results = instruction.apply(args, kwargs)
         return [self._disturbed_result(instruction, at, y) for at, y in enumerate(results)]
 
@@ -165,7 +181,7 @@ class Reruns:
         y = y.double()
         if kind is Kind.LIBRARY:
             y = rounding.moved(y, precision.working, random, _LIBRARY_SPACINGS)
-        elif kind is not Kind.ARITHMETIC and (error := self._sum_errors[instruction][at]):
+        elif kind in (Kind.SUM, Kind.PRODUCT) and (error := self._sum_errors[instruction][at]):
             noise = rounding.uniform(y + error.reach, random)  # Sums of zero differ by their terms.
             y = noise.mul_(error.reach).add_(y, alpha=1 + self._side * error.bias)
         return y if precision.result is None else self._rounded(y, precision.result)

@@ -21,9 +21,11 @@ class Kind(enum.Enum):
     SUM = enum.auto()
     PRODUCT = enum.auto()
     """A sum of products, as tensor cores compute it."""
+    SOLVE = enum.auto()
+    """It solves a triangular system."""
     COMPARISON = enum.auto()
     ROUNDING = enum.auto()
-    """To an integer."""
+    """To an integer, a bucket or a code."""
     ORDER = enum.auto()
     """It gives indices."""
     UNKNOWN = enum.auto()
@@ -32,6 +34,10 @@ class Kind(enum.Enum):
 DECISIONS = (Kind.COMPARISON, Kind.ROUNDING, Kind.ORDER)
 CASTS = ("to", "_to_copy", "convert_element_type")
 MAXIMA = ("amax", "max", "maximum")
+LEFT_SHIFTS = ("bitwise_left_shift", "__lshift_", "__ilshift_")
+RIGHT_SHIFTS = ("bitwise_right_shift", "__rshift_", "__irshift_")
+REINTERPRET: Any = torch.ops.aten.view_copy.dtype
+"""It stands for `view(dtype)` on a tape, since the truth's float64 cannot share its bits."""
 
 _NAMES = {
     Kind.EXACT: """abs neg relu clamp clamp_min clamp_max hardtanh threshold where masked_fill
@@ -44,8 +50,8 @@ _NAMES = {
         upsample_nearest1d upsample_nearest2d zeros zeros_like new_zeros ones ones_like new_ones
         empty empty_like new_empty empty_strided new_empty_strided zero eye squeeze unsqueeze t
         transpose isnan isinf isposinf isneginf any all nonzero logical_not logical_and logical_or
-        logical_xor _local_scalar_dense is_same_size equal _assert_async bincount searchsorted
-        bucketize complex conj_physical _conj_physical""",
+        logical_xor _local_scalar_dense is_same_size equal _assert_async bincount
+        complex conj_physical _conj_physical""",
     Kind.ARITHMETIC: """add sub rsub mul div sqrt reciprocal _to_copy convert_element_type copy fill
         full full_like new_full scalar_tensor arange linspace""",
     Kind.LIBRARY: """exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc erfinv rsqrt pow sin
@@ -56,10 +62,12 @@ _NAMES = {
         avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
         _adaptive_avg_pool3d_backward col2im max_pool2d_with_indices_backward
         max_pool3d_with_indices_backward unfold_backward upsample_nearest2d_backward
-        upsample_bilinear2d upsample_bilinear2d_backward prod cumprod""",
+        upsample_bilinear2d upsample_bilinear2d_backward prod cumprod scatter_reduce
+        logcumsumexp _logcumsumexp""",
     Kind.PRODUCT: "mm bmm mv dot convolution convolution_backward",
+    Kind.SOLVE: "linalg_solve_triangular",
     Kind.COMPARISON: "gt ge lt le eq ne sign sgn signbit",
-    Kind.ROUNDING: "round floor ceil trunc floor_divide",
+    Kind.ROUNDING: "round floor ceil trunc floor_divide frexp bucketize searchsorted",
     Kind.ORDER: """argmax argmin max min topk sort kthvalue median cummax cummin
         max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d""",
 }
@@ -76,6 +84,8 @@ def name_of(op: Any) -> str:
 def kind_of(op: Any) -> Kind:
     if getattr(op, "namespace", "") not in ("aten", "prims") or op is torch.ops.aten.view.dtype:
         return Kind.UNKNOWN
+    if op is REINTERPRET:
+        return Kind.ROUNDING
     if name_of(op) == "to":  # By its schema it is a view, since it may return its input.
         return Kind.ARITHMETIC
     return Kind.EXACT if op.is_view else _KINDS.get(name_of(op), Kind.UNKNOWN)
@@ -108,8 +118,8 @@ def argument(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str)
     return None
 
 
-def count_of_terms(op: Any, args: Sequence[Any], result: torch.Tensor) -> int:
-    """How many terms a sum or a product adds up for each value of its result."""
+def count_of_terms(op: Any, args: Sequence[Any], values: int) -> int:
+    """How many terms a sum or a product adds up for each of the `values` of its result."""
     name, first = name_of(op), args[0]
     if name == "convolution":
         weight, is_transposed = args[1], args[6]
@@ -120,8 +130,8 @@ def count_of_terms(op: Any, args: Sequence[Any], result: torch.Tensor) -> int:
         return int(max(for_input, for_weight))
     if kind_of(op) == Kind.PRODUCT:
         return int(first.shape[-1])
-    if name in ("cumsum", "cumprod"):
+    if name in ("cumsum", "cumprod", "logcumsumexp", "_logcumsumexp"):
         return int(first.shape[args[1]]) if first.ndim else 1
     # Windows may overlap, so a pool or a fold has at least a few terms for each value.
     least = 1 if name in ("sum", "mean") else 8
-    return max(math.prod(first.shape) // max(result.numel(), 1), least)
+    return max(math.prod(first.shape) // max(values, 1), least)

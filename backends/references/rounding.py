@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parity.core.dtypes import find_format
+
 Generator = np.random.Generator
 
 _FRACTION_BITS = 52
@@ -36,6 +38,11 @@ class FloatType:
     def has_short_range(self) -> bool:
         return self.tiny > _FLOAT32.tiny
 
+    @property
+    def bits(self) -> int:
+        """The significant ones."""
+        return 1 - round(math.log2(self.eps))
+
     def bits_alone(self) -> FloatType:
         """With as many bits, and at least the range of float32."""
         return replace(self, tiny=_FLOAT32.tiny, max=_FLOAT32.max) if self.has_short_range else self
@@ -49,8 +56,8 @@ TF32 = FloatType("tf32", 2.0**-10, _FLOAT32.tiny, _FLOAT32.max)
 def float_type(dtype: torch.dtype | str) -> FloatType:
     if dtype == TF32.name:
         return TF32
-    limits = torch.finfo(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    return FloatType(str(dtype).removeprefix("torch."), limits.eps, limits.tiny, limits.max)
+    fmt = find_format(dtype)
+    return FloatType(fmt.name, fmt.epsilon, fmt.smallest_normal, fmt.largest)
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:

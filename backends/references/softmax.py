@@ -89,6 +89,18 @@ def products_of_scores(all_softmaxes: Sequence[Softmax], flow: Dataflow) -> set[
     return {path[0] for path in chain.from_iterable(paths)}
 
 
+def shifts_of_products(tape: Tape, all_softmaxes: Sequence[Softmax]) -> set[Slot]:
+    """The shifts of the softmaxes whose scores come of a product."""
+    if not all_softmaxes:
+        return set()
+    after_a_product: set[Slot] = set()
+    for step in tape.steps:
+        is_product = operators.kind_of(step.op) is operators.Kind.PRODUCT
+        if is_product or not after_a_product.isdisjoint(step.reads):
+            after_a_product.update(step.made)
+    return {s.shift for s in all_softmaxes if s.shift is not None and s.scores in after_a_product}
+
+
 def add_usual_backward_passes(tape: Tape, flow: Dataflow, all_softmaxes: list[Softmax]) -> None:
     """Hooks into autograd, so that the backward pass that follows is recorded with these errors."""
     if not all_softmaxes:

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from parity.core.dtypes import FLOAT8S
 from parity.references.messages import SIGMAS
 
 from . import operators, rounding
 from .precision import Precision
 from .rounding import TF32
-from .trace import mapped
+from .trace import Step, mapped
 from .truth import Instruction, Values
 
 _FLOAT32_FRACTION_BITS = 23
 _LONG_SUM = 64  # From so many terms on, those that are too small to add to it may matter.
 _SPACINGS_OF_A_LOG_SUM = 1.5  # Both max + log(sum) and the score less that are rounded.
-_SCATTERS = ("index_add", "index_put", "_index_put_impl", "scatter_add", "embedding_dense_backward")
+_SCATTERS = (
+    "index_add",
+    "index_put",
+    "_index_put_impl",
+    "scatter_add",
+    "scatter_reduce",
+    "embedding_dense_backward",
+)
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,9 @@ TENSOR_CORES = {
     "float16": TensorCore(block=16, fraction_bits=25),
     "bfloat16": TensorCore(block=16, fraction_bits=25),
     "tf32": TensorCore(block=8, fraction_bits=25),
-    "float8_e4m3fn": TensorCore(block=32, fraction_bits=13, most_terms=128),
-    "float8_e5m2": TensorCore(block=32, fraction_bits=13, most_terms=128),
+    **{fmt.name: TensorCore(block=32, fraction_bits=13, most_terms=128) for fmt in FLOAT8S},
 }
-"""The H100's, as arXiv 2512.07004 measured them."""
+"""The H100's, as arXiv 2512.07004 measured them. AMD's float8s are given the same."""
 _ROOM_FOR_A_BIAS = 1.5  # It is an average, over where in its binade a sum lies.
 
 
@@ -77,7 +84,11 @@ def sum_errors(
 ) -> list[SumError | None]:
     """For each result of a sum or a product."""
     args, kwargs = instruction.arguments(values)
-    sizes = instruction.apply(mapped(_size_of, Tensor, args), kwargs)
+    if instruction.step.name.endswith("logcumsumexp"):
+        # The sum's relative error is absolute in its log, which a scan also rounds at each term.
+        sizes = [1 + _size_of(instruction.apply(args, kwargs)[0])]
+    else:
+        sizes = instruction.apply(mapped(_size_of, Tensor, args), kwargs)
     return [
         None
         if size is None
@@ -92,7 +103,7 @@ def _sum_error(
     """`size` is the sum of the terms' sizes, for the result number `at`."""
     step, working = instruction.step, precision.working
     args, kwargs = instruction.arguments(values)
-    terms = operators.count_of_terms(step.op, args, size)
+    terms = operators.count_of_terms(step.op, args, size.numel())
     reach = rounding.spacing(size, working).masked_fill_(size == 0, 0)
     reach *= _spacings_lost(instruction, args, kwargs, terms)
     if step.name in ("sum", "mean") and terms > _LONG_SUM and args[0].is_floating_point():
@@ -103,27 +114,35 @@ def _sum_error(
             log_sum = values[softmax.shift].reshape(size.shape) * softmax.scale
         share = log_sum.abs() * (_SPACINGS_OF_A_LOG_SUM * torch.finfo(working).eps)
         reach += size * share.clamp_(max=0.5)  # The sum stays positive.
-    if scatter := _scatter(precision, terms):
+    core = _tensor_core(step, precision)
+    if scatter := _scatter(precision, core, terms):
         squares = mapped(lambda tensor: _size_of(tensor) ** 2, Tensor, args)
         reach += instruction.apply(squares, kwargs)[at].abs().sqrt_() * scatter
-    return SumError(reach.nan_to_num_(0, 0), _bias(precision, terms) * _ROOM_FOR_A_BIAS / SIGMAS)
+    return SumError(
+        reach.nan_to_num_(0, 0), _bias(precision, core, terms) * _ROOM_FOR_A_BIAS / SIGMAS
+    )
 
 
-def _bias(precision: Precision, terms: int) -> float:
-    """The share of a product that tensor cores may cut off."""
+def _tensor_core(product: Step, precision: Precision) -> TensorCore | None:
     if precision.tensor_core is None:
+        return None
+    core = TENSOR_CORES[precision.tensor_core.name]
+    return replace(core, most_terms=math.inf) if product.accumulates_fast else core
+
+
+def _bias(precision: Precision, core: TensorCore | None, terms: int) -> float:
+    """The share of a product that tensor cores may cut off."""
+    if core is None:
         return 0.0
     truncated = sum(narrow is TF32 for narrow in precision.operands.values())
-    return TENSOR_CORES[precision.tensor_core.name].bias(terms) + truncated * TF32.eps / 2
+    return core.bias(terms) + truncated * TF32.eps / 2
 
 
-def _scatter(precision: Precision, terms: int) -> float:
+def _scatter(precision: Precision, core: TensorCore | None, terms: int) -> float:
     """What a product loses to sums that are narrower than float32, over the root of its squares."""
     scatter = precision.partial_sums.eps / 2 if precision.partial_sums else 0.0
-    if precision.tensor_core is not None:
-        core = TENSOR_CORES[precision.tensor_core.name]
-        if core.fraction_bits < _FLOAT32_FRACTION_BITS:
-            scatter += core.scatter(terms)
+    if core is not None and core.fraction_bits < _FLOAT32_FRACTION_BITS:
+        scatter += core.scatter(terms)
     return scatter
 
 
@@ -136,6 +155,8 @@ def _spacings_lost(
     counts = torch.tensor(float(terms))
     if is_scatter:  # Each place has its own number of terms, which atomics add in any order.
         ones = mapped(lambda t: torch.ones_like(t) if t.is_floating_point() else t, Tensor, args)
+        if instruction.step.name == "scatter_reduce":
+            ones[-1] = "sum"
         counts = instruction.apply(ones, kwargs)[0].abs()
     least = 0.5  # for its last rounding
     by_chance = (counts.sqrt() / 4).clamp(min=least)

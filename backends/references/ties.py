@@ -1,7 +1,8 @@
 """What a near tie can change: in a comparison, a rounding to an integer, or an order.
 
 In the disturbed reruns every such decision stays as in the truth, and only notes how far its input
-moved. Other runs then push each input both ways by that much, and take the decisions anew.
+moved. Other runs then push each input both ways by that much, and take the decisions anew. An
+input that is exact is not pushed, so its ties go by the reference's rule.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.references.messages import Ranking
+from parity.references.codes import code_distances
+from parity.references.messages import PackedCodes, Ranking
 
-from . import operators
+from . import bits, operators
 from .dataflow import Dataflow, is_copy
 from .operators import DECISIONS, Kind
+from .rounding import FloatType
 from .trace import Slot, Step
 from .truth import Instruction, Program, Values, exactly
 
@@ -44,6 +47,8 @@ class _Decision:
     results: list[Any]
     squares: Tensor
     """The sum of the margin's squared deviations in the reruns."""
+    is_exact: Tensor | None = None
+    """Where every sound kernel has the same margin."""
     runs: int = 0
 
 
@@ -55,13 +60,16 @@ class Flips:
     """For each output, how far it moved at most."""
     extremes: dict[str, tuple[float, float]]
     """For each result of integers, the least and the greatest that it held."""
+    packed: dict[str, PackedCodes]
+    """For each result that has several codes in an integer, how far each code moved at most."""
 
 
 class Decisions:
     """Those of one sample. An input may be off by `sigmas` of its deviations."""
 
-    def __init__(self, sigmas: float) -> None:
+    def __init__(self, sigmas: float, as_good_as: FloatType | None = None) -> None:
         self._sigmas = sigmas
+        self._most_bits = bits.precision(torch.float64) if as_good_as is None else as_good_as.bits
         self._decisions: dict[Instruction, _Decision] = {}
 
     def __bool__(self) -> bool:
@@ -71,7 +79,10 @@ class Decisions:
         """Takes a decision in the truth."""
         margin = _margin(instruction, values).clone()
         results = _decided(instruction, values)
-        self._decisions[instruction] = _Decision(margin, results, torch.zeros_like(margin))
+        is_exact = _exact_places(instruction, values, self._most_bits)
+        self._decisions[instruction] = _Decision(
+            margin, results, torch.zeros_like(margin), is_exact
+        )
         return [result.clone() for result in results]
 
     def repeated(self, instruction: Instruction, values: Values) -> list[Any]:
@@ -88,18 +99,25 @@ class Decisions:
         """Pushes the inputs in `runs` ways, and in each of them to both sides."""
         largest = {name: torch.zeros(y.shape).double() for name, y in truth.items()}
         seen = {name: [y] for name, y in truth.items() if not y.is_floating_point() and y.numel()}
+        packed: dict[str, PackedCodes] = {}
         for way, side in product(range(runs), (-1, 1)):
-            random = np.random.default_rng(way) if way else None
-            results = program.run(inputs, partial(self._pushed, random, side))
+            results = program.run(inputs, partial(self._pushed, way, side))
             for name, farthest in largest.items():
                 torch.maximum(farthest, distance(results[name], truth[name]), out=farthest)
             for name, integers in seen.items():
                 integers.extend(torch.aminmax(results[name].long()))
+            for name, width in program.code_widths.items():
+                count = 8 * program.dtypes[program.results[name]].itemsize // width
+                words = (y[name].long().flatten().numpy() for y in (results, truth))
+                moved = np.abs(code_distances(*words, width=width, count=count))
+                packed[name] = PackedCodes(
+                    width, np.maximum(moved, packed[name].reach) if name in packed else moved
+                )
         extremes = {
             name: (min(float(y.min()) for y in integers), max(float(y.max()) for y in integers))
             for name, integers in seen.items()
         }
-        return Flips(largest, extremes)
+        return Flips(largest, extremes, packed)
 
     def ranking(self, source: Ranked) -> Ranking:
         instruction = next(known for known in self._decisions if known.step is source.step)
@@ -121,16 +139,10 @@ class Decisions:
             # What underflows is tied at 0 in an order. Elsewhere 0 need only take a side.
             least = _FLOAT32.tiny if instruction.kind is Kind.ORDER else 1e-300
             reach += (decision.margin.abs() * _FLOAT32.eps + least).nan_to_num_(0, 0)
-        return reach
+        return reach if decision.is_exact is None else reach.masked_fill_(decision.is_exact, 0)
 
-    def _pushed(
-        self,
-        random: np.random.Generator | None,
-        side: int,
-        instruction: Instruction,
-        values: Values,
-    ) -> list[Any]:
-        """Without `random`, the first or the last of equals wins."""
+    def _pushed(self, way: int, side: int, instruction: Instruction, values: Values) -> list[Any]:
+        """In way 0, the first or the last of equals wins."""
         if instruction.kind not in DECISIONS:
             return exactly(instruction, values)
         step, reach = instruction.step, self._reach(instruction)
@@ -140,23 +152,52 @@ class Decisions:
                 is_equal |= _margin(instruction, values).abs() <= reach
             return [is_equal if step.name == "eq" else ~is_equal]
 
-        if random is None:
+        at = _decided_argument(instruction)
+        if not way:
             shares = torch.linspace(-1, 1, reach.numel(), dtype=torch.float64).view(reach.shape)
-        else:
+        else:  # All the decisions by one tensor see it pushed alike.
+            random = np.random.default_rng([way, step.reads[at]])
             shares = torch.as_tensor(random.uniform(-1, 1, reach.shape))
         # Each is pushed by its whole reach. The eighth more keeps equal values from tying again.
         directions = torch.where(shares < 0, -1, 1) + shares / 8
         args, kwargs = instruction.arguments(values)
-        pushed = args[0] + side * reach * directions
+        pushed = args[at] + side * reach * directions
         # What a NaN decides is open: it may go last or first, or become any code.
         for_nan = side * (1e300 if instruction.kind is Kind.ORDER else 100)
-        args[0] = pushed.nan_to_num(for_nan, math.inf, -math.inf)
+        args[at] = pushed.nan_to_num(for_nan, math.inf, -math.inf)
         return _with_own_values(instruction, values, instruction.apply(args, kwargs))
+
+
+def _decided_argument(instruction: Instruction) -> int:
+    """The position of the one that a decision is taken by."""
+    step = instruction.step
+    return 1 if step.name == "searchsorted" and isinstance(step.args[1], Slot) else 0
+
+
+def _exact_places(instruction: Instruction, values: Values, most_bits: int) -> Tensor | None:
+    """Where a decision's operands are exact. None if they are nowhere.
+
+    A kernel may round away all but `most_bits` of any value.
+    """
+    step, exact_bits = instruction.step, instruction.exact_bits
+    divides = step.name in ("div", "floor_divide") or step.kwargs.get("decimals")
+    if exact_bits is None or divides:
+        return None
+    at = _decided_argument(instruction)
+    operands = step.args[:2] if instruction.kind is Kind.COMPARISON else step.args[at : at + 1]
+    is_exact = torch.tensor(True)
+    for operand in operands:
+        if isinstance(operand, Slot):
+            held = min(exact_bits[operand], most_bits)
+            is_exact = is_exact & bits.fits(values[operand].double(), held)
+        elif bits.significant_bits(operand) > max(exact_bits.values()):
+            return None  # A kernel may round such a threshold to the tensor's type.
+    return is_exact
 
 
 def _margin(instruction: Instruction, values: Values) -> Tensor:
     args, _ = instruction.arguments(values)
-    margin: Tensor = args[0].double()
+    margin: Tensor = args[_decided_argument(instruction)].double()
     return margin - args[1] if instruction.kind is Kind.COMPARISON and args[1:] else margin
 
 
@@ -193,7 +234,10 @@ def ranked(result: Slot, flow: Dataflow) -> Ranked | None:
     def is_order(step: Step) -> bool:
         return step.name in _RANKED and flow.tensors[step.reads[0]].is_floating_point()
 
-    path = next(flow.paths_to(result, is_order, is_copy), None)
+    def moves(step: Step) -> bool:
+        return is_copy(step) or step.name == "copy"
+
+    path = next(flow.paths_to(result, is_order, moves), None)
     if path is None or flow.tensors[result].is_floating_point():
         return None
     order, *later = path

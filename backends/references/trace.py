@@ -7,11 +7,9 @@ shapes, integers and plain values, unless the reference looked at a float to dec
 from __future__ import annotations
 
 import enum
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,11 +20,17 @@ from torch.utils._pytree import tree_map
 
 from parity.errors import UsageError
 
-from . import operators
+from . import costs, operators, outs
 from .autocast import autocast_arguments
-from .decompositions import ways_to_decompose
+from .bits import storage_of
+from .decompositions import ldexp, ways_to_decompose
+from .failures import is_out_of_memory
+from .items import Item, call_with_items, item_of
+from .lines import ForwardLines, users_line
 from .operators import Kind
+from .scaled import FAST_ACCUMULATION, stand_in_for
 from .settings import Allowed, allowed_now
+from .twins import Twins
 
 aten: Any = torch.ops.aten
 
@@ -34,7 +38,6 @@ MOST_COST = 1 << 28
 """In values that one tape makes. They are all held while it is recorded, and again in float64."""
 _MOST_STEPS = 1 << 20  # Each takes about a kilobyte.
 _COST_OF_A_STEP = 128  # So that a loop in Python counts, however small its tensors.
-_PRODUCTS_FOR_A_VALUE = 64  # A matmul makes so many in the time that other steps take for a value.
 _COST_OF_AN_INPUT = 4  # for each value, which is drawn, sent twice and graded
 _LEAVE_TORCH = {"numpy", "__array__", "tolist", "item", "__float__", "data_ptr", "__dlpack__"}
 
@@ -70,10 +73,12 @@ class Step:
     makes: list[Slot | None]
     is_backward: bool
     line: str
-    """The user's, if the operator is one that may be refused."""
+    """The user's, if the operator is one that may be refused, with the one that it is a step of."""
     role: StepRole = StepRole.REFERENCE
     allowed: Allowed = field(default_factory=Allowed)
     """For a product, what torch's settings allowed when it ran."""
+    accumulates_fast: bool = False
+    """For a product in float8, whether its whole sum may stay in the tensor cores."""
 
     def __post_init__(self) -> None:
         self.name = operators.name_of(self.op)
@@ -114,6 +119,11 @@ class Tape(TorchDispatchMode):
         self._written: set[int] = set()
         self._left_torch: set[int] = set()
         self._before_relu: dict[object, Tensor] = {}
+        self._twins = Twins(self._record)
+        self.lines = ForwardLines()
+        self._outermost: Any = None  # the operator whose steps are being recorded
+        self.has_items = False
+        """Whether the reference has taken a float out with `.item()`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -123,26 +133,32 @@ class Tape(TorchDispatchMode):
         self.inputs[name] = self._added(tensor)
         self.cost += _COST_OF_AN_INPUT * tensor.numel()
         if tensor.is_floating_point():
-            self._varying.add(_storage(tensor))
+            self._varying.add(storage_of(tensor))
 
     def slot_of(self, tensor: Tensor) -> Slot:
+        """Of a result."""
+        if isinstance(tensor, Item):
+            raise UsageError("the reference returns a float from .item(): return its tensor")
+        return self._slot_of(tensor)
+
+    def _slot_of(self, tensor: Tensor) -> Slot:
         if (slot := self._slots.get(_place(tensor))) is None:
             slot = self._added(tensor)
             self.constants[slot] = tensor.detach().clone()
         return slot
 
     def has_written_to(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._written
+        return storage_of(tensor) in self._written
 
     def has_left_torch(self, tensor: Tensor) -> bool:
         """Whether Python has read its values."""
-        return _storage(tensor) in self._left_torch
+        return storage_of(tensor) in self._left_torch
 
     def note_leaving(self, tensor: Tensor) -> None:
-        self._left_torch.add(_storage(tensor))
+        self._left_torch.add(storage_of(tensor))
 
     def depends_on_floats(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._varying
+        return storage_of(tensor) in self._varying
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -167,12 +183,50 @@ class Tape(TorchDispatchMode):
             return self._relu(args[0], in_place=op is aten.relu_.default)
         if op is aten.threshold_backward.default:
             args = [args[0], self._before_relu.get(_place(args[1]), args[1]), *args[2:]]
-        if operators.kind_of(op) is Kind.UNKNOWN:
+        if outs.plain_form(op):
+            with self:
+                return outs.write_to_outs(op, args, kwargs)
+        if op is aten.resize_.default and not args[0].numel():  # It is then a fresh tensor.
+            return op(*args, **kwargs)
+        if op is aten.resize_.default and list(args[0].shape) == list(args[1]):
+            return args[0]
+        if op is aten.view.dtype:
+            return self._twins.view(*args)
+        if op is operators.REINTERPRET:
+            return self._twins.copy(*args)
+        if op is aten.frexp.Tensor:
+            return self._frexp(args[0])
+        if op is aten.copy_.default and isinstance(args[1], Tensor):
+            with self:  # Its cast is a step of its own, since that may be a decision.
+                args = [args[0], args[1].to(args[0].dtype), *args[2:]]
+        is_unknown = operators.kind_of(op) is Kind.UNKNOWN
+        if is_unknown and (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
+            return result
+        result = self._record(op, args, kwargs)
+        if op._schema.is_mutable and isinstance(args[0], Tensor):
+            self._twins.pass_on(args[0])
+        return result
+
+    def _decomposed(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """NotImplemented if no steps stand for it. It then raises its own error, or is refused."""
+        outer, self._outermost = self._outermost, self._outermost or op
+        try:
             for decompose in ways_to_decompose(op):
                 with self:
                     if (result := decompose(*args, **kwargs)) is not NotImplemented:
                         return result
-        return self._record(op, args, kwargs)
+        except (RuntimeError, TypeError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
+        finally:
+            self._outermost = outer
+        return NotImplemented
+
+    def _frexp(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Only the exponent is a decision. The mantissa keeps the noise of x."""
+        _, exponent = self._record(aten.frexp.Tensor, [x], {})
+        with self:
+            return ldexp(x, -exponent), exponent
 
     def _relu(self, x: Tensor, *, in_place: bool) -> Tensor:
         """Its backward pass looks at its output, whose zeros would all be kinks. So it is shown
@@ -183,28 +237,40 @@ class Tape(TorchDispatchMode):
         self._before_relu[_place(y)] = before
         return y
 
-    def _record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _record(
+        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], function: Any = None
+    ) -> Any:
+        """Runs the operator, or `function` in its place, as one step."""
+        if foreseen := costs.values_foreseen(op, args):
+            _require_affordable(self.cost + costs.cost_of(op, args, foreseen))
         reads: list[Slot] = []
 
         def read(tensor: Tensor) -> Slot:
-            reads.append(self.slot_of(tensor))
+            reads.append(self._slot_of(tensor))
             return reads[-1]
 
         slot_args, slot_kwargs = mapped(read, Tensor, (args, kwargs))
-        result = op(*args, **kwargs)
+        try:
+            result = (function or op)(*args, **kwargs)
+        except NotImplementedError:
+            types = dict.fromkeys(str(self.tensors[slot].dtype) for slot in reads)
+            types |= dict.fromkeys(filter(None, [str(kwargs.get("dtype") or "")]))
+            words = f"torch cannot run {op} on a CPU with {' and '.join(types)}"
+            raise UsageError(f"{words}{self._origin()}") from None
         parts = result if isinstance(result, (list, tuple)) else [result]
         makes = [self._added(part) if isinstance(part, Tensor) else None for part in parts]
-        line = _users_line() if operators.kind_of(op) is Kind.UNKNOWN else ""
+        line = self._origin() if operators.kind_of(op) is Kind.UNKNOWN else ""
         step = Step(op, slot_args, slot_kwargs, reads, makes, self.is_backward, line)
         self.steps.append(step)
         if operators.kind_of(op) is Kind.PRODUCT:
+            step.accumulates_fast = FAST_ACCUMULATION.get()
             step.allowed = allowed_now(
                 args[0].dtype,
                 is_convolution="convolution" in step.name,
                 is_on_cuda=self._is_on_cuda,
             )
 
-        storages = [_storage(self.tensors[slot]) for slot in step.made]
+        storages = [storage_of(self.tensors[slot]) for slot in step.made]
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             self._written.update(storages)
         if any(self.depends_on_floats(self.tensors[slot]) for slot in reads):
@@ -212,6 +278,10 @@ class Tape(TorchDispatchMode):
             self.follows_values |= self._reads_floats(step)
         self._count_cost(step, args)
         return result
+
+    def _origin(self) -> str:
+        """Where the step that is running comes from, as the end of a sentence."""
+        return (f", in {self._outermost}" if self._outermost else "") + self.lines.current()
 
     def _reads_floats(self, step: Step) -> bool:
         """Whether the step hands Python a value or a shape that depends on the floats."""
@@ -224,17 +294,10 @@ class Tape(TorchDispatchMode):
         self.cost += _COST_OF_A_STEP
         if not step.op.is_view and step.made:
             values = sum(self.tensors[slot].numel() for slot in step.made)
-            self.cost += values
-            if operators.kind_of(step.op) is Kind.PRODUCT:
-                terms = operators.count_of_terms(step.op, args, self.tensors[step.made[0]])
-                self.cost += values * terms // _PRODUCTS_FOR_A_VALUE
+            self.cost += costs.cost_of(step.op, args, values)
         if len(self.steps) > _MOST_STEPS:
-            raise TooCostly(f"the reference takes over {_MOST_STEPS:,} steps{_users_line()}")
-        if self.cost > MOST_COST:
-            raise TooCostly(
-                f"the reference makes over {MOST_COST:,} values of the example, which is the "
-                "limit: give the example smaller sizes"
-            )
+            raise TooCostly(f"the reference takes over {_MOST_STEPS:,} steps{self.lines.current()}")
+        _require_affordable(self.cost)
 
     def _added(self, tensor: Tensor) -> Slot:
         self._slots[_place(tensor)] = slot = Slot(len(self.tensors))
@@ -253,7 +316,12 @@ class OnTheCpu(TorchFunctionMode):
         if torch.cuda.is_initialized() or "device" in kwargs or function is Tensor.to:  # type: ignore[no-untyped-call]
             args, kwargs = tree_map(_moved_to_the_cpu, (args, kwargs))
         args, kwargs = autocast_arguments(function, args, kwargs)
-        return args[0] if function is Tensor.cuda else function(*args, **kwargs)
+        if function is Tensor.cuda:
+            return args[0]
+        return self._call(stand_in_for(function), args, kwargs)
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
 
 def _moved_to_the_cpu(value: Any) -> Any:
@@ -265,7 +333,7 @@ def _moved_to_the_cpu(value: Any) -> Any:
 
 
 class _Watch(OnTheCpu):
-    """Notices the values that leave torch, which the tape cannot follow."""
+    """Notices the values that leave torch, which the tape cannot follow but for `.item()`."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -274,32 +342,35 @@ class _Watch(OnTheCpu):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
+        self._tape.lines.note()
         if name in _LEAVE_TORCH:
             self._tape.note_leaving(args[0])
         if name in _LEAVE_TORCH and self._tape.depends_on_floats(args[0]):
-            if args[0].is_floating_point():
-                line = _users_line()
-                raise UsageError(f"the reference cannot be traced: .{name}() leaves torch{line}")
             self._tape.follows_values = True
+            if args[0].is_floating_point() and name == "item":
+                self._tape.has_items = True
+                return item_of(args[0])
+            if args[0].is_floating_point():
+                raise UsageError(
+                    f"the reference cannot be traced: .{name}() leaves torch{users_line()}"
+                )
         return super().__torch_function__(function, types, args, kwargs)
 
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._tape.has_items:
+            return call_with_items(function, args, kwargs)
+        return function(*args, **kwargs)
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+
+def _require_affordable(cost: int) -> None:
+    if cost > MOST_COST:
+        raise TooCostly(
+            f"the reference makes over {MOST_COST:,} values of the example, which is the "
+            "limit: give the example smaller sizes"
+        )
 
 
 def _place(tensor: Tensor) -> object:
     """Autograd wraps what it saves anew, so a tensor is known by its memory."""
     view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
-    return _storage(tensor), view
-
-
-def _users_line() -> str:
-    """The line of the reference that is running now, as the end of a sentence."""
-    libraries = tuple(str(Path(file).resolve().parent) for file in (torch.__file__, __file__))
-    for frame in reversed(traceback.extract_stack()):
-        if frame.name == "_engine_run_backward":
-            return ", in its backward pass"
-        if not str(Path(frame.filename).resolve()).startswith(libraries):
-            return f", at {Path(frame.filename).name} line {frame.lineno}: {frame.line}"
-    return ""
+    return storage_of(tensor), view

@@ -1,13 +1,17 @@
 """A tape as a program in float64, with its casts taken as exact. Its results are the truth.
 
+Only the casts that quantise are really made: see `casts`.
+
 The same program is run in other ways too: disturbed, in `noise`, and with a kernel's limits, in
 `limits`. Each way is a function that executes one instruction.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +20,15 @@ from torch import Tensor
 from parity.errors import UsageError
 from parity.references.messages import MASK_FILL
 
-from . import operators
+from . import bits, operators
+from .bits import storage_of
+from .casts import quantising_casts, sums_read_as_bits
 from .dataflow import Dataflow
-from .operators import Kind
+from .exactness import exact_operands
+from .operators import DECISIONS, Kind
+from .packing import code_widths
 from .precision import Precision, precision_of
-from .softmax import Softmax, products_of_scores
+from .softmax import Softmax, products_of_scores, shifts_of_products
 from .trace import Slot, Step, StepRole, Tape, mapped
 
 Values = dict[Slot, Tensor]
@@ -46,6 +54,13 @@ class Instruction:
     precision: Precision = field(default_factory=lambda: Precision(torch.float32))
     softmax: Softmax | None = None
     """The one whose shares it sums."""
+    exact_bits: Mapping[Slot, int] | None = None
+    """For a decision, each operand is exact where it has at most so many significant bits."""
+
+    @property
+    def settles_ties(self) -> bool:
+        """Whether it is a last cast of exact values, which rounds only those that are tied."""
+        return self.kind is Kind.ARITHMETIC and self.exact_bits is not None
 
     def __post_init__(self) -> None:
         self.writes: bool = self.step.op._schema.is_mutable
@@ -85,8 +100,13 @@ class Program:
         self.dtypes = [tensor.dtype for tensor in tape.tensors]
         self._constants = {slot: widened(tensor) for slot, tensor in tape.constants.items()}
         self._mutates = any(step.op._schema.is_mutable for step in tape.steps)
-        self.instructions = self._needed(tape)
         flow = Dataflow(tape)
+        self._quantising = quantising_casts(tape, flow, softmaxes)
+        self.instructions = self._needed(tape)
+        self.code_widths = code_widths(tape, results)
+        """For each result that has several codes in an integer, the bits of one."""
+        self._note_exact_operands(tape)
+        rounded_by_views = sums_read_as_bits(tape, flow)
         sums = {step: softmax for softmax in softmaxes for step in softmax.sums}
         of_scores = products_of_scores(softmaxes, flow)
         ends = (*self.inputs.values(), *self.results.values())
@@ -103,9 +123,11 @@ class Program:
                 has_float64=self.has_float64,
                 makes_scores=step in of_scores,
             )
+            if step in rounded_by_views and instruction.dtype.itemsize >= 4:
+                instruction.precision = replace(instruction.precision, result=None)
         self._with_errors = self._scheduled(self.instructions)
         self._without_errors = self._scheduled(_without_errors(self.instructions, self.results))
-        self._shifts_of_products = _shifts_of_products(tape, softmaxes)
+        self._shifts_of_products = shifts_of_products(tape, softmaxes)
 
     def run(
         self, inputs: Mapping[str, Tensor], execute: Execute, *, with_errors: bool = False
@@ -138,6 +160,9 @@ class Program:
             if instruction.kind is Kind.PRODUCT and not step.is_backward:
                 totals = (values[slot].sum() for slot in step.reads)
                 met.multiplies_infinity |= not all(total.isfinite() for total in totals)
+            if instruction.kind is Kind.ROUNDING and not step.is_backward:
+                # The codes of a block whose scale is infinite are anyone's guess.
+                met.multiplies_infinity |= not (values[step.reads[0]] < math.inf).all()
             if (softmax := instruction.softmax) and softmax.shift in self._shifts_of_products:
                 scores = values[softmax.shift] * softmax.scale
                 met.saturates |= bool((scores > _SATURATED_SCORE).any())
@@ -148,18 +173,53 @@ class Program:
     def _needed(self, tape: Tape) -> list[Instruction]:
         """The steps that the results need. Those that write may serve them through a view."""
         needed, computed_with = set(self.results.values()), set[Slot]()
+        storages_computed_with = set[int]()
         instructions = []
         for step in reversed(tape.steps):
             writes = step.op._schema.is_mutable
             if not step.made or (not writes and needed.isdisjoint(step.made)):
                 continue
-            instruction = self._in_float64(step, self._kind(step, needed), tape)
-            instruction.is_last = not writes and computed_with.isdisjoint(step.made)
+            kind, is_last = self._kind(step, needed), computed_with.isdisjoint(step.made)
+            if writes:
+                storage = storage_of(tape.tensors[step.made[0]])
+                is_last = kind is Kind.EXACT and storage not in storages_computed_with
+            if step in self._quantising and is_last and bits.precision(self._type_made(step)) > 1:
+                kind = Kind.ARITHMETIC  # A result is graded by how far it lies from the number.
+            instruction = self._in_float64(step, kind, tape)
+            instruction.is_last = is_last
             needed.update(step.reads)
-            if instruction.kind is not Kind.EXACT or not instruction.is_last:
+            widens = step.name in operators.CASTS and self._type_read(step) != self._type_made(step)
+            if kind is not Kind.EXACT or not is_last or widens:
                 computed_with.update(step.reads)
+                storages_computed_with.update(storage_of(tape.tensors[s]) for s in step.reads)
             instructions.append(instruction)
         return instructions[::-1]
+
+    def _type_read(self, step: Step) -> torch.dtype:
+        return self.dtypes[step.reads[0]]
+
+    def _type_made(self, step: Step) -> torch.dtype:
+        return self.dtypes[step.made[0]]
+
+    def _note_exact_operands(self, tape: Tape) -> None:
+        """Where a decision's operands are exact, so is its rule for ties."""
+        deciding = [
+            instruction
+            for instruction in self.instructions
+            if instruction.kind in DECISIONS or instruction.step in self._quantising
+        ]
+        exact = exact_operands(tape, self._quantising) if deciding else {}
+        read_backward = {slot for step in tape.steps if step.is_backward for slot in step.reads}
+        for instruction in deciding:
+            step = instruction.step
+            # A comparison that the gradient follows may be a kink, where either slope is sound.
+            is_a_kink = instruction.kind is Kind.COMPARISON and step.made[0] in read_backward
+            if step not in exact or is_a_kink or instruction.kind is Kind.ORDER:
+                continue
+            instruction.exact_bits = exact[step]
+            if instruction.settles_ties:
+                instruction.function = partial(bits.with_ties_settled, to=instruction.dtype)
+                instruction.args, instruction.kwargs = step.args[:1], {}
 
     def _kind(self, step: Step, needed: set[Slot]) -> Kind:
         if operators.is_random(step.op):
@@ -176,26 +236,35 @@ class Program:
             return Kind.EXACT if needed.isdisjoint(indices) else kind
         if step.name in operators.CASTS:
             return self._kind_of_cast(step)
+        if step.op is operators.REINTERPRET and not _is_inexact(self._type_read(step)):
+            return Kind.EXACT
+        if step.name == "scatter_reduce" and step.args[-1] in ("amax", "amin"):
+            return Kind.EXACT
         if step.kwargs.get("rounding_mode"):
             return Kind.ROUNDING
         only_stores = step.name == "index_put" and not any(step.args[3:])
-        if only_stores or (step.name == "copy" and not makes_floats):
+        if only_stores or step.op is torch.ops.aten.copy_.default:
             return Kind.EXACT
         return kind
 
     def _kind_of_cast(self, step: Step) -> Kind:
         source, target = self.dtypes[step.reads[0]], self.dtypes[step.made[0]]
-        if not _is_inexact(target):
+        if not _is_inexact(target) or step in self._quantising:
             return Kind.ROUNDING
         widens = source.is_floating_point and source.itemsize < target.itemsize
         return Kind.EXACT if widens or source == target else Kind.ARITHMETIC
 
     def _in_float64(self, step: Step, kind: Kind, tape: Tape) -> Instruction:
         dtype = self.dtypes[step.made[0]]
+        function: Callable[..., Any]
+        if step.op is operators.REINTERPRET:
+            function = partial(bits.reinterpreted, source=self._type_read(step))
+            return Instruction(step, kind, dtype, function, step.args, {})
+        if step in self._quantising and kind is Kind.ROUNDING:
+            return Instruction(step, kind, dtype, partial(bits.cast, to=dtype), step.args[:1], {})
         if step.name in ("view", "_unsafe_view") and kind is Kind.EXACT:
             # A convolution may lay float64 out otherwise, so that a view no longer fits.
-            function = step.op if isinstance(step.args[1], torch.dtype) else Tensor.reshape
-            return Instruction(step, kind, dtype, function, step.args, step.kwargs)
+            return Instruction(step, kind, dtype, Tensor.reshape, step.args, step.kwargs)
         if self._only_copies(step):
             is_new = tape.tensors[step.made[0]].data_ptr() != tape.tensors[step.reads[0]].data_ptr()
             function = _copied if is_new and self._mutates else _same
@@ -223,7 +292,7 @@ class Program:
         types = (self.dtypes[slot] for slot in (*step.reads[:1], *step.made))
         keeps_layout = step.kwargs.get("memory_format") in (None, torch.preserve_format)
         is_cast = step.name in (*operators.CASTS, "clone")
-        return is_cast and keeps_layout and all(dtype.is_floating_point for dtype in types)
+        return is_cast and keeps_layout and all(map(bits.is_float, types))
 
     def _scheduled(self, instructions: list[Instruction]) -> list[tuple[Instruction, list[Slot]]]:
         """Each instruction, with the slots that are no longer needed after it."""
@@ -249,13 +318,16 @@ class Encounters:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    if tensor.dtype is torch.float64 or not _is_inexact(tensor.dtype):
+    """A tensor as the truth holds it."""
+    if tensor.dtype is torch.float64:
         return tensor
+    if not _is_inexact(tensor.dtype):
+        return tensor.view(torch.uint8) if bits.is_packed(tensor.dtype) else tensor
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+    return bits.is_float(dtype) or dtype.is_complex
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -286,15 +358,3 @@ def _without_errors(
             needed.update(step.reads)
             kept.append(instruction)
     return kept[::-1]
-
-
-def _shifts_of_products(tape: Tape, softmaxes: Sequence[Softmax]) -> set[Slot]:
-    """The shifts of the softmaxes whose scores come of a product."""
-    if not softmaxes:
-        return set()
-    after_a_product: set[Slot] = set()
-    for step in tape.steps:
-        is_product = operators.kind_of(step.op) is Kind.PRODUCT
-        if is_product or not after_a_product.isdisjoint(step.reads):
-            after_a_product.update(step.made)
-    return {s.shift for s in softmaxes if s.shift is not None and s.scores in after_a_product}

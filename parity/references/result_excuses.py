@@ -13,6 +13,7 @@ from parity.oracle.expected import Excuse
 from parity.oracle.tolerance import Tolerance
 
 from .allowance import ResultBound
+from .codes import code_distances
 
 
 def open_places(bound: ResultBound) -> Mask:
@@ -41,6 +42,8 @@ class ResultExcuses:
             )
         if bound.choices is not None:
             yield Excuse(Note.TIE, everywhere, accepts=self._is_a_sound_choice)
+        if bound.packed is not None:
+            yield Excuse(Note.TIE, everywhere, accepts=self._has_sound_codes)
         if np.isinf(self._out.round(bound.truth[places])).any():
             yield Excuse(Note.OVERFLOW_WITHIN_ALLOWANCE, everywhere, accepts=self._is_just_finite)
 
@@ -60,7 +63,18 @@ class ResultExcuses:
         is_disputed: Mask = ~is_near & (bound.as_written != rounded) & ~open_places(bound)
         if bound.choices is not None:
             is_disputed &= ~self._is_a_sound_choice(bound.as_written, np.arange(is_near.size))
+        if bound.packed is not None:
+            is_disputed &= ~self._has_sound_codes(bound.as_written, np.arange(is_near.size))
         return is_disputed
+
+    def _has_sound_codes(self, got: Floats, places: Indices) -> Mask:
+        """Where each code of a packed integer is off by no more than a near tie of its own."""
+        packed, truth = self._bound.packed, self._bound.truth[places]
+        assert packed is not None
+        apart = code_distances(got, truth, width=packed.width, count=packed.reach.shape[1])
+        is_in_range = np.abs(got - truth) < 2.0 ** (packed.width * packed.reach.shape[1])
+        is_sound: Mask = (np.abs(apart) <= packed.reach[places]).all(1) & is_in_range
+        return is_sound
 
     @np.errstate(all="ignore")
     def _is_beyond_the_reference(self, got: Floats, places: Indices) -> Mask:
@@ -69,6 +83,8 @@ class ResultExcuses:
         assert bound.as_written is not None
         as_written, truth = bound.as_written[places], bound.truth[places]
         reach = np.maximum(self._tolerance.allowance.absolute[places], self._out.ulp(as_written))
+        if self._out.is_integer:  # The next integer is another code, and no rounding of this one.
+            reach = self._tolerance.allowance.absolute[places]
         agrees = self.is_disputed[places] & (np.abs(got - as_written) <= reach)
         excused: Mask = open_places(bound)[places] | agrees
         if self._is_masked:

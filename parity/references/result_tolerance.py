@@ -15,6 +15,7 @@ from parity.oracle.placement import Placement
 from parity.oracle.tolerance import Allowances, Tolerance
 
 from .allowance import ResultBound, own_rounding
+from .codes import code_distances
 from .result_excuses import open_places
 from .values import ValueKind
 
@@ -112,8 +113,13 @@ class ResultTolerance(Tolerance):
         if places.size >= _FEWEST_CODES:
             upwards = (got[places] - truth[places]) / self.truth.ulp[places]
             away_from_zero = upwards * np.sign(truth[places])
+            if (packed := self._bound.packed) is not None:
+                count = packed.reach.shape[1]
+                apart = code_distances(got[places], truth[places], width=packed.width, count=count)
+                upwards = away_from_zero = np.sign(apart).ravel().astype(float)
+                places = np.repeat(places, count)
             for leaning in (away_from_zero, upwards):
                 bias = np.mean(leaning)
                 if abs(bias) > _MOST_BIAS:
-                    return np.extract(leaning * np.sign(bias) > 0.5, places)
+                    return np.unique(places[leaning * np.sign(bias) > 0.5])
         return np.zeros(0, np.intp)

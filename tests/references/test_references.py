@@ -233,7 +233,7 @@ def leaves(x):
 
 
 def scalar(x):
-    return x / x.max().item()
+    return x / float(x.max())
 
 
 def draws(x):
