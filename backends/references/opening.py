@@ -6,7 +6,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from parity.errors import UsageError
@@ -18,11 +18,23 @@ from .failures import Rejection, users_code
 from .probing import Prober, smaller
 from .real_size import RealSize
 from .sizes import InferredSizes, labels_of
+from .trace import MOST_COST
 from .tracer import TracedCall, Tracer
 
-# The few slices of a real-size call may be this large. Inputs are held a few times over in float64,
-# and results about twenty times while they are graded.
-_MOST_IN_AN_INPUT, _MOST_IN_A_RESULT = 1 << 27, 1 << 25
+
+@dataclass(frozen=True)
+class _Limits:
+    """The most values of a call that is traced."""
+
+    in_an_input: int = MOST_VALUES
+    in_a_result: int = MOST_VALUES
+    made: int = MOST_COST
+
+
+_OF_A_PLANNED_CALL = _Limits()
+_OF_A_PROBE = _Limits(made=1 << 25)  # There may be dozens, and this takes a fifth of a second.
+# Inputs are held a few times over in float64, and results about twenty times while they are graded.
+_AT_THE_REAL_SIZE = _Limits(1 << 27, 1 << 25)
 
 
 class SizedExample:
@@ -64,7 +76,7 @@ class SizedExample:
         call, self._call = self._call, None  # A large one is not held any longer than needed.
         assert call is not None
         try:
-            return self._small(call, self.sizes, "example"), None
+            return self._traced(call, self.sizes, "example"), None
         except Rejection as rejection:
             if not rejection.excess:
                 raise
@@ -73,7 +85,7 @@ class SizedExample:
     def at(self, sizes: Sizes, name: str = "sized") -> TracedCall:
         if any(n != messages.within(n, self.ranges.get(size)) for size, n in sizes.items()):
             raise Rejection("a size is outside its range")
-        return self._small(self._call_at(sizes), sizes, name)
+        return self._traced(self._call_at(sizes), sizes, name)
 
     def _call_at(self, sizes: Sizes, most_values: float = MOST_VALUES) -> NamedCall:
         if self._inferred:
@@ -90,21 +102,18 @@ class SizedExample:
             raise
 
     def _prober(self, call: NamedCall) -> Prober:
-        trace = partial(self._small, sizes={}, name="example")
-        return Prober(self._source, call, trace, self._labels)
-
-    def _small(self, call: NamedCall, sizes: Sizes, name: str) -> TracedCall:
-        return self._traced(call, sizes, name, MOST_VALUES, MOST_VALUES)
+        trace = partial(self._traced, sizes={}, name="example")
+        return Prober(self._source, call, partial(trace, limits=_OF_A_PROBE), trace, self._labels)
 
     def _traced(
-        self, call: NamedCall, sizes: Sizes, name: str, most_in: int, most_out: int
+        self, call: NamedCall, sizes: Sizes, name: str, limits: _Limits = _OF_A_PLANNED_CALL
     ) -> TracedCall:
-        """Rejects a call with more values than these in an input or in a result."""
         if not self.tracer.takes(call):
             raise Rejection("the example has other arguments at these sizes")
-        _require_at_most(most_in, {key: tensor.numel() for key, tensor in call.tensors.items()})
-        traced = self.tracer.record(self.tracer.sample_of(call, sizes, name))
-        _require_at_most(most_out, {k: math.prod(s) for k, s in traced.sample.outputs.items()})
+        _require_at_most(limits.in_an_input, {key: x.numel() for key, x in call.tensors.items()})
+        traced = self.tracer.record(self.tracer.sample_of(call, sizes, name), limits.made)
+        shapes = traced.sample.outputs
+        _require_at_most(limits.in_a_result, {key: math.prod(s) for key, s in shapes.items()})
         return traced
 
     def _stand_in(self, why: str) -> TracedCall:
@@ -115,9 +124,7 @@ class SizedExample:
         raise UsageError(_no_smaller_call(why))
 
     def _real_size(self, call: NamedCall) -> TracedCall:
-        def trace(slices: NamedCall) -> TracedCall:
-            return self._traced(slices, self.sizes, REAL_SIZE, _MOST_IN_AN_INPUT, _MOST_IN_A_RESULT)
-
+        trace = partial(self._traced, sizes=self.sizes, name=REAL_SIZE, limits=_AT_THE_REAL_SIZE)
         try:
             traced = RealSize(self._prober(call), self.tracer.truth).traced(trace)
         except Rejection as rejection:

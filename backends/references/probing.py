@@ -68,7 +68,8 @@ def _cuts(
 
 
 class Prober:
-    """`trace` raises Rejection for a call that the reference does not take, or that is too large.
+    """`trace` raises Rejection for a call that the reference does not take, or that is too large for
+    a probe. `trace_whole` has the limits of any other call.
 
     `labels` tells apart lengths that are only equal by chance, where the example says so.
     """
@@ -78,8 +79,10 @@ class Prober:
         source: ExampleSource,
         call: NamedCall,
         trace: Callable[[NamedCall], TracedCall],
+        trace_whole: Callable[[NamedCall], TracedCall],
         labels: Mapping[Length, str],
     ) -> None:
+        self._trace_whole = trace_whole
         self.source, self.resizer, self.trace = source, Resizer(call), trace
         self.lengths = self.resizer.lengths
         by_length: dict[object, list[Length]] = {}
@@ -96,11 +99,16 @@ class Prober:
         def spread(lengths: Mapping[Group, int]) -> dict[Length, int]:
             return {length: value for group, value in lengths.items() for length in group}
 
-        if self.resizer.call.largest > _SMALL:
-            for candidate in smaller(real, lambda cut: self.resizer.largest_at(spread(cut))):
-                with suppress(Rejection):
-                    return spread(candidate), self.trace(self.call_at(spread(candidate)))
-        return dict(self.lengths), self.trace(self.resizer.call)
+        if self.resizer.call.largest <= _SMALL:
+            try:
+                return dict(self.lengths), self.trace(self.resizer.call)
+            except Rejection as rejection:
+                if not rejection.excess:
+                    raise
+        for candidate in smaller(real, lambda cut: self.resizer.largest_at(spread(cut))):
+            with suppress(Rejection):
+                return spread(candidate), self.trace(self.call_at(spread(candidate)))
+        return dict(self.lengths), self._trace_whole(self.resizer.call)
 
     def call_at(
         self,

@@ -14,21 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from parity.errors import UsageError
 
 from . import costs, operators, outs
-from .autocast import autocast_arguments
 from .bits import storage_of
 from .decompositions import ldexp, ways_to_decompose
 from .failures import is_out_of_memory
 from .items import Item, call_with_items, item_of
 from .lines import ForwardLines, users_line
+from .on_the_cpu import OnTheCpu
 from .operators import Kind
-from .scaled import FAST_ACCUMULATION, stand_in_for
+from .scaled import FAST_ACCUMULATION
 from .settings import Allowed, allowed_now
 from .twins import Twins
 
@@ -43,7 +41,11 @@ _LEAVE_TORCH = {"numpy", "__array__", "tolist", "item", "__float__", "data_ptr",
 
 
 class TooCostly(UsageError):
-    """The tape has grown past its limit."""
+    """The tape has grown past its limit, by at least the factor `excess`."""
+
+    def __init__(self, reason: str, excess: float = 1) -> None:
+        super().__init__(reason)
+        self.excess = excess
 
 
 class Slot(int):
@@ -100,16 +102,16 @@ def mapped(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
 class Tape(TorchDispatchMode):
     """`is_on_cuda` says where the example lies. The tape itself is recorded on the CPU."""
 
-    def __init__(self, *, is_on_cuda: bool) -> None:
+    def __init__(self, *, is_on_cuda: bool, most_made: int = MOST_COST) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._is_on_cuda = is_on_cuda
+        self._is_on_cuda, self._most_made = is_on_cuda, most_made
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []
         """Each slot's. They are held, so that no other takes the address."""
         self.inputs: dict[str, Slot] = {}
         self.constants: dict[Slot, Tensor] = {}
         """The tensors that the reference brought along, as they were when first read."""
-        self.cost = 0
+        self.cost = self._cost_of_inputs = 0
         self.follows_values = False
         """Whether other floats might have taken the reference another way."""
         self.is_backward = False
@@ -132,6 +134,7 @@ class Tape(TorchDispatchMode):
     def add_input(self, name: str, tensor: Tensor) -> None:
         self.inputs[name] = self._added(tensor)
         self.cost += _COST_OF_AN_INPUT * tensor.numel()
+        self._cost_of_inputs += _COST_OF_AN_INPUT * tensor.numel()
         if tensor.is_floating_point():
             self._varying.add(storage_of(tensor))
 
@@ -242,7 +245,7 @@ class Tape(TorchDispatchMode):
     ) -> Any:
         """Runs the operator, or `function` in its place, as one step."""
         if foreseen := costs.values_foreseen(op, args):
-            _require_affordable(self.cost + costs.cost_of(op, args, foreseen))
+            self._require_affordable(self.cost + costs.cost_of(op, args, foreseen))
         reads: list[Slot] = []
 
         def read(tensor: Tensor) -> Slot:
@@ -297,39 +300,17 @@ class Tape(TorchDispatchMode):
             self.cost += costs.cost_of(step.op, args, values)
         if len(self.steps) > _MOST_STEPS:
             raise TooCostly(f"the reference takes over {_MOST_STEPS:,} steps{self.lines.current()}")
-        _require_affordable(self.cost)
+        self._require_affordable(self.cost)
+
+    def _require_affordable(self, cost: int) -> None:
+        if (made := cost - self._cost_of_inputs) > self._most_made:
+            limit = f"the reference makes over {self._most_made:,} values, which is the limit"
+            raise TooCostly(limit, made / self._most_made)
 
     def _added(self, tensor: Tensor) -> Slot:
         self._slots[_place(tensor)] = slot = Slot(len(self.tensors))
         self.tensors.append(tensor)
         return slot
-
-
-class OnTheCpu(TorchFunctionMode):
-    """Runs a reference that names a GPU, or holds constants that lie there, on the CPU. It is cast
-    as CUDA's autocast would cast it."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.cuda.is_initialized() or "device" in kwargs or function is Tensor.to:  # type: ignore[no-untyped-call]
-            args, kwargs = tree_map(_moved_to_the_cpu, (args, kwargs))
-        args, kwargs = autocast_arguments(function, args, kwargs)
-        if function is Tensor.cuda:
-            return args[0]
-        return self._call(stand_in_for(function), args, kwargs)
-
-    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-
-def _moved_to_the_cpu(value: Any) -> Any:
-    if isinstance(value, Tensor) and not value.is_cpu:
-        with _disable_current_modes():
-            return value.cpu()
-    is_gpu = isinstance(value, (str, torch.device)) and str(value).partition(":")[0] == "cuda"
-    return "cpu" if is_gpu else value
 
 
 class _Watch(OnTheCpu):
@@ -360,14 +341,6 @@ class _Watch(OnTheCpu):
         if self._tape.has_items:
             return call_with_items(function, args, kwargs)
         return function(*args, **kwargs)
-
-
-def _require_affordable(cost: int) -> None:
-    if cost > MOST_COST:
-        raise TooCostly(
-            f"the reference makes over {MOST_COST:,} values of the example, which is the "
-            "limit: give the example smaller sizes"
-        )
 
 
 def _place(tensor: Tensor) -> object:

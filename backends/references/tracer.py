@@ -26,16 +26,17 @@ from .dataflow import Dataflow
 from .example import NamedCall, unique_name
 from .failures import Rejection, described, is_passed_on, users_code
 from .integers import free_integers, reaches
+from .on_the_cpu import OnTheCpu
 from .settings import cpu_at_full_precision
 from .softmax import add_usual_backward_passes, softmaxes
 from .ties import Ranked, ranked
 from .torch_caller import TorchCaller
-from .trace import OnTheCpu, Tape, TooCostly
+from .trace import MOST_COST, Tape, TooCostly
 from .truth import Program, exactly, widened
 
 T = TypeVar("T")
 
-_EXCESS_OF_A_TAPE = 8  # A guess, since a tape is not recorded beyond its limit.
+_BEYOND_THE_LIMIT = 4  # A guess at how much of a tape is still to come, when it is given up.
 _STEMS = ("y", "out", "result", "returned")
 _TRAINED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -133,12 +134,12 @@ class Tracer:
         tensors = {key: self._caller.bits(tensor) for key, tensor in call.tensors.items()}
         return FusedSample(name, "", tensors, call.plain, layouts=layouts_of(call), sizes=sizes)
 
-    def record(self, sample: FusedSample) -> TracedCall:
+    def record(self, sample: FusedSample, most_made: int = MOST_COST) -> TracedCall:
         """Raises Rejection if the reference does not take the sample, or makes too much of it."""
         try:
-            return self.guarded(sample, lambda: self._record(sample))
+            return self.guarded(sample, lambda: self._record(sample, most_made))
         except TooCostly as error:
-            raise Rejection(str(error), _EXCESS_OF_A_TAPE) from None
+            raise Rejection(str(error), error.excess * _BEYOND_THE_LIMIT) from None
 
     def truth(self, traced: TracedCall, sample: FusedSample) -> dict[str, Array]:
         inputs = inputs_of(traced.interface, sample)
@@ -154,8 +155,8 @@ class Tracer:
             users_code("the reference", lambda: self._run_untraced(sample))
             raise UsageError(f"the reference cannot be replayed: {described(error)}") from error
 
-    def _record(self, sample: FusedSample) -> TracedCall:
-        tape = Tape(is_on_cuda=self._is_on_cuda)
+    def _record(self, sample: FusedSample, most_made: int) -> TracedCall:
+        tape = Tape(is_on_cuda=self._is_on_cuda, most_made=most_made)
         with self._running(sample, self._caller) as (tensors, tracked):
             for name in self._inputs.dtypes:
                 tape.add_input(name, tensors[name])

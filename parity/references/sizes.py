@@ -157,7 +157,10 @@ class Shapes:
 
     def _predicted(self, others: Sizes, name: str, length: int) -> float:
         """The cost of a length, by that of the two longest before it that the reference takes."""
-        lengths = sorted((n for n in self.taken[name] if n < length), reverse=True)
+        taken = self.taken[name]
+        if self._traced[name] < self.example[name]:  # The real length may be dear to trace.
+            taken = taken - {self.example[name]}
+        lengths = sorted((n for n in taken if n < length), reverse=True)
         costs = ((n, self._cost_at({**others, name: n})) for n in lengths)
         if not (known := list(islice(((n, cost) for n, cost in costs if cost), 2))):
             return 0
