@@ -34,7 +34,7 @@ class _Limits:
 _OF_A_PLANNED_CALL = _Limits()
 _OF_A_PROBE = _Limits(made=1 << 25)  # There may be dozens, and this takes a fifth of a second.
 # Inputs are held a few times over in float64, and results about twenty times while they are graded.
-_AT_THE_REAL_SIZE = _Limits(1 << 27, 1 << 25)
+_AT_THE_REAL_SIZE = _Limits(1 << 27, 1 << 25, 2 * MOST_COST)
 
 
 class SizedExample:

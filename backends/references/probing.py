@@ -68,8 +68,8 @@ def _cuts(
 
 
 class Prober:
-    """`trace` raises Rejection for a call that the reference does not take, or that is too large for
-    a probe. `trace_whole` has the limits of any other call.
+    """`trace` raises Rejection for a call that the reference does not take, or that is too large
+    for a probe. `trace_whole` has the limits of any other call.
 
     `labels` tells apart lengths that are only equal by chance, where the example says so.
     """

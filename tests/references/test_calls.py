@@ -73,7 +73,7 @@ def test_dataclasses_enums_dtypes_and_functions_arrive_as_they_were():
 
 
 def test_an_argument_that_cannot_travel_is_named():
-    with pytest.raises(parity.UsageError, match="cannot hold activation.*partial"):
+    with pytest.raises(parity.UsageError, match=r"cannot hold activation.*partial"):
         check(torch.relu, lambda x, activation: activation(x), (X, lambda x: x))
 
 

@@ -45,7 +45,7 @@ def test_a_size_keeps_to_its_range():
 
 
 def test_an_unknown_size_is_named_with_those_that_there_are():
-    with pytest.raises(parity.UsageError, match="widht.*width"):
+    with pytest.raises(parity.UsageError, match=r"widht.*width"):
         check(torch.tanh, torch.tanh, hold="widht")
 
 
@@ -145,7 +145,8 @@ import torch.nn.functional as F
 class ModelNew(nn.Module):
     def __init__(self, features, eps):
         super().__init__()
-        self.gain, self.shift = nn.Parameter(torch.ones(features)), nn.Parameter(torch.zeros(features))
+        self.gain = nn.Parameter(torch.ones(features))
+        self.shift = nn.Parameter(torch.zeros(features))
         self.eps, self.padding = eps, {padding}
 
     def forward(self, x):
