@@ -23,13 +23,21 @@ def following(
     are_floats = all(inputs[name].is_floating_point() for name in places)
     runs = []
     for probe in _PROBES if are_floats else _PROBES_OF_INTEGERS:
-        probed = {name: inputs[name].masked_fill(where, probe) for name, where in places.items()}
+        probed = {name: _probed(inputs[name], where, probe) for name, where in places.items()}
         runs.append(program.run({**inputs, **probed}, exactly))
     first, *others = runs
     return {
         name: torch.stack([y != other[name] for other in others]).any(0)
         for name, y in first.items()
     }
+
+
+def _probed(x: Tensor, where: Tensor, probe: float) -> Tensor:
+    """Floats get values that all differ, or an order among them would not change."""
+    if not x.is_floating_point():
+        return x.masked_fill(where, probe)
+    ramp = torch.linspace(1, 2, x.numel(), dtype=x.dtype).view(x.shape)
+    return x.clone().copy_(torch.where(where, probe * ramp, x))
 
 
 def rows_near_nan(program: Program, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
