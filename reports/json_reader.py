@@ -32,7 +32,7 @@ _CHOICES: dict[str, Collection[object]] = {
     "fail_on": FAIL_ON,
     "impact": IMPACTS,
     "grade": GRADES,
-    "kind": (NEW, WORSE, FIXED, "BETTER", "STATUS", "VERSION"),
+    "kind": (NEW, WORSE, FIXED, "BETTER", "ADDED", "STATUS", "VERSION"),
     "severity": range(len(GRADES)),
     "side": (0, 1),
     "standing": (NEW, WORSE, KNOWN, FIXED, NOT_RERUN),

@@ -22,7 +22,7 @@ _GROSS = 1e-3  # So large an error is another function, whatever its cause.
 
 @dataclass(frozen=True)
 class Change:
-    """A difference from an earlier run: NEW, WORSE, BETTER, FIXED, STATUS or VERSION."""
+    """A difference from an earlier run: NEW, WORSE, BETTER, FIXED, ADDED, STATUS or VERSION."""
 
     kind: str
     backend: str
