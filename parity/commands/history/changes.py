@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from parity.baseline import Entry
 from parity.baseline.standing import standing_of
-from parity.core.results import FIXED, KNOWN, NEW, NOT_RUN, WORSE, Change, Result, Results
+from parity.core.results import FIXED, KNOWN, NEW, NOT_RUN, WORSE, CellKey, Change, Result, Results
+
+_MOST_NAMES = 5  # of the ops and cells that a backend ran for the first time
 
 
 def with_changes(results: Results, earlier: Results) -> Results:
@@ -21,6 +23,7 @@ def with_changes(results: Results, earlier: Results) -> Results:
     else:
         words = "not compared, since the runs had different inputs or tolerances"
         changes.append(Change("STATUS", "findings", None, words))
+    changes += _added(results, earlier.results)
     return replace(results, earlier=earlier.created, changes=tuple(changes))
 
 
@@ -52,6 +55,33 @@ def _of_backends(now: Sequence[Result], before: Sequence[Result]) -> Iterator[Ch
         was = _versions([result for result in before if result.backend == backend])
         if was != "not run":
             yield Change("VERSION", backend, None, f"{was} \N{RIGHTWARDS ARROW} not run")
+
+
+def _added(now: Results, before: Sequence[Result]) -> Iterator[Change]:
+    """What ran for the first time: a change for each backend, and one for each cell that fails.
+
+    Without them, a fault that was only never looked for would read as a regression.
+    """
+    for backend, label in {result.backend: result.label for result in now.results}.items():
+        its_results = (r for r in before if r.backend == backend or r.label == label)
+        ran = {result.cell for result in its_results if result.status != NOT_RUN}
+        graded = (r for r in now.results if r.backend == backend and r.graded)
+        added = [result for result in graded if result.cell not in ran]
+        if added and ran:  # A backend that is new altogether has a change of version.
+            yield Change("ADDED", backend, None, f"ran {_named(added, ran)} for the first time")
+        for result in added:
+            if any(now.fails(finding, result) for finding in result.findings):
+                words = "the earlier run did not have this cell, so its faults may be old ones"
+                yield Change("ADDED", backend, result.cell, words)
+
+
+def _named(added: Sequence[Result], ran: Collection[CellKey]) -> str:
+    """Names the added cells. An op that had none in `ran` stands for all of its cells."""
+    old_ops = {cell.activation for cell in ran}
+    cells = (result.cell for result in added)
+    names = list(dict.fromkeys(str(c) if c.activation in old_ops else c.activation for c in cells))
+    left_out = len(names[_MOST_NAMES:])
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {left_out} more" if left_out else "")
 
 
 def _dropped(now: Sequence[Result], before: Sequence[Result]) -> Iterator[Change]:
