@@ -15,6 +15,9 @@ _TOP, _BOTTOM = 40, 270  # The ends of the plot's axis of errors, in pixels from
 _LOWEST_POWER, _HIGHEST_POWER = -8, 1  # The powers of ten at those ends.
 _NOT_FINITE = _TOP - 12  # NaN and inf are drawn above the axis.
 _MARGIN = 2  # left and right, in percent of the plot's width
+_LABEL_OFFSETS = (20, -12, 34, -26)  # Where a ring's number may stand, in pixels below its centre.
+_LABEL_WIDTH, _LABEL_HEIGHT = 6, 14  # The room that it takes: in percent on a phone, and in pixels.
+_MOST_IN_THE_HEADER = 4  # culprits after the first
 _MOST_STEPS = 2000  # points on the plot
 _MOST_NAMES = 300  # rows of a table, culprits, and nodes of a culprit
 _LONGEST_NAME = 200  # of a node, in characters
@@ -37,7 +40,10 @@ def render(blame: Blame) -> str:
         verdict=words.verdict(blame),
         headline=words.headline(blame),
         first=_first_culprit(blame),
+        others=list(map(words.title, blame.culprits[1 : 1 + _MOST_IN_THE_HEADER])),
+        unnamed=len(blame.culprits[1 + _MOST_IN_THE_HEADER :]),
         notes=notes,
+        labels=_labels(points),
         points=points,
         ticks=[*ticks, (_NOT_FINITE, "NaN, inf")],
         limit=_height(blame.max_change),
@@ -94,6 +100,21 @@ def _points(blame: Blame, steps: Sequence[Drift]) -> list[dict[str, Any]]:
             }
         )
     return points
+
+
+def _labels(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Places the rings' numbers clear of each other, the first culprit's first.
+
+    A ring in a crowd may find no room, and goes without.
+    """
+    labels: list[dict[str, Any]] = []
+    for ring in sorted((point for point in points if point["rank"]), key=lambda p: p["rank"]):
+        taken = [label["y"] for label in labels if abs(label["x"] - ring["x"]) < _LABEL_WIDTH]
+        for y in (ring["y"] + offset for offset in _LABEL_OFFSETS):
+            if all(abs(y - other) >= _LABEL_HEIGHT for other in taken):
+                labels.append(ring | {"y": y})
+                break
+    return labels
 
 
 def _row(step: Drift) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import re
 from importlib import resources
 
 import jinja2
@@ -29,12 +30,25 @@ _DETAIL = (
     (0, "none"),
 )
 
+# A browser would break 1e-06 and --quick after a hyphen, and any number in a narrow column. Each
+# pattern is bounded, so that a long word of a user's may still break. The page's script uses them.
+_NUMBER = r"-?\d{1,17}(?:,\d{3}){0,5}(?:\.\d{1,21})?(?:e[-+]?\d{1,4})?"
+_FLAG = r"--[a-z-]{1,20}"
+_UNBROKEN = re.compile(rf"(?<![\w.])({_NUMBER}|{_FLAG})(?!\w)", re.ASCII)
+_LONGEST_WHOLE_WORD = 12  # In a table on a phone, a longer one must break for the rest to fit.
+
+
+def _has_a_long_word(words: str) -> bool:
+    return any(len(word) > _LONGEST_WHOLE_WORD for word in words.split())
+
 
 PAGES = jinja2.Environment(
     loader=jinja2.FunctionLoader(lambda name: part(name)),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
+PAGES.filters["split_at_unbroken"] = lambda words: _UNBROKEN.split(text.printable(words))
+PAGES.filters["has_a_long_word"] = _has_a_long_word
 
 
 def part(name: str) -> str:
@@ -51,6 +65,7 @@ def render(results: Results) -> str:
         "top": top,
         "tables": _tables(results),
         "versions": _versions(results),
+        "rows_are": "reference" if all(r.reference for r in results.results) else "activation",
         "timed": any(result.ns for result in results.results),
         "style": part("page.css"),
         "script": script,
@@ -61,7 +76,7 @@ def render(results: Results) -> str:
     cells = html_cells.of(results, _MOST_FINDINGS)
     for detail in _DETAIL:
         trimmed = [html_cells.trimmed(cell, *detail) for cell in cells]
-        data = _embedded({"backends": backends, "cells": trimmed})
+        data = _embedded({"backends": backends, "cells": trimmed, "unbroken": _UNBROKEN.pattern})
         if len(data) <= room:
             break
     return template.render(context, data=data, shortened=detail != _DETAIL[0])

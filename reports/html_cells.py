@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import math
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from parity.core.grades import Symptom
-from parity.core.impact import IMPACTS
-from parity.core.results import FIXED, KNOWN, CellKey, Finding, Place, Profile, Result, Results
+from parity.core.impact import IMPACTS, TOLERATED
+from parity.core.outcome import ERROR
+from parity.core.results import (
+    FIXED,
+    KNOWN,
+    CellKey,
+    Change,
+    Comparison,
+    Finding,
+    Profile,
+    Result,
+    Results,
+    Scope,
+)
 
-from . import cells, digest, numbers, repeat, text
+from . import cells, digest, html_lines, numbers, text
 from .facts import WITHOUT_OUTPUT, Facts
 from .json import LARGEST_PLOTTED, curve_text, held_finite, profile_text
 
 Fields = dict[str, Any]
 
 _MOST_MARKS = 60  # findings that are marked on one plot
+_LONGEST_IN_THE_MATRIX = 80  # characters of a condition or an error message
 _SURPRISING_ULP = 16  # A larger error in an accurate cell gets a sentence of explanation.
-_IN_THE_MATRIX = {"backend", "activation", "dtype", "direction", "status", "impacts", "flags"}
-_IN_THE_MATRIX |= {"fails", "figure", "ns", "more"}
+_IN_THE_MATRIX = {"backend", "activation", "dtype", "direction", "status", "impact", "flags"}
+_IN_THE_MATRIX |= {"fails", "known", "fused", "figure", "needs", "ns", "more"}
 _PLOTS = ("curve", "marks", "profiles")
 
 
 def of(results: Results, max_findings: int) -> list[Fields]:
     """The fields of every cell. What needs a look comes first, and then the gravest."""
-    changes: dict[tuple[str, CellKey | None], list[str]] = defaultdict(list)
+    changes: dict[tuple[str, CellKey | None], list[Change]] = defaultdict(list)
     for change in results.changes:
-        changes[change.backend, change.cell].append(f"{change.kind}: {change.text}")
+        changes[change.backend, change.cell].append(change)
+    comparisons = {comparison.cell: comparison for comparison in results.comparisons}
     failing = {(result.backend, result.cell) for result in digest.failing(results)}
 
     def fails(result: Result) -> bool:
@@ -40,10 +53,19 @@ def of(results: Results, max_findings: int) -> list[Fields]:
         unanswered = results.outcome(result) == "error"
         return unanswered, fails(result), urgency, result.graded, result.used or 0
 
-    return [
-        _cell(results, result, fails(result), changes[result.backend, result.cell], max_findings)
-        for result in sorted(results.results, key=gravity, reverse=True)
-    ]
+    def fields(result: Result) -> Fields:
+        its_changes = changes[result.backend, result.cell]
+        return _filled(
+            _cell(results, result, comparisons.get(result.cell), max_findings)
+            | _standing(results, result, its_changes, fails=fails(result))
+        )
+
+    return list(map(fields, sorted(results.results, key=gravity, reverse=True)))
+
+
+def gravest_impact(result: Result) -> str:
+    """The impact that a cell is counted and filtered under. Empty if it has no findings."""
+    return max((finding.impact for finding in result.findings), key=IMPACTS.index, default="")
 
 
 def trimmed(cell: Fields, max_findings: int, plots: str) -> Fields:
@@ -63,49 +85,95 @@ def trimmed(cell: Fields, max_findings: int, plots: str) -> Fields:
 
 
 def _cell(
-    results: Results, result: Result, fails: bool, changes: Sequence[str], max_findings: int
+    results: Results, result: Result, comparison: Comparison | None, max_findings: int
 ) -> Fields:
     findings = cells.news_first(result)
-    impacts = {finding.impact for finding in findings}
-    if findings:
-        gravest = Facts(result, max(findings, key=lambda finding: finding.urgency))
-        figure, where = gravest.error_in_brief, gravest.where_in_brief
-    else:
-        figure, where = _allowance_used(result), ""
     place = result.worst.place if result.worst else None
     marked = [] if place else findings[:_MOST_MARKS]
-    command = _command(results, result, None)
-    fields = {
+    command = html_lines.command(results, result, comparison, None)
+    mismatches = _mismatches(result, comparison)
+    listed = []
+    for number, finding in enumerate(findings[:max_findings], 1):
+        its_command = html_lines.command(results, result, comparison, finding)
+        differs = "" if its_command == command else its_command
+        listed.append(_finding(result, finding, mismatches.get(number, []), differs))
+    difference = cells.difference(comparison) if comparison else ""
+    return {
         "backend": text.shortened(result.backend),
         **{key: text.printable(value) for key, value in vars(result.cell).items()},
         "dtype": result.cell.types,
         "status": result.status,
-        "impacts": [impact for impact in reversed(IMPACTS) if impact in impacts],
-        "flags": _flags(result, is_blamed=fails and bool(results.comparisons), changes=changes),
-        "fails": fails,
-        "figure": figure,
-        "where": where,
+        "impact": gravest_impact(result),
+        "fused": bool(result.reference),
+        **_in_brief(result),
         "ns": numbers.short(result.ns) if result.ns else "",
         "variable": text.printable(place.variable) if place else "",
         "curve": "" if result.profiles else curve_text(result),
         "marks": [_mark(finding, number) for number, finding in enumerate(marked, 1)],
-        "profiles": [_profile(profile, findings) for profile in result.profiles],
-        "findings": [_finding(results, result, f, command) for f in findings[:max_findings]],
+        "profiles": [_profile(profile, result) for profile in result.profiles],
+        "findings": listed,
         "more": len(findings[max_findings:]),
         "reason": text.printable(result.reason),
         "errors": _largest_errors(result),
         "contract": text.printable(" ".join(result.contract)),
         "gate": f"--fail-on {result.fail_on}" if result.fail_on else "",
-        "changes": text.printable(text.joined(*changes)),
+        "sharpness": numbers.percent(result.sharpness) if result.sharpness else "",
+        "compared": text.printable(text.joined(difference, *mismatches.get(None, []))),
         "inputs": cells.inputs(result) if result.inputs else "",
         "ran": text.printable(str(result.provenance)),
         "notes": text.printable(_notes(result)),
         "repeat": command,
     }
-    return _filled(fields)
 
 
-def _flags(result: Result, *, is_blamed: bool, changes: Sequence[str]) -> list[str]:
+def _in_brief(result: Result) -> Fields:
+    """The words in a cell of the matrix: the figure that decided it, and where that was met."""
+    if not result.findings:
+        reason = result.reason if result.status == ERROR or result.lost else ""
+        where = text.shortened(reason, _LONGEST_IN_THE_MATRIX)
+        return {"figure": _allowance_used(result), "where": where}
+    gravest = Facts(result, max(result.findings, key=lambda finding: finding.urgency))
+    if not gravest.finding.when:
+        return {"figure": gravest.error_in_brief, "where": gravest.where_in_brief}
+    # The input would read as if a plain call failed there, so the condition stands in its place.
+    condition = text.shortened(gravest.finding.condition, _LONGEST_IN_THE_MATRIX)
+    families = {finding.when for finding in result.findings if finding.impact != TOLERATED}
+    if "" in families:
+        needs = f"{condition}; plain calls fail too"
+    elif len(families) > 1:
+        needs = f"only in some calls, as {condition}"
+    else:
+        needs = f"only {condition}"
+    return {"figure": gravest.error_in_brief, "needs": needs}
+
+
+def _mismatches(result: Result, comparison: Comparison | None) -> dict[int | None, list[str]]:
+    """Both sides' outputs where this side is at fault, by the number of the cell's finding."""
+    by_number: dict[int | None, list[str]] = defaultdict(list)
+    if comparison:
+        for mismatch in comparison.mismatches:
+            if comparison.sides[mismatch.side].backend == result.backend:
+                number = html_lines.number_in_cell(result, mismatch.finding)
+                by_number[number].append(html_lines.both_sides(comparison, mismatch))
+    return by_number
+
+
+def _standing(
+    results: Results, result: Result, changes: Sequence[Change], *, fails: bool
+) -> Fields:
+    """How a cell stands with the verdict, the baseline and the earlier run."""
+    fixed = [entry for entry in result.stale if entry.standing == FIXED]
+    gone = [numbers.entry_text(entry.symptom, entry.region, result.cell) for entry in fixed]
+    return {
+        "fails": fails,
+        "flags": _flags(result, is_blamed=fails and bool(results.comparisons), changes=changes),
+        "known": any(finding.standing == KNOWN for finding in result.findings),
+        "fixed": text.printable(text.first_few(gone, between="; ")),
+        "changes": text.printable(text.joined(*(f"{c.kind}: {c.text}" for c in changes))),
+    }
+
+
+def _flags(result: Result, *, is_blamed: bool, changes: Sequence[Change]) -> list[str]:
     """The tags on a cell in the matrix. `is_blamed` means that it fails a comparison."""
     flags = [f.standing for f in cells.news_first(result) if f.standing and f.standing != KNOWN]
     if any(entry.standing == FIXED for entry in result.stale):
@@ -114,8 +182,7 @@ def _flags(result: Result, *, is_blamed: bool, changes: Sequence[str]) -> list[s
         flags.append(digest.LOST)
     if is_blamed and result.graded:
         flags.append("MISMATCH")
-    if changes:
-        flags.append("CHANGED")
+    flags += ["ADDED" if change.kind == "ADDED" else "CHANGED" for change in changes]
     return list(dict.fromkeys(flags))
 
 
@@ -157,34 +224,40 @@ def _largest_errors(result: Result) -> str:
     return words
 
 
-def _profile_key(place: Place, when: str) -> object:
-    """What a finding and the profile that shows it have in common.
+def _shows(profile: Profile, finding: Finding, result: Result) -> bool:
+    """Whether a profile is the line through a finding's worst output."""
+    place = finding.worst.place
+    if place is None:
+        return False
+    if result.reference:  # Each condition is a sample of its own, so the place says it all.
+        return place == profile.place
+    if finding.when:  # A condition repeats the sample's rows, and so has other indices.
+        return finding.scope == Scope(profile.place.case, profile.place.output, profile.when)
+    return place == profile.place and not profile.when
 
-    The index is left out under a condition, which repeats the sample's rows and so has others.
-    """
-    return (place.case, place.output, when) if when else place
 
-
-def _finding(results: Results, result: Result, finding: Finding, cell_command: str) -> Fields:
-    """A finding's fields. Its command is left out if it is the same as its cell's."""
+def _finding(result: Result, finding: Finding, mismatches: Sequence[str], command: str) -> Fields:
+    """A finding's fields. `command` is empty if it is the same as its cell's."""
     facts, place = Facts(result, finding), finding.worst.place
-    command = _command(results, result, finding)
     words = {
         "standing": finding.standing or "",
         "impact": finding.impact,
         "words": facts.description,
+        "needs": finding.condition if finding.when else "",
+        "mismatch": text.first_few(list(filter(None, mismatches)), between="; "),
+        "trigger": html_lines.untold_trigger(facts),
         "reach": facts.reach,
         "sample": f"{place.case}: {place.about}" if place else "",
         "call": finding.call,
         "why": finding.explanation,
         "cure": finding.cure,
         "reason": finding.reason,
-        "repeat": "" if command == cell_command else command,
+        "repeat": command,
     }
     fields: Fields = _filled({key: text.printable(value) for key, value in words.items()})
-    keys = [_profile_key(profile.place, profile.when) for profile in result.profiles]
-    if place and _profile_key(place, finding.when) in keys:
-        fields["profile"] = keys.index(_profile_key(place, finding.when))
+    drawn_in = [n for n, profile in enumerate(result.profiles) if _shows(profile, finding, result)]
+    if drawn_in:
+        fields["profile"] = drawn_in[0]
     return fields
 
 
@@ -201,15 +274,12 @@ def _mark(finding: Finding, number: int) -> str:
     return " ".join([str(number), *figures])
 
 
-def _profile(profile: Profile, findings: Sequence[Finding]) -> Fields:
+def _profile(profile: Profile, result: Result) -> Fields:
     """A line of a tensor op's outputs, with the words for its plot."""
     place = profile.place
     index = [":" if axis == profile.axis else str(i) for axis, i in enumerate(place.index)]
-    conditions = (
-        finding.condition
-        for finding in findings
-        if finding.when and (finding.worst.place, finding.when) == (place, profile.when)
-    )
+    shown = (finding for finding in result.findings if _shows(profile, finding, result))
+    conditions = (finding.condition for finding in shown if finding.when)
     words = {
         "name": place.case,
         "about": place.about,
@@ -226,10 +296,6 @@ def _profile(profile: Profile, findings: Sequence[Finding]) -> Fields:
         "worst": place.index[profile.axis],
         "points": profile_text(profile),
     }
-
-
-def _command(results: Results, result: Result, finding: Finding | None) -> str:
-    return shlex.join(map(text.printable, repeat.command(results, [result], finding)))
 
 
 def _filled(fields: Fields) -> Fields:

@@ -5,27 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from urllib.parse import quote, urlencode
+from itertools import pairwise
 
 from parity.core.impact import IMPACTS, SERIOUS, TOLERATED
 from parity.core.results import NEW, Finding, Result, Results
 
-from . import cells, digest, lists, text
+from . import digest, lists, text
 from .facts import Facts
+from .html_cells import gravest_impact
+from .html_lines import Line, Lines, address
 
 _MOST_ITEMS = 25  # in each list
 _MOST_BACKENDS_IN_THE_STORY = 4
-
-
-@dataclass(frozen=True)
-class Line:
-    """An item of a list, as the template shows it."""
-
-    tag: str
-    subject: str
-    text: str
-    link: str
-    """To its cell, if this run has it."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +32,7 @@ class BackendSummary:
 
     name: str
     faults: dict[str, int]
-    """How many of its cells have each impact, the gravest first."""
+    """How many of its cells have each impact as their gravest. The gravest comes first."""
     failed: int
     """Its cells that fail the run or leave it unanswered."""
     accurate: int
@@ -49,7 +40,7 @@ class BackendSummary:
 
     def link(self, **filters: str) -> str:
         """The address of the matrix, narrowed to this backend and these filters."""
-        return _address(backend=self.name, **filters)
+        return address(backend=self.name, **filters)
 
 
 @dataclass(frozen=True)
@@ -59,6 +50,8 @@ class Top:
     verdict: str
     created: str
     headline: str
+    references: str
+    """The user's functions that fused kernels were checked against."""
     story: str
     """What fails, and on which backend."""
     meaning: str
@@ -76,13 +69,7 @@ class Top:
 
 
 def of(results: Results) -> Top:
-    by_cell = {(result.backend, result.cell): result for result in results.results}
-
-    def line(item: lists.Item) -> Line:
-        result = by_cell.get((item.backend, item.cell)) if item.cell else None
-        link = _link(result, item.finding) if result else ""
-        return Line(item.tag, item.subject, item.text, link)
-
+    line = Lines(results).of
     listings = [
         Listing(section.title, list(map(line, section.items)), section.left_out)
         for section in lists.sections(results, _MOST_ITEMS, by_cell=True)
@@ -98,6 +85,7 @@ def of(results: Results) -> Top:
         verdict=digest.verdict(results),
         created=text.timestamp(results.created),
         headline=digest.headline(results),
+        references=_references(results),
         story=_story(results),
         meaning=_meaning(results, [facts.finding for facts in let_pass]),
         earlier=_earlier(results),
@@ -125,27 +113,58 @@ def _item(facts: Facts) -> lists.Item:
     return lists.Item.of_finding(tag, facts, f"{facts.description} {facts.reach}")
 
 
+def _references(results: Results) -> str:
+    """Names each reference, with the example that it was given."""
+    phrases = []
+    for result in results.results:
+        if flags := result.reference:
+            value_of = dict(pairwise(flags))
+            name = value_of.get("--reference", result.cell.activation)
+            example = value_of.get("--inputs")
+            phrases.append(f"{name}, on the example {example}" if example else name)
+    return text.shortened(text.first_few(list(dict.fromkeys(phrases)), between="; "))
+
+
 def _story(results: Results) -> str:
-    """What fails, on which backend, and what is new about that backend."""
+    """What could not be graded, what fails, and how much of that ran for the first time."""
     failing = digest.failing(results)
-    if not failing:
-        return ""
+    ungraded = [result for result in failing if results.outcome(result) == "error"]
+    failed = [result for result in failing if results.outcome(result) != "error"]
+    sentences = []
+    if ungraded:
+        count = text.plural(len(ungraded), "cell")
+        sentences.append(f"{count} could not be graded: {_by_backend(results, ungraded)}.")
+    if failed:
+        count = "1 cell fails" if len(failed) == 1 else f"{len(failed):,} cells fail"
+        sentences.append(f"{count}: {_by_backend(results, failed)}.")
+    if added := sum(change.kind == "ADDED" and bool(change.cell) for change in results.changes):
+        count = text.plural(added, "failing cell")
+        sentences.append(f"{count} ran for the first time, and need not be a regression.")
+    return " ".join(sentences)
+
+
+def _by_backend(results: Results, chosen: Sequence[Result]) -> str:
+    """How many of these cells each backend has, and what is new about that backend."""
     by_backend: dict[str, list[Result]] = defaultdict(list)
-    for result in failing:
+    for result in chosen:
         by_backend[result.backend].append(result)
     versions = {c.backend: c.text for c in results.changes if c.kind == "VERSION"}
     worst_first = sorted(by_backend, key=lambda backend: -len(by_backend[backend]))
     parts = []
     for backend in worst_first[:_MOST_BACKENDS_IN_THE_STORY]:
         first, *others = by_backend[backend]
-        which = f"{1 + len(others):,} on {backend}" if others else f"{backend}'s {first.cell}"
+        if others and len(by_backend) == 1:
+            which = f"{'both' if len(others) == 1 else 'all'} on {backend}"
+        elif others:
+            which = f"{1 + len(others):,} on {backend}"
+        elif first.reference:
+            which = f"{backend}'s {first.cell.types} {first.cell.direction}"
+        else:
+            which = f"{backend}'s {first.cell}"
         parts.append(text.shortened(which + _what_is_new(versions.get(backend, ""))))
     if len(by_backend) > _MOST_BACKENDS_IN_THE_STORY:
         parts.append("more on other backends")
-    verb = "fails" if len(failing) == 1 else "fail"
-    if results.exit_status == 2:
-        verb = f"could not be graded or {verb}"
-    return f"{text.plural(len(failing), 'cell')} {verb}: {'; '.join(parts)}."
+    return "; ".join(parts)
 
 
 def _what_is_new(version_change: str) -> str:
@@ -163,11 +182,7 @@ def _what_is_new(version_change: str) -> str:
 
 def _backends(results: Results) -> list[BackendSummary]:
     """Each backend, the worst first: by serious faults, then by edge ones, then by minor ones."""
-    impacts = Counter(
-        (result.backend, impact)
-        for result in results.results
-        for impact in {finding.impact for finding in result.findings}
-    )
+    impacts = Counter((result.backend, gravest_impact(result)) for result in results.results)
     failed = Counter(result.backend for result in digest.failing(results))
     accurate = Counter(result.backend for result in results.results if result.status == "accurate")
     graded = Counter(result.backend for result in results.results if result.graded)
@@ -223,43 +238,22 @@ def _earlier(results: Results) -> str:
         return "There was no earlier run to compare with, so no changes are shown."
     if not results.changes:
         return ""  # A closing line says so.
-    kinds = Counter(change.kind for change in results.changes if change.cell)
-    counts = [text.counted(kinds, list(kinds))]
+    kinds = Counter(c.kind for c in results.changes if c.cell and c.kind != "ADDED")
+    statuses = kinds.pop("STATUS", 0)
+    phrases = [text.counted(kinds, list(kinds))]
+    if statuses:
+        phrases.append(f"{text.plural(statuses, 'cell')} changed status")
     if versions := sum(change.kind == "VERSION" for change in results.changes):
-        counts.append(f"{text.plural(versions, 'backend')} changed")
-    return f"Since {lists.earlier_run(results)}: {text.joined(*counts) or 'see below'}."
+        phrases.append(f"{text.plural(versions, 'backend')} changed")
+    phrases.append(_first_runs(results))
+    return f"Since {lists.earlier_run(results)}: {text.joined(*phrases) or 'see below'}."
 
 
-def _link(result: Result, finding: Finding | None) -> str:
-    """The address of a cell, and of a finding in it.
-
-    The cell goes by its names, so that the address means the same cell in tomorrow's page.
-    """
-    names = map(text.printable, (result.cell.activation, result.cell.types, result.cell.direction))
-    fields = {"cell": "/".join([text.shortened(result.backend), *names])}
-    if finding and (number := _number_in_cell(result, finding)):
-        fields["finding"] = str(number)
-    return _address(**fields)
-
-
-def _number_in_cell(result: Result, finding: Finding) -> int | None:
-    """A finding's place in its cell's list, from 1.
-
-    A mismatch's finding is not in that list, and gets the first like it that holds its input.
-    """
-    listed = list(enumerate(cells.news_first(result), 1))
-    for number, candidate in listed:
-        if candidate is finding:
-            return number
-    for number, candidate in listed:
-        low, high = candidate.region
-        is_outside = finding.worst.x < low or finding.worst.x > high  # A NaN is never outside.
-        is_alike = (candidate.scope, candidate.symptom) == (finding.scope, finding.symptom)
-        if is_alike and not is_outside:
-            return number
-    return None
-
-
-def _address(**fields: str) -> str:
-    """The part of a URL after the page's name, which its script reads."""
-    return "#" + urlencode(fields, safe="/:,", quote_via=quote)
+def _first_runs(results: Results) -> str:
+    """What ran for the first time. Backends that gained the same cells share a phrase."""
+    backends_by_words: dict[str, list[str]] = defaultdict(list)
+    for change in results.changes:
+        if change.kind == "ADDED" and change.cell is None:
+            backends_by_words[change.text].append(change.backend)
+    phrases = [f"{text.first_few(group)} {words}" for words, group in backends_by_words.items()]
+    return text.shortened(text.first_few(phrases, between="; "))

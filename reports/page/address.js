@@ -7,7 +7,7 @@ function fragment(fields) {
   return `#${new URLSearchParams(given)}`.replace(/%(2F|3A|2C)/g, decodeURIComponent);
 }
 
-const linkTo = (cell) => fragment({ ...address(), cell: keyOf(cell), finding: "" });
+const linkTo = (cell, finding = "") => fragment({ ...address(), cell: keyOf(cell), finding });
 
 // An entry knows how many cells back the matrix is, so that Close and Back end in the same place.
 // A cell that the page was opened on has no matrix behind it.

@@ -19,7 +19,7 @@ function neighbours(chosen) {
   const entry = (cell) => [
     swatch(marker(cell, true, 10, 9, 1.2)),
     cell === chosen ? element("b", {}, cell.backend) : element("a", { href: linkTo(cell) }, cell.backend),
-    ` ${[graded(cell), cell.figure].filter(Boolean).join(", ")}`,
+    ` ${[graded(cell), cell.figure, cell.needs].filter(Boolean).join(", ")}`,
   ];
   const list = legend(ROWS.get(place(chosen)).map(entry));
   list.classList.add("backends");
@@ -40,14 +40,17 @@ function findingItem(cell, finding, index) {
     byId("figure").scrollIntoView();
   };
   const drawable = cell.profiles?.length > 1 && finding.profile !== undefined;
-  const tags = [finding.impact, finding.standing].filter(Boolean).flatMap((word) => [tag(word), " "]);
+  const tags = [finding.impact, finding.standing, finding.needs && "only in some calls"].filter(Boolean);
+  const link = element("a", { className: "permalink", href: linkTo(cell, index + 1), ariaLabel: `Link to finding ${index + 1}` }, "Link");
   return element(
     "li",
     { value: index + 1 },
-    element("p", {}, ...tags, finding.words),
+    element("p", {}, ...tags.flatMap((word) => [tag(word), " "]), finding.words, " ", link),
     facts({
+      Mismatch: finding.mismatch,
       Sample: finding.sample && [finding.sample, " ", drawable && element("button", { className: "small", onclick: draw }, "Draw it")],
       Reach: finding.reach,
+      Trigger: finding.trigger,
       "Smallest call": finding.call,
       Why: finding.why,
       Cure: finding.cure,
@@ -66,7 +69,7 @@ function findingLists(cell) {
     (items.length || cell.more) && element("h3", {}, "Findings"),
     items.length && list(items.slice(0, FINDINGS_AT_FIRST)),
     rest.length && element("details", {}, element("summary", {}, `${rest.length} more`), list(rest)),
-    cell.more && quiet(`To keep this page small, it leaves out ${cell.more} of this cell's findings. ${how}`),
+    cell.more && element("p", { id: "left-out", className: "quiet" }, `To keep this page small, it leaves out ${cell.more} of this cell's findings. ${how}`),
     cell.more && cell.repeat && command(`${cell.repeat} --all`),
   ];
 }
@@ -74,7 +77,7 @@ function findingLists(cell) {
 function showCell(cell) {
   const dialog = byId("detail");
   const close = element("button", { id: "close", onclick: leaveCell }, "Close");
-  const title = element("h2", { id: "detail-title" }, `${cell.backend} ${place(cell)}: ${graded(cell)}`);
+  const title = element("h2", { id: "detail-title" }, `${titleOf(cell)}: ${graded(cell)}`);
   const parts = [
     element("div", { className: "bar" }, title, close),
     neighbours(cell),
@@ -82,8 +85,13 @@ function showCell(cell) {
     ...findingLists(cell),
     element("h3", {}, "This cell"),
     facts({
+      Reference: cell.fused && cell.activation,
       Reason: cell.reason,
+      Lost: cell.flags?.includes("LOST") && "the baseline had more of this cell graded than this run has",
+      Fixed: cell.fixed,
+      Compared: cell.compared,
       "Largest errors": cell.errors,
+      Sharpness: cell.sharpness && `a relative error of ${cell.sharpness} would have failed`,
       Contract: cell.errors || cell.contract ? [cell.contract ?? "the default allowance", cell.gate && `, ${cell.gate}`] : "",
       Changed: cell.changes,
       Inputs: cell.inputs,
@@ -96,15 +104,25 @@ function showCell(cell) {
   dialog.replaceChildren(...parts.filter(Boolean));
   if (!dialog.open) dialog.showModal();
   drawFigure(cell);
+  clearTheBar();
   close.focus();
   dialog.scrollTop = 0;
 }
 
-function markFinding(number) {
-  for (const item of byId("detail").querySelectorAll(".findings > li")) {
-    item.classList.toggle("chosen", item.value === Number(number));
-    if (item.value !== Number(number)) continue;
-    item.closest("details")?.setAttribute("open", "");
-    item.scrollIntoView({ block: "nearest" });
-  }
+// The title bar covers the top of the dialog, and its height depends on how its words wrap.
+function clearTheBar() {
+  const dialog = byId("detail");
+  dialog.style.scrollPaddingTop = `${dialog.querySelector(".bar").offsetHeight + 6}px`;
+}
+
+// A link to a finding that a shortened page left out leads to the words that say so.
+function markFinding(cell, number) {
+  const items = [...byId("detail").querySelectorAll(".findings > li")];
+  for (const item of items) item.classList.toggle("chosen", item.value === number);
+  const chosen = items[number - 1];
+  if (!chosen) return number > items.length && byId("left-out")?.scrollIntoView();
+  const { profile } = cell.findings[number - 1];
+  if (cell.profiles && profile !== undefined) drawFigure(cell, profile);
+  chosen.closest("details")?.setAttribute("open", "");
+  chosen.scrollIntoView();
 }

@@ -2,10 +2,12 @@
 // The page's data, and the making of elements. Text is only ever added as text nodes.
 
 const byId = (id) => document.getElementById(id);
-const { backends: BACKENDS, cells: CELLS } = JSON.parse(byId("data").textContent);
+const { backends: BACKENDS, cells: CELLS, unbroken } = JSON.parse(byId("data").textContent);
+const UNBROKEN = new RegExp(unbroken);
 const SIGNS = { error: "!", wrong: "✕", imprecise: "≈", accurate: "✓", unsupported: "–", not_run: "–" };
 
 const place = (cell) => `${cell.activation} ${cell.dtype} ${cell.direction}`;
+const titleOf = (cell) => `${cell.backend} ${cell.fused ? "against " : ""}${place(cell)}`;
 const keyOf = (cell) => [cell.backend, cell.activation, cell.dtype, cell.direction].join("/");
 const graded = (cell) => `${SIGNS[cell.status]} ${cell.status.replace("_", " ")}`;
 
@@ -22,9 +24,16 @@ function grouped(cells) {
 const ROWS = grouped(CELLS);
 const BY_KEY = new Map(CELLS.map((cell) => [keyOf(cell), cell]));
 
+// Text whose numbers and flags each stay on one line.
+function prose(words) {
+  const whole = (word) => Object.assign(document.createElement("span"), { className: "whole", textContent: word });
+  return words.split(UNBROKEN).map((part, index) => (index % 2 ? whole(part) : part));
+}
+
 function element(name, properties = {}, ...children) {
   const node = Object.assign(document.createElement(name), properties);
-  node.append(...children.filter(Boolean));
+  const parts = children.flatMap((child) => (typeof child === "string" ? prose(child) : child));
+  node.append(...parts.filter(Boolean));
   return node;
 }
 

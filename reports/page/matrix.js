@@ -3,15 +3,15 @@
 const opOf = (cell) => cell.activation.split(":")[0];
 const distinct = (of) => [...new Set(CELLS.flatMap(of))];
 const sorted = (words) => words.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-const standings = (cell) => [...(cell.fails ? ["failing"] : []), ...(cell.flags ?? [])];
+const standings = (cell) => [...(cell.flags ?? []), cell.known && "KNOWN"].filter(Boolean);
 
 // For each filter: the values that a cell has, and those on offer if not all in alphabetical order.
 const FILTERS = {
   backend: { of: (cell) => [cell.backend] },
   activation: { of: (cell) => [opOf(cell), cell.activation], offered: sorted(distinct(opOf)) },
-  impact: { of: (cell) => cell.impacts ?? [], offered: ["serious", "edge", "minor", "tolerated"] },
+  impact: { of: (cell) => [cell.impact], offered: ["serious", "edge", "minor", "tolerated"] },
   grade: { of: (cell) => [cell.status], offered: Object.keys(SIGNS) },
-  standing: { of: standings },
+  standing: { of: (cell) => [...(cell.fails ? ["failing"] : []), ...standings(cell)] },
   dtype: { of: (cell) => [cell.dtype] },
   direction: { of: (cell) => [cell.direction] },
 };
@@ -33,21 +33,21 @@ function fillFilters(fields) {
 }
 
 function cellLink(cell, fields) {
-  const tags = [...(cell.impacts ?? []).slice(0, 1), ...(cell.flags ?? [])];
-  const lines = [cell.figure, cell.where, cell.ns && `${cell.ns}\u00a0ns`].filter(Boolean);
-  const gravity = cell.impacts ? `is-${cell.impacts[0]}` : "";
+  const tags = [cell.impact, ...standings(cell)].filter(Boolean);
+  const lines = [cell.figure, cell.needs ?? cell.where, cell.ns && `${cell.ns}\u00a0ns`].filter(Boolean);
+  const gravity = cell.impact ? `is-${cell.impact}` : "";
   return element(
     "a",
     {
       className: `cell ${cell.status} ${gravity} ${cell.flags ? "flagged" : ""}`,
       href: fragment({ ...fields, cell: keyOf(cell) }),
       tabIndex: -1,
-      ariaLabel: `${cell.backend} ${place(cell)}: ${[cell.status, ...tags, ...lines].join(", ")}`,
+      ariaLabel: `${titleOf(cell)}: ${[cell.status, ...tags, ...lines].join(", ")}`,
     },
     element("span", { className: "who" }, cell.backend),
     element("span", { className: "grade" }, graded(cell)),
     ...tags.flatMap((word) => [" ", tag(word)]),
-    ...lines.map((line) => element("small", { title: line }, line)),
+    ...lines.map((line) => element("small", { title: line, className: line === cell.needs ? "needs" : "" }, line)),
   );
 }
 
@@ -57,7 +57,7 @@ function drawMatrix(fields) {
   const rows = grouped(cells);
   const present = new Set(cells.map((cell) => cell.backend));
   const backends = BACKENDS.filter((backend) => present.has(backend));
-  const head = ["activation", ...backends].map((name) => element("th", { scope: "col" }, name));
+  const head = [byId("matrix").dataset.rows, ...backends].map((name) => element("th", { scope: "col" }, name));
   const body = (fields.order === "name" ? sorted([...rows.keys()]) : [...rows.keys()]).map((name) => {
     const own = rows.get(name);
     const about = element("small", {}, `${own[0].dtype} ${own[0].direction}`);
@@ -72,7 +72,7 @@ function drawMatrix(fields) {
   byId("matrix").replaceChildren(element("thead", {}, element("tr", {}, ...head)), element("tbody", {}, ...body));
   byId("matrix").hidden = !cells.length;
   byId("matrix").querySelector(".cell")?.setAttribute("tabindex", 0);
-  const count = `${cells.length.toLocaleString("en")} of ${CELLS.length.toLocaleString("en")} cells.`;
+  const count = `${cells.length.toLocaleString("en")} of ${CELLS.length.toLocaleString("en")} ${CELLS.length === 1 ? "cell" : "cells"}.`;
   byId("count").textContent = cells.length ? count : "No cell passes these filters.";
   byId("clear").hidden = !set.length;
   fitMatrix();

@@ -104,7 +104,11 @@ function plotWithKey(chosen, width) {
   if (!cells.includes(chosen)) return [];
   const lanes = new Set(cells.flatMap(findingMarks).map((mark) => mark.lane).filter(Boolean));
   const span = svg("path", { class: "span", stroke: colourOf(chosen), d: "M2 9H18" });
+  const conditions = (chosen.findings ?? []).flatMap((finding, index) =>
+    finding.needs ? `Finding ${index + 1} shows only ${finding.needs}.` : [],
+  );
   return [
+    conditions.length && element("p", { className: "needs" }, conditions.slice(0, FINDINGS_AT_FIRST).join(" ")),
     plot(cells, chosen, width),
     legend([
       [swatch(marker(chosen, false, 10, 9)), "accurate"],
@@ -118,5 +122,5 @@ function plotWithKey(chosen, width) {
       "A ULP is the distance between two neighbouring floats at the true value. Both axes are logarithmic, and squeezed towards their ends.",
       lanes.has("no size") && " “No size” is a number where NaN or an infinity is due, or a call that failed.",
     ),
-  ];
+  ].filter(Boolean);
 }

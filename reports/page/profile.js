@@ -102,8 +102,8 @@ function profileWithKey(cell, profile, width) {
     quiet(
       `This is ${profile.line}, of an output of shape ${profile.shape}.`,
       shown < profile.length && ` Of its ${profile.length.toLocaleString("en")} values, the worst in each stretch is drawn.`,
-      profile.condition && ` The failing ones are from calls made ${profile.condition}.`,
     ),
+    profile.condition && element("p", { className: "needs" }, `The failing outputs are from calls made ${profile.condition}.`),
     profilePlot(cell, profile, width),
     legend([
       [swatch(svg("path", { class: "truth", d: "M1 9H19" })), "truth"],
@@ -112,5 +112,5 @@ function profileWithKey(cell, profile, width) {
       [allowanceSwatch(), "allowance"],
       [swatch(ring(10, 9)), "the worst output"],
     ]),
-  ];
+  ].filter(Boolean);
 }

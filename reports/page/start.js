@@ -12,12 +12,12 @@ function follow() {
   }
   const cell = BY_KEY.get(key);
   byId("missing").textContent = key && !cell ? `This run has no cell ${key}.` : "";
-  document.title = cell ? `${cell.backend} ${place(cell)}: activation parity` : TITLE;
+  document.title = cell ? `${titleOf(cell)}: activation parity` : TITLE;
   const before = drawn.cell;
   drawn.cell = cell;
   if (!cell) return byId("detail").close();
   if (cell !== before) showCell(cell);
-  markFinding(finding);
+  markFinding(cell, Number(finding));
 }
 
 // As when a link to other filters is opened in a tab that has the page.
@@ -44,12 +44,13 @@ function followLink(event) {
 
 function fitToWindow() {
   fitMatrix();
+  if (drawn.cell) clearTheBar();
   const figure = byId("figure");
   if (drawn.cell && figure.clientWidth !== Number(figure.dataset.width)) drawFigure(drawn.cell, Number(figure.dataset.profile));
 }
 
 for (const id of CONTROLS) byId(id).addEventListener("change", () => go({ ...address(), cell: "", [id]: byId(id).value }));
-for (const source of document.querySelectorAll("main pre")) source.replaceWith(command(source.textContent));
+for (const source of document.querySelectorAll("header pre, main pre")) source.replaceWith(command(source.textContent));
 for (const name of ["addresschange", "popstate", "hashchange"]) addEventListener(name, follow);
 addEventListener("hashchange", followFilters);
 addEventListener("click", followLink);

@@ -1,11 +1,47 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import parity
+from parity.core.results import Blame
+from parity_reports import blame_page, html
 
 ODD = "</script><img src=x onerror=alert(1)> a|b `c` *d* [e](f) @g &amp; \x1b[31m\x00\n# h ]]>"
+
+
+@pytest.fixture(scope="module")
+def browser(need):
+    """One for each file. Playwright's event loop must end before other tests start their own."""
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    need("chromium", present=bool(program))
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def open_page(browser, tmp_path):
+    """Opens a report with no network, and fails the test on any error, alert or request."""
+    trouble = []
+
+    def open_page(results, width=1100, address="", **options):
+        path = tmp_path / "index.html"
+        path.write_text((blame_page if isinstance(results, Blame) else html).render(results))
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
+        for event in ("pageerror", "console", "dialog"):
+            page.on(event, lambda message: trouble.append(message))
+        page.on("request", lambda r: r.url.startswith(path.as_uri()) or trouble.append(r.url))
+        page.goto(path.as_uri() + address)
+        return page
+
+    yield open_page
+    for context in browser.contexts:
+        context.close()
+    assert trouble == []
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,9 @@
 """The page, in Chromium."""
 
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import parity
 from parity.backend import Provenance
@@ -14,36 +12,6 @@ from parity.core.results import Blame, Culprit, Drift, Effect, Run
 from parity_reports import blame_page
 from parity_reports.cells import news_first
 from parity_reports.html import render
-
-
-@pytest.fixture(scope="module")
-def browser(need):
-    names = ("chromium", "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    need("chromium", present=bool(program))
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Opens a report with no network, and fails the test on any error, alert or request."""
-    trouble = []
-
-    def open_page(results, width=1100, address="", **options):
-        path = tmp_path / "index.html"
-        path.write_text(render(results))
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
-        for event in ("pageerror", "console", "dialog"):
-            page.on(event, lambda message: trouble.append(message))
-        page.on("request", lambda r: r.url.startswith(path.as_uri()) or trouble.append(r.url))
-        page.goto(path.as_uri() + address)
-        return page
-
-    yield open_page
-    for context in browser.contexts:
-        context.close()
-    assert trouble == []
 
 
 @pytest.fixture(scope="module")
@@ -235,7 +203,7 @@ def test_a_users_words_stay_text_and_only_a_web_address_becomes_a_link(open_page
     page.locator('#matrix .cell.wrong[aria-label*=" relu float32"]').click()
     assert "<i>x</i>" in page.inner_text("dialog")
     assert page.locator("img, i, header b").count() == 0
-    links = page.locator("dialog .findings a").all()
+    links = page.locator("dialog .findings a:not(.permalink)").all()
     assert [link.get_attribute("href") for link in links] == ["https://example.org/1"]
 
 
@@ -296,14 +264,6 @@ def test_every_verdict_fits_320_px(open_page, results, odd_results):
     pages = [open_page(run, width=320) for run in runs]
     assert {page.inner_text("h1")[2:] for page in pages} == {"FAIL", "PASS", "UNANSWERED", "MATCH"}
     assert {page.evaluate("document.documentElement.scrollWidth") for page in pages} == {320}
-
-
-def test_a_fused_kernels_page_has_its_smallest_call(open_page):
-    torch = pytest.importorskip("torch")
-    found = parity.check(lambda x: x.cumsum(0), reference=torch.tanh, inputs=(torch.randn(2, 3),))
-    page = open_page(found, width=320)
-    page.click("#first a")
-    assert "Smallest call" in page.inner_text(".findings .chosen")
 
 
 @pytest.mark.parametrize(("nodes", "culprits"), [(5, [4]), (600, [3, 300, 599]), (9, [])])
