@@ -90,7 +90,8 @@ def _details(facts: Facts) -> tuple[tuple[str, str], ...]:
 
 def untold_trigger(facts: Facts) -> str:
     """The finding's trigger, unless its description has it."""
-    return "" if facts.trigger.lower() in facts.description.lower() else facts.trigger
+    trigger = facts.trigger
+    return trigger if trigger and trigger.lower() not in facts.description.lower() else ""
 
 
 def _other_side(comparison: Comparison, mismatch: Mismatch) -> str:
