@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import combinations
 from typing import TypeVar
 
@@ -89,7 +89,7 @@ class Prober:
         for length, value in self.lengths.items():
             by_length.setdefault((value, labels.get(length)), []).append(length)
         self.equal_lengths = list(map(frozenset, by_length.values()))
-        self.changed = cache(self._changed)
+        self._changes: dict[Group, tuple[Fraction, TracedCall] | None] = {}
 
     @cached_property
     def base(self) -> tuple[dict[Length, int], TracedCall]:
@@ -125,11 +125,14 @@ class Prober:
         except Exception as error:
             raise Rejection(f"the example cannot be made at these sizes: {error}") from error
 
-    def _changed(self, group: Group) -> tuple[Fraction, TracedCall] | None:
-        """A factor by which these lengths may change together, and the trace there.
+    def changed(self, group: Group) -> tuple[Fraction, TracedCall] | None:
+        """A factor by which these lengths may change together, and the trace there."""
+        if group not in self._changes:
+            self._changes[group] = self._doubled_or_halved(group)
+        return self._changes[group]
 
-        Plain integers that change no tensor's shape, such as a stride, are no lengths after all.
-        """
+    def _doubled_or_halved(self, group: Group) -> tuple[Fraction, TracedCall] | None:
+        """Plain integers that change no tensor's shape, such as a stride, are no lengths."""
         base, at_base = self.base
         for factor in (Fraction(2), Fraction(1, 2)):
             lengths = {length: base[length] * factor for length in group}

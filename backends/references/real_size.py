@@ -30,7 +30,7 @@ _THICKNESSES = (1, 2, 128)  # A reference may need its rows in pairs, or in bloc
 _POWERS = (0, 1, -1)  # A result may be a sum over the copies, or be divided by their number.
 _MOST_SLICES = 1 << 14  # A longer size gets thicker slices, so that their order is small.
 _WANTED_SLICES = 8  # A copy that is read from the wrong place then shows seven times in eight.
-_CHEAP = 1 << 24  # values that the reference makes
+_CHEAP, _MOST_CONFIRMED = 1 << 24, 1 << 26  # values that the reference makes
 _FEW_VALUES = 1 << 16  # A call this small needs no further size to repeat.
 
 
@@ -84,11 +84,7 @@ class RealSize:
 
         Raises Rejection if even the smallest such call is beyond those.
         """
-        repetitions = list(self._repetitions())
-        try:
-            traced, chosen = self._on_fewest_slices(self._needed(repetitions), trace)
-        except Rejection:
-            traced, chosen = self._on_fewest_slices(repetitions, trace)
+        traced, chosen = self._confirmed(list(self._repetitions()), trace)
         if (more := _with_more_slices(chosen, _CHEAP / traced.program.cost)) != chosen:
             with suppress(Rejection):
                 traced, chosen = trace(self._small_call(more)), more
@@ -102,6 +98,29 @@ class RealSize:
         }
         tiling = Tiling(repeats, factors, self._call.plain, layouts_of(self._call))
         return replace(traced, sample=replace(traced.sample, tiling=tiling))
+
+    def _confirmed(
+        self, repetitions: list[_Repetition], trace: Callable[[NamedCall], TracedCall]
+    ) -> tuple[TracedCall, Chosen]:
+        """The smallest call, without any size that turns out to repeat only at the base. A group
+        norm's output is constant there, if its groups are cut to one value each."""
+        try:
+            traced, chosen = self._on_fewest_slices(self._needed(repetitions), trace)
+        except Rejection:
+            traced, chosen = self._on_fewest_slices(repetitions, trace)
+        if traced.program.cost > _MOST_CONFIRMED:
+            return traced, chosen
+        for at, (repetition, distinct) in enumerate(chosen):
+            copies = _SLICES * distinct
+            larger = trace(
+                self._small_call([*chosen[:at], (repetition, copies), *chosen[at + 1 :]])
+            )
+            last_axes = {name: axes[-1:] for name, axes in repetition.axes.items()}
+            repeat = Repeat((copies,), distinct, last_axes, repetition.signed)
+            if self._powers(traced, larger, repeat) != repetition.powers:
+                others = [each for each in repetitions if each.groups[0] not in repetition.groups]
+                return self._confirmed(others, trace)
+        return traced, chosen
 
     def _on_fewest_slices(
         self, repetitions: Sequence[_Repetition], trace: Callable[[NamedCall], TracedCall]

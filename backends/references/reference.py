@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -39,12 +40,17 @@ class ReferenceHost(Backend):
         self._oracle = Oracle(reference, example, keywords or {})
 
     def answer(self, header: Mapping[str, Any], arrays: Iterator[Array]) -> tuple[Any, list[Array]]:
-        """On one thread, so that the order of a sum is the same on every machine."""
+        """On one thread, so that the order of a sum is the same on every machine.
+
+        The caller's inference mode and warning filters must not decide which calls are taken.
+        """
         threads = self._torch.get_num_threads()
         if threads != 1:
             self._torch.set_num_threads(1)
         try:
-            return encoded(self._oracle.answer(decoded(header, arrays)))
+            with self._torch.inference_mode(False), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return encoded(self._oracle.answer(decoded(header, arrays)))
         finally:
             if threads != 1:
                 self._torch.set_num_threads(threads)

@@ -97,12 +97,26 @@ class InferredSizes:
                 bound *= Fraction(sizes.get(name, size.in_example), size.in_base)
         return max(math.floor(bound), 1)
 
+    def _is_off_by_one(self, group: Group) -> bool:
+        """Whether it and another length are n + 1 and n, and the reference keeps the shorter from
+        outgrowing the longer, as with shifted labels. A kernel may count on that difference."""
+        prober = self._prober
+        for other in prober.equal_lengths:
+            shorter, longer = sorted((group, other), key=prober.unit_of)
+            if prober.unit_of(longer) - prober.unit_of(shorter) == 1:
+                change = prober.changed(shorter)
+                if change is not None and change[0] < 1:
+                    return True
+        return False
+
     def _size_of(self, group: Group, held: Container[str]) -> _Size | None:
         """None if something that cannot follow these lengths depends on them."""
         (lengths, before), change = self._prober.base, self._prober.changed(group)
         if change is None or any(name in held for name, _ in group):
             return None
         factor, after = change
+        if self._is_off_by_one(group):
+            return None
         indices = []
         for name, reach in before.reaches.items():
             was, now = before.free_integers.get(name), after.free_integers.get(name)

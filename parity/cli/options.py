@@ -99,8 +99,8 @@ _SHARED = {
     "assume": _option(
         list[str],
         metavar="finite|dense|scratch=NAME",
-        help="With --reference: the kernel gets no -inf, gets contiguous tensors, or may overwrite "
-        "that input. Repeatable.",
+        help="With --reference: the kernel gets no infinity or NaN, gets contiguous tensors, or "
+        "may overwrite that input. Repeatable.",
     ),
     "contract": _option(
         str, metavar="NAME", help="A published rule: tosa, opencl, webnn, xnnpack or torch."

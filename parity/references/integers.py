@@ -28,11 +28,12 @@ class IntegerChange:
     apply: Callable[[Array], Array]
 
 
-def changes_of(integers: FreeIntegers) -> Iterator[IntegerChange]:
+def changes_of(integers: FreeIntegers, given: Array) -> Iterator[IntegerChange]:
     """There are at most MOST_CHANGES."""
     yield IntegerChange("shuffled", "in another order", _shuffled)
     yield IntegerChange("repeated", "the same in every row", _first_row_throughout)
-    if integers.use == "number":
+    is_a_mask = given.size > 2 and np.isin(given, (0, 1)).all()
+    if integers.use == "number" and not is_a_mask:
         yield IntegerChange("far", f"plus {_FAR:,}", lambda values: np.asarray(values + _FAR))
     if integers.bound:
         words = "with the first and the last valid index"

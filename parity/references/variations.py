@@ -205,9 +205,12 @@ class VariationMaker:
     def _with_integers(self, name: str, at: int, ordinary: OrdinaryCall) -> PlannedCall | None:
         """The change with this number, of those that the input has at this shape."""
         free = self._example.reference.integers_at(ordinary.sample.sizes).get(name)
-        if (change := next(islice(changes_of(free) if free else (), at, None), None)) is None:
+        given = ordinary.sample.tensors[name]
+        if (
+            change := next(islice(changes_of(free, given) if free else (), at, None), None)
+        ) is None:
             return None
-        integers = change.apply(ordinary.sample.tensors[name]).copy()
+        integers = change.apply(given).copy()
         if not inside(integers, self._example.holds.get(name)).all():
             return None
         words = f"{name} {change.words}"

@@ -26,6 +26,7 @@ Namespace = Mapping[str, Any]
 _DIGEST_LENGTH = 8  # hex digits, which is plenty for the lambdas of one function
 _SETTING = (float, bool, str)
 _MAX_DEPTH = 4  # of callables within callables, which may hold each other
+_LONGEST_ARGUMENT = 60  # characters
 
 
 def labels_of(function: object, depth: int = 0) -> list[str]:
@@ -220,7 +221,11 @@ def _described(value: object, depth: int) -> str:
     if isinstance(value, set | frozenset):
         return _described(sorted(value, key=repr), depth)
     is_array = bool(getattr(value, "shape", ()))
-    return type(value).__name__ if is_array or " at 0x" in repr(value) else repr(value)
+    kind, text = type(value).__name__, repr(value)
+    if is_array or " at 0x" in text:
+        return kind
+    is_long = len(text) > _LONGEST_ARGUMENT  # as a model's whole configuration is
+    return f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:8]}" if is_long else text
 
 
 def _digest_of_lambda(code: CodeType) -> str:

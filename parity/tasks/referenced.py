@@ -38,13 +38,13 @@ def open_examples(
 
     `wants_gradients` is None if the user named no direction.
     """
-    values = (settings.out_dtype, settings.contract.contract, settings.large)
-    for option, value in zip(("out_dtype", "contract", "large"), values, strict=True):
+    for option, value in (("contract", settings.contract.contract), ("large", settings.large)):
         if value:
             raise UsageError(
                 f"a reference has its own types and allowance, so it takes no {option}"
             )
     dtypes = [find_float(dtype, "beside a reference, dtype").name for dtype in settings.dtypes]
+    out_dtype = settings.out_dtype and find_float(settings.out_dtype, "out_dtype").name
     function, holds = _python_function(settings.reference), _read_holds(settings)
     ranges = {name: limits and as_numbers(limits) for name, limits in holds.items()}
     example, opening = _read_example(settings.inputs, Open(wants_gradients, holds=ranges))
@@ -57,8 +57,9 @@ def open_examples(
         reference = Reference(
             function.label, typed_flags, connection, replace(opening, dtype=dtype)
         )
-        if _widens_its_results(reference.interface):
-            reference = reference.returning(_returned_types(kernel, reference, settings.timeout))
+        if out_dtype or _widens_its_results(reference.interface):
+            types = _returned_types(kernel, reference, out_dtype, settings.timeout)
+            reference = reference.returning(types)
         return Example(reference, holds, settings.contract.assume or Assumptions())
 
     try:
@@ -76,6 +77,8 @@ def _flags(function: Spec, settings: Settings, *, names_inputs: bool) -> list[st
         flags += ["--inputs", inputs.text if isinstance(inputs, Spec) else str(inputs)]
     for hold in settings.holds:
         flags += ["--hold", hold]
+    if settings.out_format:
+        flags += ["--out-dtype", settings.out_format.name]
     if settings.quick is not None:
         flags.append("--quick" if settings.quick else "--no-quick")
     return flags
@@ -110,8 +113,11 @@ def _widens_its_results(interface: Interface) -> bool:
     return FLOAT64.name not in inputs and FLOAT64.name in interface.results.values()
 
 
-def _returned_types(kernel: Spec, reference: Reference, timeout: float) -> list[str]:
-    """The dtype of each result: the reference's, but the kernel's in place of a float64."""
+def _returned_types(
+    kernel: Spec, reference: Reference, out_dtype: object, timeout: float
+) -> list[str]:
+    """The dtype of each result. It is the kernel's if the reference gives float64, or if the kernel
+    gives the `out_dtype` that the user has allowed it; and else the reference's."""
     interface = reference.interface
     if kernel.store is not None:
         forward = (key for key in kernel.store.cells if key.direction == "forward")
@@ -124,8 +130,9 @@ def _returned_types(kernel: Spec, reference: Reference, timeout: float) -> list[
             of_kernel = live.dtypes_on(reference.example)
     types = []
     for name in interface.returned:
-        is_open = interface.results[name] == FLOAT64.name and of_kernel.get(name) in FORMATS
-        types.append(of_kernel[name] if is_open else interface.results[name])
+        due, given = interface.results[name], of_kernel.get(name, "")
+        is_open = due == FLOAT64.name or (due in FORMATS and given == out_dtype)
+        types.append(given if is_open and given in FORMATS else due)
     return types
 
 

@@ -154,3 +154,17 @@ class _Test:
 def test_a_weight_is_found_however_the_function_reaches_it(function):
     (weight,) = state_of(module_of(function)).values()
     assert weight is LINEAR.weight
+
+
+def test_the_callers_inference_mode_does_not_reach_the_reference():
+    with torch.inference_mode():
+        assert check(lambda x: x.mul_(2), lambda x: x.mul_(2), (X.clone(),), **QUICK).passed
+
+
+def test_a_narrower_result_is_graded_only_if_its_type_is_allowed():
+    def plain(x):
+        return x.float().tanh()
+
+    assert check(torch.tanh, plain, (X.half(),), **QUICK).exit_status == 2
+    assert check(torch.tanh, plain, (X.half(),), out_dtype="float16", **QUICK).passed
+    assert not check(torch.sin, plain, (X.half(),), out_dtype="float16", **QUICK).passed

@@ -69,6 +69,14 @@ def test_only_sizes_that_the_reference_repeats_are_copied(reference, shapes, axe
     assert repeated_axes(reference, *shapes) == axes
 
 
+@pytest.mark.slow
+def test_a_size_that_only_repeats_in_small_calls_is_not_copied():
+    def grouped(x, weight):
+        return F.group_norm(x @ weight, 256)
+
+    assert repeated_axes(grouped, (4, 4096), (4096, 2048))[1] == []
+
+
 def norm(x, weight):
     return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
 

@@ -262,7 +262,7 @@ def test_a_reference_that_cannot_be_graded_is_told_its_line(reference):
         ({"inputs": (torch.zeros(0, 4),)}, "the example is empty"),
         ({"suggest": True}, "no contract to suggest"),
         ({"hold": "y"}, "unknown input or size of the reference"),
-        ({"out_dtype": "float16"}, "takes no out_dtype"),
+        ({"contract": "tosa"}, "takes no contract"),
         ({"activation": "gelu"}, "takes no -a"),
     ],
 )

@@ -164,3 +164,8 @@ def test_a_kernelbench_file_is_its_own_example(tmp_path, padding, status):
     found = parity.check(kernel, reference=reference, quick=True)
     assert found.exit_status == status
     assert all("features" in f.scope.case or "ragged" in f.scope.case for f in found.findings)
+
+
+def test_lengths_stay_if_one_is_the_other_shifted():
+    example = (torch.randn(7, 16), torch.randint(16, (6, 1)))
+    assert list(example_of(lambda z, ids: z[:-1].gather(1, ids), example).sizes) == ["width"]

@@ -105,3 +105,13 @@ def test_an_order_among_nans_is_a_tie_of_distinct_and_valid_indices(among_nans, 
         return torch.where(x.isnan().any(-1, keepdim=True), torch.tensor(among_nans), top(x))
 
     assert check(kernel, top, **QUICK).passed == passes
+
+
+def test_integers_that_are_a_mask_stay_one():
+    def masked(x, keep):
+        return x * keep[:, None]
+
+    def selecting(x, keep):
+        return torch.where(keep[:, None] == 1, x, 0)
+
+    assert check(selecting, masked, (X, torch.tensor([1, 0, 1])), **QUICK).passed
