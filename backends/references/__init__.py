@@ -14,6 +14,8 @@
     precision   what the reference allows each step, by its types, `autocast` and `settings`
     noise       what each kind of step may lose; `sums`, `solves` and `softmax` add to it
     ties        what a near tie may change, by `exactness` and `packing`
+    mistaken    the tape with one of the usual `mistakes`, which are found among its `sites`:
+                `wrong_formulas`, `wrong_ranges` and `wrong_roundings`
 
 `reference` and `kernel` host the two functions, and answer `parity.references.messages`.
 """

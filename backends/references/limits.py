@@ -1,4 +1,4 @@
-"""Ways to run a program with one of the limits that a kernel has: its range, or TF32."""
+"""Runs a program within the range that a kernel's types have."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from . import operators, solves
 from .operators import Kind
-from .rounding import in_tf32
 from .truth import Instruction, Values
 
 _ROOM_FOR_OPERANDS = 16  # A kernel may narrow an operand before it applies a scale, as 1/sqrt(256).
@@ -47,14 +46,3 @@ def within_range(instruction: Instruction, values: Values, *, widest: torch.dtyp
             y = torch.where((size > largest) & (size < math.inf), y * beyond, y)
             results[at] = y.masked_fill(size < torch.finfo(torch.float32).tiny, 0)
     return results
-
-
-def with_tf32(instruction: Instruction, values: Values, *, truncates: bool) -> list[Any]:
-    """Cuts the operands of each product down to TF32."""
-    args, kwargs = instruction.arguments(values)
-    if instruction.kind is Kind.PRODUCT:
-        operands = 3 if instruction.step.name == "convolution_backward" else 2  # A bias is none.
-        for at, operand in enumerate(args[:operands]):
-            if operand.dtype == torch.float64:
-                args[at] = in_tf32(operand, truncates=truncates)
-    return instruction.apply(args, kwargs)

@@ -1,20 +1,41 @@
-"""Finds the line of the user's reference that a step comes of, for the words of a refusal."""
+"""Finds the line of the user's reference that a step comes of, for a refusal or a cause."""
 
 from __future__ import annotations
 
 import linecache
 import sys
 from bisect import bisect_right
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import FrameType
 
 import torch
 
-Line = tuple[str, int]
-"""A file, and a line's number in it."""
-
 _LIBRARIES = tuple(str(Path(file).resolve().parent) for file in (torch.__file__, __file__))
+_TRACER = f"{__package__}.tracer"  # It calls the reference, so no line of that lies beneath it.
+
+
+@dataclass(frozen=True)
+class Line:
+    """A place in the user's source."""
+
+    file: str
+    number: int
+    offset: int
+    """In its function's bytecode, which tells the calls of one line apart."""
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+
+@dataclass(frozen=True, eq=False)
+class TorchCall:
+    """One call of torch by the reference. Its steps share it, forward and backward."""
+
+    line: Line | None
+    """None if the reference is itself a function or a module of torch's."""
 
 
 def users_line() -> str:
@@ -23,30 +44,37 @@ def users_line() -> str:
 
 
 class ForwardLines:
-    """Remembers the line that made each of autograd's nodes, which it numbers as it makes them."""
+    """Remembers the call that made each of autograd's nodes, which it numbers as it makes them."""
 
     def __init__(self) -> None:
-        self._first_nodes: list[int] = []
-        self._lines: list[Line | None] = []
+        self._first_nodes: list[int] = [-1]
+        self._calls = [TorchCall(None)]
 
     def note(self) -> None:
         """The nodes from now on come of the line that is running."""
         self._first_nodes.append(torch._C._autograd._get_sequence_nr())
-        self._lines.append(_running())
+        self._calls.append(TorchCall(_running()))
+
+    def call(self) -> TorchCall:
+        """The one that is running, or in a backward pass the one that is being differentiated."""
+        if (node := torch._C._current_autograd_node()) is None:
+            return self._calls[-1]
+        return self._calls[bisect_right(self._first_nodes, node._sequence_nr()) - 1]
 
     def current(self) -> str:
         """As `users_line`, but in a backward pass it is the line that is being differentiated."""
-        if (node := torch._C._current_autograd_node()) is None:
+        if torch._C._current_autograd_node() is None:
             return users_line()
-        at = bisect_right(self._first_nodes, node._sequence_nr())
-        return ", in its backward pass" + _words(self._lines[at - 1] if at else None)
+        return ", in its backward pass" + _words(self.call().line)
 
 
 def _running() -> Line | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and _is_a_library(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__") == _TRACER:
+            return None
         frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti) if frame else None
 
 
 @cache
@@ -57,5 +85,4 @@ def _is_a_library(file: str) -> bool:
 def _words(line: Line | None) -> str:
     if line is None:
         return ""
-    file, number = line
-    return f", at {Path(file).name} line {number}: {linecache.getline(file, number).strip()}"
+    return f", at {Path(line.file).name} line {line.number}: {line.text}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial, singledispatchmethod
 from typing import Any
@@ -19,13 +19,14 @@ from parity.references.messages import SIGMAS, WITH_NAN, FusedSample, Rejected, 
 from . import dependence
 from .example import ExampleSource, NamedCall, positional_names
 from .failures import Rejection, users_code
-from .limits import with_tf32, within_range
+from .limits import within_range
+from .mistaken import MistakenRuns, ignored_number
 from .noise import Reruns
 from .opening import SizedExample
 from .rounding import float_type
 from .ties import chosen_by_order
 from .tracer import TracedCall, Tracer, as_arrays, inputs_of, tensor_of
-from .truth import Execute
+from .truth import Execute, exactly
 
 _MOST_RECORDINGS = 48  # A plan has fewer shapes, so each is traced once.
 _FEWEST_RUNS_FOR_TIES = 8  # Fewer say too little of how far a decision's input may be off.
@@ -39,6 +40,7 @@ class Oracle:
         self._reference, self._source, self._keywords = reference, example, keywords
         self._recordings: dict[object, TracedCall] = {}
         self._latest_reruns: tuple[object, Reruns] | None = None
+        self._latest_mistaken: tuple[object, MistakenRuns] | None = None
 
     def answer(self, request: object) -> object:
         try:
@@ -52,7 +54,7 @@ class Oracle:
 
     @_answer.register
     def _open(self, request: messages.Open) -> messages.Opened:
-        self._recordings, self._latest_reruns = {}, None
+        self._recordings, self._latest_reruns, self._latest_mistaken = {}, None, None
         values = self._in_order(request) if request.tensors else self._source
         source = ExampleSource(values, self._reference, self._keywords, request.dtype)
 
@@ -62,6 +64,7 @@ class Oracle:
         self._example = example = SizedExample(source, request.holds, tracer_for)
         recording, real_size = example.opened()
         self._tracer, self._interface = example.tracer, recording.interface
+        self._examples_params = recording.sample.params
         self._real_size = real_size and replace(
             real_size, sample=replace(real_size.sample, tensors={})
         )
@@ -115,8 +118,27 @@ class Oracle:
         return self._run(request.sample, partial(within_range, widest=widest))
 
     @_answer.register
-    def _run_in_tf32(self, request: messages.RunInTf32) -> messages.ResultValues:
-        return self._run(request.sample, partial(with_tf32, truncates=request.truncates))
+    def _list_mistakes(self, request: messages.ListMistakes) -> messages.PossibleMistakes:
+        sample = request.sample
+        runs = self._mistaken_runs(sample, request.results)
+        mistakes = runs.mistakes()
+        if sample.moved in self._examples_params:
+            mistakes.insert(0, ignored_number(sample.moved, self._examples_params[sample.moved]))
+        return messages.PossibleMistakes(mistakes, runs.cost)
+
+    @_answer.register
+    def _make_mistakes(self, request: messages.MakeMistakes) -> messages.Predictions:
+        sample, names = request.sample, request.results
+        runs = self._mistaken_runs(sample, names)
+
+        def predicted(mistake: messages.Mistake) -> dict[str, Array] | None:
+            if mistake.kind != messages.IGNORED_NUMBER:
+                results = runs.results_with(mistake)
+            else:
+                results = self._with_the_examples(mistake.site, sample, names)
+            return None if results is None else _at_its_size(sample, results)
+
+        return messages.Predictions(list(map(predicted, request.mistakes)), runs.cost)
 
     @_answer.register
     def _run_as_written(self, request: messages.RunAsWritten) -> messages.ResultValues:
@@ -124,6 +146,25 @@ class Oracle:
             return self._tracer.as_written(self._interface, request.sample)
 
         return messages.ResultValues(_at_its_size(request.sample, users_code("the reference", run)))
+
+    def _mistaken_runs(self, sample: FusedSample, results: Sequence[str]) -> MistakenRuns:
+        """The latest are kept, since a search asks about one call many times."""
+        key = self._key(sample, with_floats=True), tuple(results)
+        if self._latest_mistaken is None or self._latest_mistaken[0] != key:
+            program, inputs = self._traced(sample).program, self._inputs(sample)
+            self._latest_mistaken = key, MistakenRuns(program, self._interface, inputs, results)
+        return self._latest_mistaken[1]
+
+    def _with_the_examples(
+        self, number: str, sample: FusedSample, results: Sequence[str]
+    ) -> dict[str, Tensor] | None:
+        """The truth with the example's value of a plain number. None if that is not taken."""
+        sample = replace(sample, params={**sample.params, number: self._examples_params[number]})
+        try:
+            truth = self._traced(sample).program.run(self._inputs(sample), exactly)
+        except Rejection:
+            return None
+        return {name: truth[name] for name in results} if truth.keys() >= set(results) else None
 
     def _run(self, sample: FusedSample, execute: Execute) -> messages.ResultValues:
         program, inputs = self._traced(sample).program, self._inputs(sample)

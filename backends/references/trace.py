@@ -23,7 +23,7 @@ from .bits import storage_of
 from .decompositions import ldexp, ways_to_decompose
 from .failures import is_out_of_memory
 from .items import Item, call_with_items, item_of
-from .lines import ForwardLines, users_line
+from .lines import ForwardLines, TorchCall, users_line
 from .on_the_cpu import OnTheCpu
 from .operators import Kind
 from .scaled import FAST_ACCUMULATION
@@ -81,6 +81,9 @@ class Step:
     """For a product, what torch's settings allowed when it ran."""
     accumulates_fast: bool = False
     """For a product in float8, whether its whole sum may stay in the tensor cores."""
+    call: TorchCall | None = None
+    part_of: Any = None
+    """The operator that it is a step of, if any."""
 
     def __post_init__(self) -> None:
         self.name = operators.name_of(self.op)
@@ -264,6 +267,7 @@ class Tape(TorchDispatchMode):
         makes = [self._added(part) if isinstance(part, Tensor) else None for part in parts]
         line = self._origin() if operators.kind_of(op) is Kind.UNKNOWN else ""
         step = Step(op, slot_args, slot_kwargs, reads, makes, self.is_backward, line)
+        step.call, step.part_of = self.lines.call(), self._outermost
         self.steps.append(step)
         if operators.kind_of(op) is Kind.PRODUCT:
             step.accumulates_fast = FAST_ACCUMULATION.get()

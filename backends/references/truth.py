@@ -2,12 +2,13 @@
 
 Only the casts that quantise are really made: see `casts`.
 
-The same program is run in other ways too: disturbed, in `noise`, and with a kernel's limits, in
-`limits`. Each way is a function that executes one instruction.
+The same program is run in other ways too: disturbed, in `noise`; with a kernel's range, in
+`limits`; and with a mistake, in `mistaken`. Each way is a function that executes one instruction.
 """
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -98,6 +99,7 @@ class Program:
     ) -> None:
         self.inputs, self.results, self.cost = tape.inputs, dict(results), tape.cost
         self.dtypes = [tensor.dtype for tensor in tape.tensors]
+        self.shapes = [tensor.shape for tensor in tape.tensors]
         self._constants = {slot: widened(tensor) for slot, tensor in tape.constants.items()}
         self._mutates = any(step.op._schema.is_mutable for step in tape.steps)
         flow = Dataflow(tape)
@@ -149,6 +151,18 @@ class Program:
             for slot in freed:
                 del values[slot]
         return {name: values[slot] for name, slot in self.results.items()}
+
+    def part_for(self, results: Mapping[str, Slot]) -> tuple[Program, list[Instruction]]:
+        """The program for the truth of some slots alone, and the instructions that it runs."""
+        part, instructions = copy.copy(self), _without_errors(self.instructions, results)
+        part.results = dict(results)
+        last = max((at for at, i in enumerate(instructions) if not i.step.is_backward), default=-1)
+        if not any(
+            slot in results.values() for i in instructions[last + 1 :] for slot in i.step.made
+        ):
+            del instructions[last + 1 :]  # What the backward pass writes is not needed.
+        part._without_errors = part._scheduled(instructions)
+        return part, instructions
 
     def truth(self, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Encounters]:
         met = Encounters()

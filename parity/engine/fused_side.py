@@ -13,6 +13,7 @@ from parity.core.rule import Rule
 from parity.core.scope import FAMILIES
 from parity.grading.screen import Screened
 from parity.references.calling import Called
+from parity.references.causes import FusedCauses
 from parity.references.comparing import Compared, Comparing, ResultKey, loses_a_nan
 from parity.references.coverage import CallCoverage
 from parity.references.kernel import Answer, FusedKernel
@@ -63,6 +64,9 @@ class FusedSide:
     """The first call on which it and the reference both gave NaN, with that result alone."""
     loses_nan: bool = False
     """Whether it gave only numbers for some NaN that the reference passes on."""
+
+    def __post_init__(self) -> None:
+        self._causes = FusedCauses(self.comparing.reference, self.remedies)
 
     def note_call(self, called: Called, answer: Answer) -> list[Compared]:
         """Counts a call, and returns what is wrong with it as a whole."""
@@ -128,10 +132,11 @@ class FusedSide:
                 if excused:
                     self.scorecard.notes[_EXCUSED] += excused
             self.coverage.count_excuses(result.expected.name, excused, result.got.size)
+        self._causes.add(graded, screened)
         return screened
 
     def explained(self, finding: Finding) -> Finding:
-        """The finding with its condition, and with the cause that its call alone shows."""
+        """The finding with its condition, and with its cause if a usual mistake predicts it."""
         assert finding.trial is not None
         assert finding.worst.place is not None
         sample, tensor = finding.trial.base, finding.worst.place.output
@@ -142,13 +147,9 @@ class FusedSide:
         if finding.symptom == Symptom.CALL_FAILED.word:
             failure = self.faults[sample.name, tensor]
             return replace(finding, cause=failure.cause, explanation=failure.reason)
-        if self.remedies.is_of_tf32(finding.scope):
-            return replace(
-                finding,
-                cause="narrow_precision",
-                explanation="its products are those of TF32, which the reference does not allow",
-                cure='give tl.dot input_precision="ieee", or turn off allow_tf32',
-            )
+        is_tolerated = finding.is_tolerated(self.rule.contract.fail_on)
+        if not is_tolerated and (cause := self._causes.cause_of(finding.scope)):
+            return replace(finding, **cause._asdict())
         if not sample.when:
             return finding
         words = (

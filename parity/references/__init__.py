@@ -9,6 +9,7 @@
     expected    the same as an `Expected`, which is all that grading knows
 
 `coverage` and `blindness` say what a pass is worth, and `remedies` what would accept a failure.
-`neighbours` serves a trigger's search. `parity_backends.references` is the worker's side, and
-`messages` passes between the two.
+`neighbours` serves a trigger's search. `causes` finds the usual mistake that each `witness` agrees
+with, by `trials` and `constants`. `parity_backends.references` is the worker's side, and `messages`
+passes between the two.
 """

@@ -101,9 +101,20 @@ class Reference:
         outputs: messages.ResultValues = self._ask(messages.RunInRange(sample, is_extreme), None)
         return outputs.results
 
-    def in_tf32(self, sample: FusedSample, *, truncates: bool) -> Mapping[str, Array]:
-        outputs: messages.ResultValues = self._ask(messages.RunInTf32(sample, truncates), None)
-        return outputs.results
+    def possible_mistakes(
+        self, sample: FusedSample, results: Sequence[str]
+    ) -> messages.PossibleMistakes:
+        found: messages.PossibleMistakes = self._ask(messages.ListMistakes(sample, results), None)
+        return found
+
+    def with_mistakes(
+        self, sample: FusedSample, results: Sequence[str], mistakes: Sequence[messages.Mistake]
+    ) -> messages.Predictions:
+        """A plain number that is ignored takes a new trace, and so runs the user's code."""
+        is_traced = any(mistake.kind == messages.IGNORED_NUMBER for mistake in mistakes)
+        request = messages.MakeMistakes(sample, results, mistakes)
+        predictions: messages.Predictions = self._ask(request, FIRST_CALL if is_traced else None)
+        return predictions
 
     def returning(self, types: Sequence[str]) -> Reference:
         """The same, with its returned tensors cast to these types. It takes over the worker."""

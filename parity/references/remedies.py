@@ -7,7 +7,7 @@ the verdict names the options that say so. Each failing call is tried under them
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from parity.core.assumptions import Assumptions
 from parity.core.contract import Contract
-from parity.core.format import BFLOAT16, TF32, Floats
+from parity.core.format import BFLOAT16, TF32
 from parity.core.grades import Symptom
 from parity.core.scope import Scope
 from parity.grading.screen import Screened
@@ -24,11 +24,6 @@ from .calling import Called
 from .comparing import Compared, Comparing
 from .layouts import NOT_DENSE
 from .values import ValueKind, kind_of
-
-_FEWEST_FOR_A_CAUSE = 16  # outputs
-_MOST_UNEXPLAINED = 0.75
-"""Of the errors' root mean square. A product whose operands the kernel scales otherwise than the
-reference does is not predicted, as attention's second is not."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,6 @@ class Remedies:
         """Those that every failure so far is as good as, from the finest."""
         if self._types and BFLOAT16.name in comparing.reference.interface.dtypes.values():
             self._types.append(BFLOAT16.name)
-        self._follows_tf32: dict[str, bool] = {}  # by result
 
     def add(self, called: Called, result: Compared, screened: Screened) -> None:
         """Notes what would accept one result of one call, if it fails."""
@@ -73,14 +67,11 @@ class Remedies:
             is_small = error <= self._comparing.usual_floor(result.expected.name)
             self._types = [t for t in self._types if self._is_as_good_as(t, called, result)]
             failure = _Failure("", error, is_small, frozenset(self._types))
-            if TF32.name in self._types and result.expected.name not in self._follows_tf32:
-                self._test_for_tf32(called, result)
         self._failures.update((scope, failure) for scope, _ in failures.by_scope())
 
-    def is_of_tf32(self, scope: Scope) -> bool:
-        """Whether TF32 accounts for these errors, and predicted this result's on some call."""
-        failure = self._failures.get(scope, _Failure())
-        return TF32.name in failure.types and self._follows_tf32.get(scope.output, False)
+    def is_accepted_as(self, name: str, scope: Scope) -> bool:
+        """Whether these failing outputs are as good as the type of this name."""
+        return name in self._failures.get(scope, _Failure()).types
 
     def accepting(self, scopes: Iterable[Scope]) -> tuple[str, ...]:
         """The flags to add to its contract, or none if no statement would accept these."""
@@ -100,22 +91,6 @@ class Remedies:
         contract = replace(self._contract, as_good_as=name)
         again = self._comparing.under(contract, called, result)
         return bool(again.cleared) or not again.screened().failures.graded.impact.any()
-
-    @np.errstate(all="ignore")
-    def _test_for_tf32(self, called: Called, result: Compared) -> None:
-        """On the first failing call that has enough outputs to tell."""
-        name, errors = result.expected.name, result.got - result.expected.bound.truth
-        if (known := np.isfinite(errors) & (errors != 0)).sum() < _FEWEST_FOR_A_CAUSE:
-            return
-
-        def is_predicted(outputs: Mapping[str, Floats]) -> bool:
-            unexplained = (result.got - outputs[name].ravel())[known]
-            most = _MOST_UNEXPLAINED * np.linalg.norm(errors[known])
-            return bool(np.linalg.norm(unexplained) < most)
-
-        reference = self._comparing.reference
-        predictions = (reference.in_tf32(called.sample, truncates=t) for t in (True, False))
-        self._follows_tf32[name] = any(map(is_predicted, predictions))
 
 
 def _assumption_for(called: Called, result: Compared) -> str:
