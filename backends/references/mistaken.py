@@ -8,6 +8,7 @@ pass from the mistaken formula. For the last, autograd differentiates the mistak
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,8 @@ from .sites import Change, Sites, with_argument
 from .truth import Execute, Instruction, Program, Values, exactly
 
 _COST_OF_A_STEP = 4000  # Python takes about as long over a step as torch does over so many values.
+_DOES_NOT_FIT = (RuntimeError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+"""What a mistake raises on a form of an operator that it does not fit. The verdict must stand."""
 _WITHOUT_UPSTREAM = Mistake(
     IGNORED_UPSTREAM,
     "",
@@ -76,7 +79,7 @@ class MistakenRuns:
             if mistake.is_differentiated:
                 return self._differentiated(_executing(mistake, self._forward_sites))
             return self._sites.program.run(self._inputs, _executing(mistake, self._sites))
-        except (RuntimeError, IndexError, TypeError):
+        except _DOES_NOT_FIT:
             return None
 
     def _sites_for(self, results: Sequence[str]) -> Sites:
@@ -110,7 +113,8 @@ def _changes(kind: str, site: str, sites: Sites) -> Iterator[tuple[Instruction |
         yield from ((None, change) for change in row.throughout(sites))
     elif row.in_a_step:
         for instruction in sites.by_name.get(site, ()):
-            yield from ((instruction, change) for change in row.in_a_step(sites, instruction))
+            with suppress(*_DOES_NOT_FIT):
+                yield from ((instruction, change) for change in row.in_a_step(sites, instruction))
 
 
 def _listed(kind: str, sites: Sites) -> list[Mistake]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .dataflow import is_copy
@@ -126,6 +127,6 @@ def passing_on(at: int) -> Execute:
         if instruction.writes and at == 0:
             return [args[0]]
         (result,) = instruction.apply(args, kwargs)
-        return [args[at].to(result.dtype).expand_as(result).clone()]
+        return [torch.as_tensor(args[at], dtype=result.dtype).expand_as(result).clone()]
 
     return execute

@@ -96,11 +96,13 @@ class FusedCauses:
         return _cause(best) if best else None
 
     def _accounts_for(self, suspect: _Suspect, witness: Witness, scope: Scope) -> bool:
+        """Whether it gives a finding's call. The best are tried on it even beyond the budget."""
         is_the_best = suspect.score == self._confirmed[0].score
         if is_the_best and self._remedies.is_accepted_as(suspect.mistake.as_good_as, scope):
             return True
-        self._try([suspect], witness)
-        return suspect.agreements[witness] is Agreement.WHOLE
+        if is_the_best or self._trials.spent < _BUDGET:
+            self._try([suspect], witness)
+        return suspect.agreements.get(witness) is Agreement.WHOLE
 
     def _search(self) -> None:
         """Adds to the confirmed suspects, from the calls that those do not explain."""
@@ -161,7 +163,7 @@ class FusedCauses:
             whole, in_part = on_failing.count(Agreement.WHOLE), on_failing.count(Agreement.IN_PART)
             suspect.score = whole, -refuted, in_part, -_rank_among_equals(suspect.mistake)
             suspect.is_conditional = refuted > 0 and not suspect.mistake.as_good_as
-        return sorted(confirmed, key=lambda suspect: suspect.score, reverse=True)
+        return _best_of_each(confirmed)
 
     def _try(self, suspects: Sequence[_Suspect], witness: Witness) -> None:
         untried = [suspect for suspect in suspects if witness not in suspect.agreements]
@@ -210,8 +212,6 @@ def _cause(best: Sequence[_Suspect]) -> Cause | None:
     """What the suspects that do equally well have in common. None if they are rivals."""
     mistakes = [suspect.mistake for suspect in best]
     first = mistakes[0]
-    if first.constant is not None:
-        mistakes = _with_fewest_digits(mistakes)
     lines = list(dict.fromkeys(mistake.line for mistake in mistakes if mistake.line))
     if any(mistake.words != first.words for mistake in mistakes) or len(lines) > _MOST_PLACES:
         return None
@@ -226,9 +226,11 @@ def _cause(best: Sequence[_Suspect]) -> Cause | None:
     return Cause(first.cause, f"{lead} like the reference {first.words}{place}", first.cure)
 
 
-def _with_fewest_digits(mistakes: Sequence[Mistake]) -> list[Mistake]:
-    """The first fit of each constant, since its later ones only spell the same number otherwise."""
-    firsts: dict[tuple[str, str], Mistake] = {}
-    for mistake in mistakes:
-        firsts.setdefault((mistake.site, mistake.variant), mistake)
-    return list(firsts.values())
+def _best_of_each(suspects: Sequence[_Suspect]) -> list[_Suspect]:
+    """One form of each mistake, the best first. Of a constant's fits, the shortest comes first."""
+    best: dict[tuple[str, str, str], _Suspect] = {}
+    for suspect in sorted(suspects, key=lambda suspect: suspect.score, reverse=True):
+        mistake = suspect.mistake
+        meaning = mistake.words if mistake.constant is None else mistake.variant
+        best.setdefault((mistake.kind, mistake.site, meaning), suspect)
+    return list(best.values())

@@ -35,12 +35,14 @@ def fitted(trials: Trials, witness: Witness, mistake: Mistake) -> list[Mistake]:
     value = _best_value(trials, witness, mistake)
     if value is None or not _agreeing(trials, witness, [replace(mistake, value=value)]):
         return []
+    names = [k for k, v in witness.sample.params.items() if type(v) is float and v == constant]
+    what = names[0] if len(names) == 1 else f"{constant:g}"
     values = [
-        replace(mistake, value=short, words=f"with {short:g} in place of {constant:g}")
+        replace(mistake, value=short, words=f"with about {short:g} in place of {what}")
         for short in _shortened(value)
     ]
     factors = [
-        replace(mistake, factor=short, words=f"with {short:g} times its constant {constant:g}")
+        replace(mistake, factor=short, words=f"with {what} multiplied by about {short:g}")
         for short in _shortened(value / constant)
     ]
     return [*_agreeing(trials, witness, values), *_agreeing(trials, witness, factors)]

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_arithmetic import tf32
 
 import parity
 from parity.references.reference import Reference
@@ -13,15 +14,9 @@ from parity.references.reference import Reference
 pytestmark = pytest.mark.usefixtures("no_search")
 
 
-def failures(kernel, reference, inputs, direction="forward"):
-    found = parity.check(
-        kernel,
-        reference=reference,
-        inputs=inputs,
-        quick=True,
-        direction=direction,
-        conditions=False,
-    )
+def failures(kernel, reference, inputs, direction="forward", hold=("sizes",)):
+    options = {"quick": True, "direction": direction, "conditions": False, "hold": list(hold)}
+    found = parity.check(kernel, reference=reference, inputs=inputs, **options)
     findings = [f for result in found.results for f in result.findings if f.impact != "tolerated"]
     assert findings
     return findings
@@ -165,7 +160,7 @@ def test_a_constant_of_the_backward_pass_alone_is_fitted():
     kernel = with_backward(tanh_gelu, without_the_three)
     place = f"in the backward pass of {line_of(tanh_gelu, 'F.gelu')}"
     findings = failures(kernel, tanh_gelu, ROWS[:1], "gradient")
-    assert_named(findings, "constant", "with 0.0447", "in place of 0.134145", place)
+    assert_named(findings, "constant", "about 0.0447", "in place of 0.134145", place)
 
 
 def test_a_backward_pass_that_ignores_its_gradient_is_named():
@@ -182,8 +177,8 @@ def test_a_plain_number_that_is_ignored_is_named():
     assert_named(findings, "constant", "cap = 3.0")
 
 
-def attention(q, k, v, diagonal=0, power=-0.5):
-    scores = q @ k.mT * q.shape[-1] ** power
+def attention(q, k, v, diagonal=0):
+    scores = q @ k.mT * q.shape[-1] ** -0.5
     seen = torch.ones(scores.shape, dtype=torch.bool).tril(diagonal)
     return scores.masked_fill(~seen, -math.inf).softmax(-1) @ v
 
@@ -200,9 +195,65 @@ def test_a_causal_mask_that_is_off_by_one_is_named():
     assert_named(findings, "variant", "off by one", line_of(attention, "tril"))
 
 
+@pytest.mark.slow
 def test_a_scale_that_follows_a_size_is_fitted():
-    findings = failures(lambda q, k, v: attention(2 * q, k, v), causal, HEADS)
-    assert_named(findings, "constant", line_of(attention, "scores = "))
+    findings = failures(lambda q, k, v: attention(2 * q, k, v), causal, HEADS, hold=())
+    assert_named(findings, "constant", "multiplied by about 2 ", line_of(attention, "scores = "))
+
+
+def test_tf32_is_named_though_attention_rounds_its_shares_before_it_divides():
+    def kernel(q, k, v):
+        scores = tf32(q) @ tf32(k).mT * 8**-0.5
+        shares = (scores - scores.amax(-1, keepdim=True)).exp()
+        return tf32(shares) @ tf32(v) / shares.sum(-1, keepdim=True)
+
+    def reference(q, k, v):
+        return (q @ k.mT * 8**-0.5).softmax(-1) @ v
+
+    assert_named(failures(kernel, reference, HEADS), "narrow_precision", "TF32")
+
+
+def mixed(x, w):
+    kept = torch.arange(x.shape[-1]) < 15
+    step = x / ((w * w).sqrt() + 0.01)
+    decay = torch.exp(-w.abs())
+    rest = step - x.mean(-1, keepdim=True)
+    return (rest + decay) * kept
+
+
+def mixed_with(last=14, root=lambda v: v.sqrt() + 0.01, exp=torch.exp, join=torch.sub, count=21):
+    def kernel(x, w):
+        rest = join(x / root(w * w), x.sum(-1, keepdim=True) / count)
+        return (rest + exp(-w.abs())) * (torch.arange(21) <= last)
+
+    return kernel
+
+
+IN_A_MIX = {
+    "<= for <": ({"last": 15}, "variant", "off by one", "kept = "),
+    "eps inside": ({"root": lambda v: (v + 0.01).sqrt()}, "variant", "eps inside", "step = "),
+    "exp2": ({"exp": torch.exp2}, "variant", "exp2 for exp", "decay = "),
+    "sign": ({"join": torch.add}, "variant", "other sign", "rest = "),
+    "padded count": ({"count": 32}, "constant", "next power of two", "rest = "),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_MIX)
+def test_a_slip_in_a_formula_is_named_with_its_line(name):
+    parts, cause, words, source = IN_A_MIX[name]
+    assert_named(failures(mixed_with(**parts), mixed, ROWS), cause, words, line_of(mixed, source))
+
+
+def test_a_mistake_is_made_in_each_turn_of_a_loop_that_works_in_place():
+    def reference(x):
+        state = torch.zeros_like(x[0])
+        for row in x:
+            state.mul_(0.9)
+            state.add_(row)
+        return state
+
+    findings = failures(lambda x: 0.8 ** torch.arange(5.0, -1, -1) @ x, reference, ROWS[:1])
+    assert_named(findings, "constant", "0.8 in place of 0.9", line_of(reference, "mul_"))
 
 
 def test_a_quantiser_that_truncates_is_named():
