@@ -36,7 +36,7 @@ def fitted(trials: Trials, witness: Witness, mistake: Mistake) -> list[Mistake]:
     if value is None or not _agreeing(trials, witness, [replace(mistake, value=value)]):
         return []
     names = [k for k, v in witness.sample.params.items() if type(v) is float and v == constant]
-    what = names[0] if len(names) == 1 else f"{constant:g}"
+    what = f"{constant:g} (the value of {' or '.join(names)})" if names else f"{constant:g}"
     values = [
         replace(mistake, value=short, words=f"with about {short:g} in place of {what}")
         for short in _shortened(value)
