@@ -123,7 +123,7 @@ class _Softmax:
             for logs in (self._naive(self._x, fmt), self._x - np.log(_total(self._x, fmt))):
                 yield "no_max_subtraction", words, _SUBTRACT, logs
             words = "it subtracts the whole array's maximum, so that a lower row underflows"
-            logs = self._naive(self._x - np.nanmax(self._x), fmt)
+            logs = self._naive(self._x - np.fmax.reduce(self._x, None), fmt)
             yield "no_max_subtraction", words, _SUBTRACT, logs
             if self._logs:
                 words = f"it takes the log of a softmax, whose small shares {fmt.name} loses"
@@ -154,7 +154,7 @@ class _Softmax:
         weight = slope / np.where(usable, self._fmt.ulp(np.abs(exact) + 1), 1) ** 2
         errors = np.where(usable, self._turned(got) - exact, 0)
         shift = (weight * errors).sum(-1, keepdims=True) / (weight * slope).sum(-1, keepdims=True)
-        if np.nanmax(np.abs(shift), initial=0) <= _NUDGE:
+        if np.fmax.reduce(np.abs(shift), None, initial=0) <= _NUDGE:
             words = "the log of each row's sum is a little off, which shifts the whole row"
             cure = "use a log that is accurate to the type"
             yield "approximation", words, cure, true + np.nan_to_num(shift)
@@ -163,7 +163,7 @@ class _Softmax:
         """The sums of `terms` that a kernel may get in the type `half`."""
         yield from half_sums(half, terms)
         if self._fmt.bits > 16 and "y" in self._seen.got:  # The outputs show the sum itself.
-            top = np.nanmax(self._turned(self._seen.got["y"]), -1, keepdims=True, initial=-inf)
+            top = np.fmax.reduce(self._turned(self._seen.got["y"]), -1, keepdims=True, initial=-inf)
             shown, true = np.exp(-top) if self._logs else 1 / top, terms.sum(-1, keepdims=True)
             # Any common factor of a row shows as some sum. It must be a value of the type, and
             # no further from the truth than a rounding for each term can take it.
