@@ -41,6 +41,7 @@ def run(*tensors):
     tensors = dict(zip({inputs!r}, map(caller.bits, tensors)))
     sample = SimpleNamespace(tensors=tensors, params={params}, layouts={layouts!r})
     sample.mode, sample.history = {mode!r}, {history!r}
+    sample.tiling, sample.outputs = None, {{}}
     observed = {call}
     if {wants_gradients} and observed.backward_error:
         raise observed.backward_error

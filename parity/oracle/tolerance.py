@@ -116,6 +116,10 @@ class Tolerance:
         """The outputs that would each pass, but do not together: they lean to one side, say."""
         return np.zeros(0, np.intp)
 
+    def why_together(self, got: Floats) -> str:
+        """In words, what is wrong with the outputs of `wrong_together`, if there are any."""
+        return ""
+
     @cached_property
     def _below_and_above(self) -> Floats:
         return np.array([self._allowance(side=-1), self._allowance(side=1)])

@@ -16,6 +16,7 @@ from parity.core.assumptions import Assumptions
 from parity.core.dtypes import find_float, find_format
 from parity.core.format import FLOAT32, FLOAT64, FORMATS
 from parity.core.limits import Limits, as_numbers, read_limits
+from parity.core.results.cells import FROM_PYTHON
 from parity.errors import UsageError
 from parity.io.tensors import Address, read_tensors
 from parity.references.connection import Connection
@@ -72,13 +73,19 @@ def open_examples(
 def _flags(function: Spec, settings: Settings, *, names_inputs: bool) -> list[str]:
     """The words of a command line that asks for this reference again."""
     flags = ["--reference", function.text]
-    if names_inputs and settings.inputs is not None:
+    if not names_inputs:
+        flags += ["--inputs", FROM_PYTHON]
+    elif settings.inputs is not None:
         inputs = settings.inputs
         flags += ["--inputs", inputs.text if isinstance(inputs, Spec) else str(inputs)]
     for hold in settings.holds:
         flags += ["--hold", hold]
     if settings.out_format:
         flags += ["--out-dtype", settings.out_format.name]
+    for direction in settings.asked_directions:
+        flags += ["--direction", direction]
+    for name in settings.frozen:
+        flags += ["--frozen", name]
     if settings.quick is not None:
         flags.append("--quick" if settings.quick else "--no-quick")
     return flags

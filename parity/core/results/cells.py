@@ -14,6 +14,9 @@ from parity.core.summary import Summary
 from .findings import CurvePoint, Finding, Point, Region, StaleEntry
 from .profiles import Profile
 
+FROM_PYTHON = "<from Python>"
+"""Stands for `--inputs` in the flags of a reference whose call no command line can name."""
+
 
 @dataclass(frozen=True)
 class Tallied:
@@ -82,6 +85,8 @@ class Result:
     """Against a user's reference: the least relative error that would surely have failed."""
     both_nan: str = ""
     """In words, the smallest call found on which the kernel and its reference both give NaN."""
+    excused: str = ""
+    """In words, what a user's reference does where its own fault left outputs ungraded."""
     accepted_with: tuple[str, ...] = ()
     """The flags that, added to its contract, would accept all that this kernel fails."""
 

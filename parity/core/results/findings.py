@@ -17,6 +17,8 @@ NEW, WORSE, KNOWN, FIXED, NOT_RERUN = "NEW", "WORSE", "KNOWN", "FIXED", "NOT RUN
 OTHER_FUNCTIONS = {"variant", "constant", "wrong_axis", "temperature"}
 OTHER_FUNCTIONS |= {"unbiased_variance", "eps_outside_root"}
 """The causes by which a kernel computes another function, and does not just round badly."""
+LAST_INDEX = "last index"
+"""The variable of an output that no one input value goes with. Its x only serves a plot."""
 _VANISHING = 1e-30  # A fault only at inputs smaller than this is seldom met.
 
 
@@ -32,8 +34,13 @@ class Place:
     variable: str = "x"
     """What a point's x is there."""
 
+    @property
+    def element(self) -> str:
+        """As in "y[0, 3]". A scalar has no index."""
+        return f"{self.output}[{', '.join(map(str, self.index))}]" if self.index else self.output
+
     def __str__(self) -> str:
-        return f"{self.output}[{', '.join(map(str, self.index))}], in the case '{self.about}'"
+        return f"{self.element}, in the case '{self.about}'"
 
 
 @dataclass(frozen=True)
