@@ -72,6 +72,13 @@ def margin_for(shape: tuple[int, ...]) -> int:
     return _MOST_MARGIN if tile > _LEAST_MARGIN else _LEAST_MARGIN
 
 
+def _counted(tensors: list[str]) -> str:
+    """As in "2 tensors: float32 (8, 64), float32 (8,)"."""
+    if not tensors:
+        return "no tensor"
+    return f"{len(tensors)} {'tensor' if len(tensors) == 1 else 'tensors'}: {', '.join(tensors)}"
+
+
 class Caller:
     """Calls a function of numpy arrays. A subclass calls one of a framework's tensors.
 
@@ -116,8 +123,9 @@ class Caller:
         if len(returned) > len(names):
             names += interface.unreturned
         if len(returned) != len(names):
-            due = ", ".join(interface.returned) or "none"
-            raise WrongForm(f"it returns {len(returned)} tensors, and the reference returns {due}")
+            given = [f"{self.dtype_of(tensor)} {tuple(tensor.shape)}" for tensor in returned]
+            due = [self._due_form(name, sample) for name in interface.returned]
+            raise WrongForm(f"it returns {_counted(given)}; the reference returns {_counted(due)}")
         return {**dict(zip(names, returned)), **self.written(tensors)}
 
     def written(self, tensors: Tensors) -> Tensors:
@@ -152,6 +160,14 @@ class Caller:
 
     def synchronise(self) -> None:
         """Waits for the device, so that its errors are blamed on this call."""
+
+    def _due_form(self, name: str, sample: FusedSample) -> str:
+        """A result's name and type, with its shape if the sample has that."""
+        words = f"{name} = {self.interface.results[name]}"
+        if name not in sample.outputs:
+            return words
+        shape = sample.outputs[name]
+        return f"{words} {sample.tiling.real_shape(name, shape) if sample.tiling else shape}"
 
     def _as_a_tensor(self, value: Any) -> Any:
         """A plain result is graded as a tensor of one value. A string or a dtype is its hash."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +19,14 @@ from .caller import NoGradient, WrongForm
 
 T = TypeVar("T")
 
-_LONGEST_MESSAGE = 600
+_LONGEST_MESSAGE, _LONGEST_LINE = 600, 100  # in characters
+_MOST_LINES = 3  # The one that raised, its caller, and the one in the function that we called.
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_LIBRARY = re.compile(
+    r".*-packages[/\\](torch|triton|numpy|jax|jaxlib)[/\\]"
+    rf"|{re.escape(sysconfig.get_path('stdlib'))}[/\\](?!\w+-packages)"
+)
+"""Matches a file of a framework or of Python. A kernel may itself be in an installed package."""
 _ON_PURPOSE = (AssertionError, NotImplementedError, ValueError)
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")
 
@@ -68,11 +78,28 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def described(error: BaseException) -> str:
-    """With the deepest line that is not in a library, or else the deepest of all."""
-    message = " ".join(str(error).split())[:_LONGEST_MESSAGE]
+    """The error on one line, and then the user's lines that led to it, the deepest first."""
+    message = " ".join(str(error).split())
+    if len(message) > _LONGEST_MESSAGE:  # A compiler quotes the source first, and says why last.
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
     words = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    ours = str(Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in frames if not frame.filename.startswith(ours)]  # type: ignore[assignment]
-    users = [frame for frame in frames if "-packages" not in frame.filename] or frames
-    return f"{words} ({Path(users[-1].filename).name}, line {users[-1].lineno})" if users else words
+    frames = [frame for frame in _frames(error) if not frame.filename.startswith(_OURS)]
+    users = [frame for frame in frames if not _LIBRARY.match(frame.filename)] or frames[:1]
+    lines = list(dict.fromkeys(map(_line, users)))  # A recursion repeats its lines.
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[: _MOST_LINES - 1], lines[-1]]
+    return f"{words}, at {', called at '.join(lines)}" if lines else words
+
+
+def _frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The deepest first. Triton's interpreter wraps an error, so its cause has the kernel's."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    return [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)][::-1]
+
+
+def _line(frame: traceback.FrameSummary) -> str:
+    """As in "k.py line 7: `y = x.view(7, -1)`". Code that has no file is not quoted."""
+    where = f"{Path(frame.filename).name} line {frame.lineno}"
+    return f"{where}: `{frame.line[:_LONGEST_LINE]}`" if frame.line else where

@@ -33,6 +33,7 @@ from ..torch.cuda import allows_tf32
 from .caller import Caller, Observed, WrongForm
 from .copies import at_real_size, results_of
 from .failures import outcome_of
+from .frameworks import meant_for
 from .jax_caller import JaxCaller
 from .script import script_for
 from .torch_caller import TorchCaller
@@ -70,6 +71,7 @@ class KernelHost(Backend):
         second: Function | None = None,
     ) -> None:
         self._options, self._source, self._target = options, "", ""
+        self._was_passed = function is not None
         if "arrays" in options:
             require_known("kind of arrays", [options["arrays"]], ["numpy", *FRAMEWORKS])
         if function is None:
@@ -109,9 +111,14 @@ class KernelHost(Backend):
             failures[framework] = returned
             if returned.outcome.ending in (CRASHED, LOST) or _took_the_tensors(returned.outcome):
                 return returned
-        first, *others = failures.values()
+        return self._telling_failure(failures)
+
+    def _telling_failure(self, failures: Mapping[str, Returned]) -> Returned:
+        """The failure in the kernel's own framework. Those in the others would only mislead."""
         reasons = {name: failure.outcome.reason for name, failure in failures.items()}
-        if not others or len(set(reasons.values())) == 1:
+        reasons = {name: reasons[name] for name in meant_for(self._function, reasons)}
+        first = failures[next(iter(reasons))]
+        if len(set(reasons.values())) == 1:
             return first
         reason = "; ".join(f"on {name} tensors, {words}" for name, words in reasons.items())
         return replace(first, outcome=replace(first.outcome, reason=reason))
@@ -149,6 +156,7 @@ class KernelHost(Backend):
             details=("compiled by Inductor",) if self._compiled else (),
             target=ran.target or self._target,
             source=self._source,
+            in_process=self._was_passed,
         )
 
     def _call(self, caller: Caller, sample: FusedSample) -> Returned:
