@@ -27,6 +27,8 @@ class Outputs:
     graded: Graded
     places: Indices
     """The place of each among all the sample's outputs."""
+    shared_remark: str = ""
+    """What the sample's outputs show only together, such as a bias."""
 
     @classmethod
     def of_numbers(cls, rule: Rule, graded: Graded) -> Outputs:
@@ -38,7 +40,7 @@ class Outputs:
         return self.expected.rule
 
     def __getitem__(self, where: Any) -> Outputs:
-        return Outputs(self.expected, self.graded[where], self.places[where])
+        return replace(self, graded=self.graded[where], places=self.places[where])
 
     def by_scope(self, when: str = "") -> Iterator[tuple[Scope, Indices]]:
         """Each scope of the sample, and the indices of the failures in it."""
@@ -80,4 +82,6 @@ class Outputs:
         point = point_of(self.rule, output, symptom, notes, truth)
         if symptom == Symptom.FAR_OFF and expected.tolerance.needs_zero(place):
             point = replace(point, remark="it must be exactly 0 there")
+        elif symptom in (Symptom.DIGITS_LOST, Symptom.FAR_OFF) and self.shared_remark:
+            point = replace(point, remark=self.shared_remark)
         return replace(point, place=expected.placement.shown(place))

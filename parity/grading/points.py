@@ -16,6 +16,8 @@ from parity.layout import POISON
 
 _NEARLY_EXACT_ULPS = 16
 """Up to this error, an op that only selects is called inexact; beyond it, digits are counted."""
+_INFINITIES = ("inf", "-inf")
+"""A truth that is infinite itself, as a mask is. One that only overflows has digits."""
 _REMARKS = {
     Symptom.NAN: "NaN in place of a number",
     Symptom.INFINITE: "a false infinity",
@@ -41,26 +43,26 @@ def point_of(
     notes = notes or Note(0)
     if output["reading"]:
         notes |= Note.PARAMETER_ROUNDED
-    remarks = [_remark(rule, symptom, x, got, float(truth), absolute)] if symptom else []
+    remarks = [_remark(rule, symptom, x, got, truth, absolute)] if symptom else []
     remarks += [f"note: {str(note.name).lower().replace('_', ' ')}" for note in notes]
     impact = IMPACTS[output["impact"]] if symptom else None
     return Point(x, got, truth, ulps, absolute, symptom.grade, "; ".join(remarks), impact)
 
 
-def _remark(
-    rule: Rule, symptom: Symptom, x: float, got: float, truth: float, absolute: float
-) -> str:
+def _remark(rule: Rule, symptom: Symptom, x: float, got: float, truth: str, absolute: float) -> str:
     """What a reader would say on seeing this output beside the truth."""
     is_poison = rule.out.bits > 8 and rule.out.to_bits(got) == POISON[rule.out.dtype.itemsize]
     if symptom == Symptom.NAN and is_poison:
         return "never written, or read from outside the array"
     if symptom.usual == Symptom.NAN_LOST and not math.isnan(x) and not rule.sample:
         return "a number, where the function is not defined"
+    if symptom.usual == Symptom.FINITE and truth in _INFINITIES:
+        return f"finite, where {truth} is due"
     if remark := _REMARKS.get(symptom) or _REMARKS.get(symptom.usual):
         return remark
     if symptom == Symptom.OUT_OF_RANGE:
         return _past_an_end(rule, got)
-    return _how_far_off(rule, got, truth, absolute)
+    return _how_far_off(rule, got, float(truth), absolute)
 
 
 def _past_an_end(rule: Rule, got: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -47,7 +48,7 @@ class Screened:
         if in_doubt.any():
             indices = np.searchsorted(self.doubtful.places, places[in_doubt])
             graded[in_doubt] = self.doubtful.graded[indices]
-        return Outputs(self.expected, graded, places)
+        return replace(self.doubtful, graded=graded, places=places)
 
     def count_of(self, note: Note) -> int:
         """How many outputs have this note."""
@@ -109,7 +110,8 @@ class Screened:
         if failing.size:
             self._passes[failing] = False
             self._classify(np.flatnonzero(~self._passes))
-            doubtful = self.doubtful
+            remark = self.expected.tolerance.why_together(self.got)
+            self.doubtful = doubtful = replace(self.doubtful, shared_remark=remark)
             doubtful.graded.symptom[np.isin(doubtful.places, failing)] = Symptom.DIGITS_LOST
 
     def _accurate(self) -> Mask:

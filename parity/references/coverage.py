@@ -34,6 +34,7 @@ class CallCoverage:
         self.results = Counter[str]()
         """How many calls each was graded in."""
         self._mostly_excused = Counter[str]()
+        self._excuses: dict[str, dict[str, None]] = defaultdict(dict)  # each one's cases, in order
         self._shapes: set[object] = set()
         self._taken: dict[str, set[int]] = defaultdict(set)
         self._refusals: list[tuple[Outcome, FusedSample]] = []
@@ -62,6 +63,18 @@ class CallCoverage:
         """Of one result in one call."""
         self.results[name] += 1
         self._mostly_excused[name] += excused > MOSTLY * outputs
+
+    def note_excuse(self, words: str, sample: FusedSample) -> None:
+        """Notes what the reference does in a call that has excused outputs."""
+        self._excuses[words][sample.about] = None
+
+    def excused(self) -> str:
+        """As in "gives NaN in the case 'x with rows of zeros' and 2 more", of the reference."""
+        clauses = []
+        for words, (first, *others) in self._excuses.items():
+            more = f" and {len(others)} more" if others else ""
+            clauses.append(f"{words} in the case '{first}'{more}")
+        return ", and ".join(clauses)
 
     def mostly_excused(self, name: str) -> str:
         """Why a pass of this result would say nothing, if most of its calls were excused."""

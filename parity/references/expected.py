@@ -12,6 +12,7 @@ from parity.core.dtypes import find_format
 from parity.core.format import Floats, Indices, Mask
 from parity.core.grades import Note
 from parity.core.results import Place
+from parity.core.results.findings import LAST_INDEX
 from parity.core.rule import Rule
 from parity.grading import truncation
 from parity.oracle import Expected, Truth
@@ -121,6 +122,10 @@ class ByReference(Expected):
         max_ulp = float((errors / self.truth.ulp).max())
         return Cleared(excused, max_ulp, float(errors.max()), is_measured=True)
 
+    def excuse_for(self, got: Floats) -> str:
+        """What the reference does at most of the places where it excuses these outputs."""
+        return self._excuses.in_words(got)
+
     @np.errstate(all="ignore")
     def may_yet_pass(self, got: Floats, has_ties: bool) -> bool:
         """Whether more reruns might show that these outputs are sound after all.
@@ -211,7 +216,7 @@ class _ResultPlacement(Placement):
         if self.sample.tiling and name in self.sample.origins:
             shape = self.sample.tiling.real_shape(name, self.sample.outputs[name])
             index = tuple(map(int, np.unravel_index(self.sample.origins[name][index], shape)))
-        variable = lead_of(self._interface) if self._is_like_the_lead else "column"
+        variable = lead_of(self._interface) if self._is_like_the_lead else LAST_INDEX
         return Place(self.sample.name, name, index, self.sample.about, variable)
 
     @property

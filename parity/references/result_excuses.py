@@ -67,6 +67,24 @@ class ResultExcuses:
             is_disputed &= ~self._has_sound_codes(bound.as_written, np.arange(is_near.size))
         return is_disputed
 
+    @np.errstate(all="ignore")
+    def in_words(self, got: Floats) -> str:
+        """What the reference does at most of the places where it excuses these outputs."""
+        bound = self._bound
+        assert bound.as_written is not None
+        is_right = np.abs(got - bound.truth) <= self._tolerance.allowance.absolute
+        is_right |= got == self._out.round(bound.truth)
+        is_right |= np.isnan(got) & np.isnan(bound.truth)
+        is_excused = ~is_right & self._is_beyond_the_reference(got, np.arange(got.size))
+        is_finite = np.isfinite(bound.as_written)
+        places_by_words = {
+            "gives NaN": np.isnan(bound.as_written),
+            "gives an infinity": np.isinf(bound.as_written),
+            "may overflow on the way": is_finite & open_places(bound),
+            "is inaccurate itself": is_finite & ~open_places(bound),
+        }
+        return max(places_by_words, key=lambda words: (places_by_words[words] & is_excused).sum())
+
     def _has_sound_codes(self, got: Floats, places: Indices) -> Mask:
         """Where each code of a packed integer is off by no more than a near tie of its own."""
         packed, truth = self._bound.packed, self._bound.truth[places]

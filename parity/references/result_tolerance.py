@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,18 @@ _MOST_BIAS = 0.3
 """In codes. Truncation's bias is half a code, and rounding has none."""
 _SMALLEST_SCALE = 1e-30
 """A result whose values are all smaller sets no scale for its errors."""
+
+
+class _SharedFault(NamedTuple):
+    """A fault that outputs show only together: their places, and the fault in words."""
+
+    places: Indices
+    words: str
+
+
+_NO_SHARED_FAULT = _SharedFault(np.zeros(0, np.intp), "")
+_BIASES_IN_SIZE = ("away from zero", "towards zero, as they are when a cast truncates")
+_BIASES_IN_VALUE = ("upwards", "downwards, as they are when a floor stands for rounding")
 
 
 class ResultTolerance(Tolerance):
@@ -88,16 +101,25 @@ class ResultTolerance(Tolerance):
 
     def wrong_together(self, got: Floats) -> Indices:
         """Indices that an order gives twice, or codes that nearly all lean to one side."""
+        return self._shared_fault(got).places
+
+    def why_together(self, got: Floats) -> str:
+        return self._shared_fault(got).words
+
+    @np.errstate(all="ignore")
+    def _shared_fault(self, got: Floats) -> _SharedFault:
         ranking, out = self._bound.ranking, self.rule.out
         if ranking is not None and ranking.is_distinct:
             pairs = np.stack([ranking.rows, got])
             _, which, counts = np.unique(pairs, axis=1, return_inverse=True, return_counts=True)
-            return np.flatnonzero((counts[which.ravel()] > 1) & (got != self.truth.value))
+            places = np.flatnonzero((counts[which.ravel()] > 1) & (got != self.truth.value))
+            words = "it gives one index twice for one row"
+            return _SharedFault(places, words) if places.size else _NO_SHARED_FAULT
         is_a_code = (out.is_integer or out.bits == 8) and self._bound.choices is None
         # Among hard values, the equal ones would all lean one way.
         if is_a_code and self._has_ordinary_values and self.rule.contract.is_default:
             return self._biased(got)
-        return np.zeros(0, np.intp)
+        return _NO_SHARED_FAULT
 
     @cached_property
     def _without_the_floor(self) -> Floats:
@@ -106,20 +128,22 @@ class ResultTolerance(Tolerance):
         allowance: Floats = self.truth.ulp * rounding + self._bound.lost
         return allowance
 
-    def _biased(self, got: Floats) -> Indices:
+    def _biased(self, got: Floats) -> _SharedFault:
         """Codes that are each near a boundary, but nearly all off towards zero, or up, or down."""
         truth = self.truth.value
         places = np.flatnonzero((truth != 0) & np.isfinite(got - truth) & ~open_places(self._bound))
         if places.size >= _FEWEST_CODES:
             upwards = (got[places] - truth[places]) / self.truth.ulp[places]
             away_from_zero = upwards * np.sign(truth[places])
+            leanings = [(away_from_zero, _BIASES_IN_SIZE), (upwards, _BIASES_IN_VALUE)]
             if (packed := self._bound.packed) is not None:
                 count = packed.reach.shape[1]
                 apart = code_distances(got[places], truth[places], width=packed.width, count=count)
-                upwards = away_from_zero = np.sign(apart).ravel().astype(float)
+                leanings = [(np.sign(apart).ravel().astype(float), ("upwards", "downwards"))]
                 places = np.repeat(places, count)
-            for leaning in (away_from_zero, upwards):
+            for leaning, (if_positive, if_negative) in leanings:
                 bias = np.mean(leaning)
                 if abs(bias) > _MOST_BIAS:
-                    return np.unique(places[leaning * np.sign(bias) > 0.5])
-        return np.zeros(0, np.intp)
+                    words = f"its codes are biased {if_positive if bias > 0 else if_negative}"
+                    return _SharedFault(np.unique(places[leaning * np.sign(bias) > 0.5]), words)
+        return _NO_SHARED_FAULT
