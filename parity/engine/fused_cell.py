@@ -246,6 +246,7 @@ class CellExamination:
             shapes=coverage.shapes,
             untried=tuple(coverage.untried()),
             uncovered=(*coverage.uncovered(), *self._caveats(side)),
+            excused=coverage.excused(),
             ledger=ledger,
             sharpness=self._comparing.blindness.sharpness(self._names),
             both_nan=self._where_both_are_nan(side),

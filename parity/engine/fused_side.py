@@ -132,6 +132,10 @@ class FusedSide:
                 if excused:
                     self.scorecard.notes[_EXCUSED] += excused
             self.coverage.count_excuses(result.expected.name, excused, result.got.size)
+            if excused:
+                self.coverage.note_excuse(
+                    result.expected.excuse_for(result.got), result.expected.sample
+                )
         self._causes.add(graded, screened)
         return screened
 
