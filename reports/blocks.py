@@ -43,22 +43,23 @@ class Block:
         rows = [Row(0, finding, (finding.worst,)) for finding in shown]
         faults = [f for f in result.findings if not results.tolerates(f, result)]
         is_named = len(results.results) > 1 and len({r.backend for r in results.results}) == 1
-        # The headline has named it. But after a reference's name, "it" would be the reference.
+        # The headline has named it. But beside a reference, "it" might be either function.
         who = "it" if is_named and not result.reference else result.backend
         inputs = cells.inputs(result)
         if cells.is_tolerated(results, result):
-            statement = f"{who} is about as good as the usual formula at {inputs}"
+            statement = f"{who} is about as good as {cells.yardstick([result])} at {inputs}"
             return cls("PASS", statement, [result], rows)
 
         if rows:
-            statement = f"{who} fails at {sum(fault.count for fault in faults):,} of {inputs}"
+            verb = "fails" if any(results.fails(f, result) for f in faults) else "is off"
+            statement = f"{who} {verb} at {sum(fault.count for fault in faults):,} of {inputs}"
         elif result.status == "accurate":
             headroom = cells.headroom(result)
             statement = text.joined(f"{who} is accurate at {inputs}", headroom, between=", ")
         else:
             statement = f"{who} is {result.status}"
-        if result.findings and result.findings[0].standing:
-            verdict = "/".join(sorted({str(finding.standing) for finding in shown or faults}))
+        if standings := {finding.standing for finding in shown or faults if finding.standing}:
+            verdict = "/".join(sorted(standings))
         else:
             verdict = {"passed": "ACCURATE", "failed": "FAIL"}.get(results.outcome(result), "PASS")
         return cls(verdict, statement, [result], rows)
@@ -86,14 +87,15 @@ class Block:
         `already_ran` has what the blocks before this one said that they ran, and is added to.
         """
         rows = list(self.rows) if max_rows is None else self._chosen(max_rows)
-        lines = paragraph(f"{self.verdict}  ", f"{self.cell}: {self.statement}")
+        lines = paragraph(f"{self.verdict}  ", f"{cells.subject(self.sides[0])}: {self.statement}")
         lines += paragraph("  ", self.difference)
         if rows:
             lines += ["", *self._table(rows), ""]
-        for ran in (str(side.provenance) for side in self.sides):
-            if ran not in already_ran:
-                lines += paragraph("  ran     ", ran)
-                already_ran.add(ran)
+        sources = [("  ran     ", str(side.provenance)) for side in self.sides]
+        for lead, source in [*sources, ("  against ", cells.against(self.sides[0]))]:
+            if source not in already_ran:
+                lines += paragraph(lead, source)
+                already_ran.add(source)
         for side in self.sides:
             lines += _footnotes(results, side, everything=max_rows is None)
         for side in self.sides:
@@ -122,17 +124,24 @@ class Block:
     def _table(self, rows: Sequence[Row]) -> list[str]:
         """Each row's numbers, with its explanation below. A call that failed has no numbers."""
         place = self.rows[0].finding.worst.place
-        headings = [place.variable if place else "x", "true", *self._side_names()]
+        variable = place.variable if place else "x"
+        headings = ["output" if self._is_fused else variable, "true", *self._side_names()]
         header, *lines_of_numbers = text.table([headings, *map(self._numbers, rows)])
-        lines = header if any(not self._facts(row).failure for row in rows) else []
+        lines: list[str] = []
         for index, row in enumerate(rows):
             if not self._facts(row).failure:
-                lines += lines_of_numbers[index]
+                lines += [*header, *lines_of_numbers[index]]
+                header = []  # It stands once, over the first numbers.
             above = [self._facts(other) for other in rows[:index] if other.side == row.side]
             lines += self._explanation(row, above)
         if left_out := len(self.rows) - len(rows):
             lines.append(f"  and {plural(left_out, 'more finding')} (--all prints them)")
         return lines
+
+    @property
+    def _is_fused(self) -> bool:
+        """Whether its rows go by their outputs: a fused kernel's results share no one variable."""
+        return bool(self.sides[0].reference)
 
     def _facts(self, row: Row) -> Facts:
         return Facts(self.sides[row.side], row.finding)
@@ -147,11 +156,23 @@ class Block:
         return ["first", "second"]
 
     def _numbers(self, row: Row) -> list[str]:
-        """The input, the truth and each side's output, with digits enough for all their errors."""
+        """The place, the truth and each side's output, with digits enough for all their errors."""
         worst, digits = row.finding.worst, numbers.digits_for(*row.points)
         outputs = [f"{point.got:.{digits}g}" for point in row.points]
-        x = numbers.position_text(worst, self.cell)
-        return [x, numbers.truth_text(worst.truth, digits), *outputs]
+        position = numbers.position_text(worst, self.cell)
+        if self._is_fused and worst.place:
+            position = worst.place.element
+        return [position, numbers.truth_text(worst.truth, digits), *outputs]
+
+    def _where(self, worst: Point) -> str:
+        """What a row's numbers do not say of its place, as the end of a sentence."""
+        if worst.place is None:
+            return ""
+        if not self._is_fused:
+            return f", at {worst.place}"
+        value = numbers.variable_text(worst, self.cell)
+        case = f", in the case '{worst.place.about}'"
+        return f"{case}, where {value}" if value else case
 
     def _explanation(self, row: Row, above: Sequence[Facts]) -> list[str]:
         """The lines below a row's numbers. What the rows `above` it have said is not said again."""
@@ -164,7 +185,7 @@ class Block:
         if facts.failure:
             items = [f"{label}: it {facts.failure}"]
         else:
-            place = f", at {finding.worst.place}" if finding.worst.place else ""
+            place = self._where(finding.worst)
             items = [f"{label}: {facts.error}{place}", f"on {facts.extent}", facts.reach]
             if finding.when or all(other.condition != finding.condition for other in earlier):
                 items.append(facts.condition)
@@ -177,7 +198,7 @@ class Block:
         is_explained_above = any(other.why == facts.why for other in above)
         evidence = "" if is_explained_above else finding.explanation
         lead = f"{_INDENT}cause: " if facts.cause else f"{_INDENT}seen: "
-        lines += paragraph(lead, text.joined(facts.cause, evidence, between=": "))
+        lines += text.with_code(lead, text.joined(facts.cause, evidence, between=": "))
         lines += paragraph(f"{_INDENT}baseline: ", finding.reason)
         if not is_explained_above:
             lines += text.cure(f"{_INDENT}cure: ", finding.cure)
@@ -207,7 +228,7 @@ def _how_alike(comparison: Comparison) -> str:
         noun = "output" if worst and worst.place else "input"
         return f"both are off alike at {plural(comparison.both_off, noun)}"
     if {finding.impact for side in comparison.sides for finding in side.findings} == {TOLERATED}:
-        return "both are about as good as the usual formula"
+        return f"both are about as good as {cells.yardstick(comparison.sides)}"
     if any(side.status != "accurate" for side in comparison.sides):
         return "both are off in the same calls"
     return "both are accurate"
@@ -223,9 +244,7 @@ def _footnotes(results: Results, side: Result, *, everything: bool) -> list[str]
         lines += paragraph("  errors  ", cells.headroom(side))
     if side.notes and everything:
         lines += paragraph("  notes   ", f"{side.backend}: {cells.notes(side)}")
-    elif count := side.notes.get("beyond_the_reference"):
-        words = f"{plural(count, 'output')}, which the reference itself gets wrong"
-        lines += paragraph("  excused ", words)
+    lines += paragraph("  note    ", cells.excused(side))
     if side.both_nan:
         words = f"the kernel and its reference both give NaN, for {side.both_nan}"
         lines += paragraph("  note    ", words)

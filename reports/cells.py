@@ -5,12 +5,14 @@ As there, a phrase that does not apply is the empty string.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from parity.core.results import NEW, WORSE, Comparison, Finding, Result, Results
 
 from . import numbers, text
 from .facts import Facts
+
+_MANY_TOLERANCES = 2  # From here up, a multiple reads better than a percentage.
 
 
 def is_tolerated(results: Results, result: Result) -> bool:
@@ -18,11 +20,37 @@ def is_tolerated(results: Results, result: Result) -> bool:
     return bool(result.findings) and all(results.tolerates(f, result) for f in result.findings)
 
 
+def yardstick(results: Iterable[Result]) -> str:
+    """What the tolerated findings of these results are about as good as."""
+    names = ("the reference" if result.reference else "the usual formula" for result in results)
+    return " or ".join(dict.fromkeys(names))
+
+
+def subject(result: Result) -> str:
+    """The cell, for a heading. A reference's name is left out, lest it be taken for what fails."""
+    cell = result.cell
+    return f"{cell.types} {cell.direction}" if result.reference else str(cell)
+
+
+def against(result: Result) -> str:
+    """Where the truth comes from, if that is a user's reference."""
+    return f"{result.cell.activation}, replayed in float64" if result.reference else ""
+
+
+def excused(result: Result) -> str:
+    """How many outputs the reference's own faults left ungraded, and what those faults are."""
+    count = result.notes.get("beyond_the_reference")
+    if not count:
+        return ""
+    outputs = "1 output was" if count == 1 else f"{count:,} outputs were"
+    return f"{outputs} not graded: the reference {result.excused or 'is wrong there itself'}"
+
+
 def tolerated(result: Result, findings: Sequence[Finding]) -> str:
     """Counts these tolerated findings, and shows the one with the largest error."""
     worst = Facts(result, max(findings, key=lambda finding: finding.worst.absolute))
     count = text.plural(len(findings), "tolerated finding")
-    return f"{count}, at worst {worst.got} for {worst.truth} at {worst.where}"
+    return f"{count}, at worst {worst.got} in place of {worst.truth} at {worst.where}"
 
 
 def unreached(result: Result) -> str:
@@ -35,14 +63,14 @@ def unreached(result: Result) -> str:
 
 
 def headroom(result: Result) -> str:
-    """How close a result that passed came to failing."""
+    """How close a result came to its tolerance, or how far past it a known fault lies."""
     if result.max_ulp is None:
         return ""
     if result.used is None:
         return f"at most {result.max_ulp:.3g} ULP off"
+    if result.used >= _MANY_TOLERANCES:
+        return f"up to {numbers.rough(result.used)} times its tolerance"
     words = f"using {numbers.whole_percent(result.used)} of its tolerance"
-    if result.reference:
-        words += ", against float64"
     if result.sharpness:
         words += f"; this would catch a relative error of {numbers.percent(result.sharpness)}"
     return words

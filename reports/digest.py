@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from parity.core.impact import MINOR, TOLERATED
 from parity.core.outcome import ERROR, NOT_RUN, UNSUPPORTED
-from parity.core.results import GRADES, CellKey, Comparison, Result, Results
+from parity.core.results import GRADES, CellKey, Comparison, Result, Results, Value
 from parity.core.results.findings import FIXED, KNOWN, NEW, NOT_RERUN, WORSE
 
 from . import audit, cells, text
@@ -17,7 +17,12 @@ LOST = "LOST"
 _MOST_GAPS = 3  # How many of a backend's gaps in coverage are named.
 _MOST_BACKENDS = 8  # More than these are tallied together.
 _ACCURATE, _IMPRECISE, _WRONG = GRADES
-_STATUSES_WORST_FIRST = (ERROR, NOT_RUN, _WRONG, _IMPRECISE, TOLERATED, _ACCURATE, UNSUPPORTED)
+_WITH_AN_ERROR, _NOT_RUN = "with an error", "not run"
+_WITH_KNOWN_FAULTS, _WITH_LESSER_FAULTS = "with known faults", "with lesser faults"
+_STATES_WORST_FIRST = (
+    *(_WITH_AN_ERROR, _NOT_RUN, _WRONG, _IMPRECISE),
+    *(_WITH_KNOWN_FAULTS, _WITH_LESSER_FAULTS, TOLERATED, _ACCURATE, UNSUPPORTED),
+)
 
 
 def verdict(results: Results) -> str:
@@ -57,16 +62,31 @@ def tallies(results: Results) -> list[str]:
         return _tallies_of_comparisons(results, results.comparisons)
     statuses: dict[str, Counter[str]] = defaultdict(Counter)
     for item in results.results or results.values:
-        is_tolerated = isinstance(item, Result) and cells.is_tolerated(results, item)
-        statuses[item.backend][TOLERATED if is_tolerated else item.status] += 1
+        statuses[item.backend][_state(results, item)] += 1
     if len(statuses) > _MOST_BACKENDS:
         statuses = {f"{len(statuses)} backends": sum(statuses.values(), Counter())}
     unit = "value" if results.values else "cell"
     lines = []
     for backend, counts in statuses.items():
-        tally = text.counted(counts, _STATUSES_WORST_FIRST, unit)
+        tally = text.counted(counts, _STATES_WORST_FIRST, unit)
         lines.append(text.joined(f"{backend}: {tally}", _calls(results, backend)))
     return lines
+
+
+def _state(results: Results, item: Result | Value) -> str:
+    """How a cell or a value is counted. Only one that fails is called wrong or imprecise."""
+    if item.status not in (_WRONG, _IMPRECISE):
+        return {ERROR: _WITH_AN_ERROR, NOT_RUN: _NOT_RUN}.get(item.status, item.status)
+    if isinstance(item, Value):
+        if item.point is None or item.point.is_grave(results.fail_on):
+            return item.status
+        return TOLERATED if item.point.impact == TOLERATED else _WITH_LESSER_FAULTS
+    if cells.is_tolerated(results, item):
+        return TOLERATED
+    if not item.findings or any(results.fails(finding, item) for finding in item.findings):
+        return item.status
+    is_known = any(finding.standing == KNOWN for finding in item.findings)
+    return _WITH_KNOWN_FAULTS if is_known else _WITH_LESSER_FAULTS
 
 
 def _tallies_of_comparisons(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
@@ -114,7 +134,8 @@ def terms(results: Results) -> list[str]:
     if results.strict:
         phrases.append("FIXED entries fail too")
     if results.fail_on == _IMPRECISE:
-        phrases.append("what the usual formula loses fails too")
+        yardstick = cells.yardstick(results.results) or "the usual formula"
+        phrases.append(f"what {yardstick} loses fails too")
     elif results.fail_on != MINOR:
         phrases.append(f"only {results.fail_on} fails")
     if results.rule:

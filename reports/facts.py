@@ -11,7 +11,9 @@ import math
 import re
 from dataclasses import dataclass
 
+from parity.core.dtypes import INTEGER
 from parity.core.grades import Symptom
+from parity.core.impact import EDGE, SERIOUS, noticeable
 from parity.core.results import Finding, Result
 
 from . import numbers, text
@@ -71,8 +73,27 @@ class Facts:
         if math.isinf(worst.ulp):
             return remark
         ulp, absolute = numbers.error_texts(worst)
-        in_ulp = f" ({ulp} ULP)" if worst.ulp < numbers.MANY_ULP else ""
-        return text.joined(f"off by {absolute}{in_ulp}", remark)
+        if share := self._share_that_makes_it_grave:
+            measure = f" ({share})"
+        elif worst.ulp < numbers.MANY_ULP and self.result.cell.out_dtype != INTEGER.name:
+            measure = f" ({ulp} ULP)"
+        else:
+            measure = ""
+        return text.joined(f"off by {absolute}{measure}", remark)
+
+    @property
+    def _share_that_makes_it_grave(self) -> str:
+        """Why an error that looks slight is more than minor: the results are small too."""
+        finding, worst = self.finding, self.finding.worst
+        is_by_size = finding.symptom in (Symptom.FAR_OFF.word, Symptom.DIGITS_LOST.word)
+        if not is_by_size or finding.impact not in (SERIOUS, EDGE):
+            return ""
+        if worst.absolute > noticeable(0):
+            return ""
+        size = abs(float(worst.truth))
+        if worst.absolute >= size:
+            return "among results that are all small"
+        return f"{numbers.rough(100 * worst.absolute / size)}% of the true value"
 
     @property
     def error_in_full(self) -> str:
@@ -121,10 +142,12 @@ class Facts:
 
     @property
     def extent(self) -> str:
-        """How many fail, and where: "12 inputs from -20 to -17"."""
+        """How many fail, and where: "12 inputs from -20 to -17". It follows `where`."""
         finding = self.finding
         if place := finding.worst.place:
-            return f"{text.plural(finding.count, 'output')} of the case {place.case}"
+            # The case has just been put in words. Its name only helps to find it in a baseline.
+            name = f", which the baseline calls {place.case}" if finding.standing else ""
+            return f"{text.plural(finding.count, 'output')} of that case{name}"
         region = numbers.region_text(finding.region, self.result.cell)
         return f"{text.plural(finding.count, 'input')} {region}"
 

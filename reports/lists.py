@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from parity.core.results import FIXED, NEW, NOT_RUN, WORSE, CellKey, Finding, Result, Results
 
-from . import audit, faults, numbers, text
+from . import audit, cells, faults, numbers, text
 from .digest import LOST
 from .facts import Facts
 from .faults import Fault, Member
@@ -92,7 +92,8 @@ def closing(results: Results) -> list[str]:
         lines.append(f"Nothing changed since {earlier_run(results)}.")
     if not results.comparisons and results.tolerated:
         count = text.plural(len(results.tolerated), "finding")
-        lines.append(f"Tolerated, as no worse than the usual formula: {count}.")
+        yardstick = cells.yardstick(result for result, _ in results.tolerated)
+        lines.append(f"Tolerated, as no worse than {yardstick}: {count}.")
     return lines + [shortened(remark, _LONGEST_REMARK) for remark in results.remarks]
 
 

@@ -7,11 +7,12 @@ from decimal import Decimal
 
 from parity.core.dtypes import find_format
 from parity.core.results import CellKey, Point, Scope
+from parity.core.results.findings import LAST_INDEX
 
 MANY_ULP = 1000
 """From here up, an error is told by its absolute size, or in ULP with an exponent."""
 USUAL_DIGITS, FLOAT64_DIGITS = 7, 17  # Seventeen digits name any float64 exactly.
-_LONGEST_EXPONENT = 5  # In characters. With a longer one, the truth is just "huge" or "tiny".
+_LONGEST_EXPONENT = 5  # In characters. With a longer one, only the power of ten is told.
 
 
 def x_text(x: float, cell: CellKey) -> str:
@@ -29,7 +30,14 @@ def where_text(point: Point, cell: CellKey) -> str:
     """As in "x = -20", or for a tensor op "y[0, 3], in the case 'one row' (x = -20)"."""
     if point.place is None:
         return f"x = {x_text(point.x, cell)}"
-    return f"{point.place} ({point.place.variable} = {position_text(point, cell)})"
+    value = variable_text(point, cell)
+    return f"{point.place} ({value})" if value else str(point.place)
+
+
+def variable_text(point: Point, cell: CellKey) -> str:
+    """As in "x = -20". Empty for an output that no one input value goes with, as a row's loss."""
+    variable = point.place.variable if point.place else "x"
+    return "" if variable == LAST_INDEX else f"{variable} = {position_text(point, cell)}"
 
 
 def region_text(region: tuple[float, float], cell: CellKey) -> str:
@@ -68,7 +76,7 @@ def truth_text(truth: str, digits: int) -> str:
         return f"{value:.{digits}g}"
     if len(exponent) > _LONGEST_EXPONENT:
         sign = "-" if truth.startswith("-") else ""
-        return sign + ("huge" if value else "tiny")
+        return f"{sign}10^({Decimal(exponent):.2g})".replace("e+", "e")
     return f"{Decimal(mantissa):.{digits}g}e{exponent}"
 
 
@@ -77,7 +85,12 @@ def error_texts(point: Point) -> tuple[str, str]:
     if math.isinf(point.ulp):
         return "-", "-"
     ulp = f"{point.ulp:.2f}" if point.ulp < MANY_ULP else f"{point.ulp:.1e}"
-    return ulp, f"{point.absolute:.2g}"
+    return ulp, rough(point.absolute)
+
+
+def rough(size: float) -> str:
+    """A size with two digits; but in full from 10 up to a million, where "8e+02" reads badly."""
+    return f"{size:,.0f}" if 10 <= size < 1e6 else f"{size:.2g}"
 
 
 def short(number: float) -> str:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from parity.core.impact import MINOR
 from parity.core.results import Finding, Result, Results
+from parity.core.results.cells import FROM_PYTHON
 
 from . import numbers, text
 
@@ -22,7 +24,7 @@ def command(results: Results, sides: Sequence[Result], finding: Finding | None) 
     if x is None:
         words = ["parity", "sweep" if results.swept else "check", *(side.given for side in sides)]
         if flags := first.reference:
-            return [*words, *flags, *first.contract] if "--inputs" in flags else []
+            return [*words, *flags, *first.contract, *_gate(results, first)]
         words += ["-a", cell.activation]
     else:
         words = ["parity", "eval", cell.activation, numbers.x_text(x, cell)]
@@ -36,6 +38,12 @@ def command(results: Results, sides: Sequence[Result], finding: Finding | None) 
     return [*words, *first.contract]
 
 
+def _gate(results: Results, result: Result) -> list[str]:
+    """The `--fail-on` of a fused kernel, if it has one. That also sets the kernel's tolerance."""
+    fail_on = result.fail_on or results.fail_on
+    return [] if fail_on == MINOR else ["--fail-on", fail_on]
+
+
 def _sufficient_input(finding: Finding) -> float | None:
     """The input that shows the finding by itself. None if it needs a tensor or a certain call."""
     return None if str(finding.scope) or finding.cause == "position" else finding.worst.x
@@ -46,6 +54,8 @@ def _can_be_repeated(results: Results, sides: Sequence[Result], finding: Finding
         return False  # It needs the model and its inputs.
     if any(side.provenance.in_process for side in sides):
         return False  # A function passed from Python has no name on the command line.
+    if flags := sides[0].reference:
+        return FROM_PYTHON not in flags
     if results.golden:
         return True
     if any(side.provenance.stored for side in sides):

@@ -191,9 +191,9 @@ def _ungraded_cells(results: Results, *, with_skips: bool) -> list[str]:
             groups[item.status, item.backend, item.reason, counted_on].append(item.cell)
     lines = []
     for (status, backend, reason, counted_on), cells in sorted(groups.items()):
-        lines += paragraph(f"{status.upper()}  ", f"{backend}: {reason}")
+        lines += text.with_code(f"{status.upper()}  ", f"{backend}: {reason}")
         if status != NOT_RUN:
-            lines += paragraph("      ", _cells(cells) + counted_on)
+            lines += paragraph("      ", _cells(results, cells) + counted_on)
     return lines
 
 
@@ -209,11 +209,11 @@ def _refused_calls(results: Results, *, with_skips: bool) -> list[str]:
                 refusals[f"{who}{words}{loss}"].append(result.cell)
     lines = []
     for words, cells in refusals.items():
-        lines += paragraph("NOT GRADED  ", words) + paragraph("      ", _cells(cells))
+        lines += text.with_code("NOT GRADED  ", words) + paragraph("      ", _cells(results, cells))
     return lines
 
 
-def _cells(cells: Sequence[CellKey]) -> str:
+def _cells(results: Results, cells: Sequence[CellKey]) -> str:
     """Cells in few words: activations that share their types and directions stand together."""
     directions: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for cell in sorted(set(cells)):
@@ -222,7 +222,14 @@ def _cells(cells: Sequence[CellKey]) -> str:
     for activation, by_type in directions.items():
         where = ", ".join(f"{dtype} {' and '.join(names)}" for dtype, names in by_type.items())
         activations[where].append(activation)
-    return "; ".join(f"{' '.join(names)} ({where})" for where, names in activations.items())
+    references = {result.cell.activation for result in results.results if result.reference}
+    phrases = []
+    for where, names in activations.items():
+        if references.issuperset(names):
+            phrases.append(f"in {where}, against {', '.join(names)}")
+        else:
+            phrases.append(f"{' '.join(names)} ({where})")
+    return "; ".join(phrases)
 
 
 def _values(values: Sequence[Value]) -> Sections:

@@ -14,6 +14,7 @@ LONGEST_TEXT = 300
 """In characters: the bound on a name or a message in a summary or on the page."""
 MOST_NAMES = 3
 """How many a short list names, before it counts the rest."""
+_BEFORE_QUOTED_CODE = re.compile(r", (?=(?:called )?at \S+ line \d+: )")
 _BEGINS_WITH_A_NAME = re.compile(r"\w*[(_\d]|[b-z] ")  # as exp(x), gelu_tanh, float16 or x
 
 
@@ -105,6 +106,13 @@ def paragraph(lead: str, text: str) -> list[str]:
     """Wraps `text` after `lead`, with further lines indented to match. No text gives no lines."""
     wrapper = textwrap.TextWrapper(WIDTH, lead, " " * len(lead), break_on_hyphens=False)
     return wrapper.wrap(printable(text))
+
+
+def with_code(lead: str, words: str) -> list[str]:
+    """Wraps an error's words. Each line of the user's code that it quotes gets a line to itself."""
+    message, *quoted = _BEFORE_QUOTED_CODE.split(words)
+    indent = " " * (len(lead) + 2)
+    return paragraph(lead, message) + flat(paragraph(indent, line) for line in quoted)
 
 
 def cure(lead: str, words: str) -> list[str]:
