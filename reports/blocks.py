@@ -164,15 +164,18 @@ class Block:
             position = worst.place.element
         return [position, numbers.truth_text(worst.truth, digits), *outputs]
 
-    def _where(self, worst: Point) -> str:
-        """What a row's numbers do not say of its place, as the end of a sentence."""
+    def _placed_error(self, facts: Facts) -> str:
+        """The error, with what the row's numbers do not say of its place."""
+        worst = facts.finding.worst
         if worst.place is None:
-            return ""
+            return facts.error
         if not self._is_fused:
-            return f", at {worst.place}"
-        value = numbers.variable_text(worst, self.cell)
-        case = f", in the case '{worst.place.about}'"
-        return f"{case}, where {value}" if value else case
+            return f"{facts.error}, at {worst.place}"
+        place = f"in the case '{worst.place.about}'"
+        if value := numbers.variable_text(worst, self.cell):
+            place += f", where {value}"
+        first_clause, _, rest = facts.error.partition("; ")
+        return text.joined(f"{first_clause}, {place}", rest)
 
     def _explanation(self, row: Row, above: Sequence[Facts]) -> list[str]:
         """The lines below a row's numbers. What the rows `above` it have said is not said again."""
@@ -185,8 +188,7 @@ class Block:
         if facts.failure:
             items = [f"{label}: it {facts.failure}"]
         else:
-            place = self._where(finding.worst)
-            items = [f"{label}: {facts.error}{place}", f"on {facts.extent}", facts.reach]
+            items = [f"{label}: {self._placed_error(facts)}", f"on {facts.extent}", facts.reach]
             if finding.when or all(other.condition != finding.condition for other in earlier):
                 items.append(facts.condition)
         lines = flat(paragraph(_INDENT, item) for item in items)

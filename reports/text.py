@@ -111,8 +111,14 @@ def paragraph(lead: str, text: str) -> list[str]:
 def with_code(lead: str, words: str) -> list[str]:
     """Wraps an error's words. Each line of the user's code that it quotes gets a line to itself."""
     message, *quoted = _BEFORE_QUOTED_CODE.split(words)
-    indent = " " * (len(lead) + 2)
-    return paragraph(lead, message) + flat(paragraph(indent, line) for line in quoted)
+    lines, indent = paragraph(lead, message), " " * (len(lead) + 2)
+    for line in quoted:
+        if len(indent + line) <= WIDTH:
+            lines += paragraph(indent, line)
+        else:  # The code may yet fit whole, below its place.
+            place, _, code = line.partition(": ")
+            lines += paragraph(indent, f"{place}:") + paragraph(f"{indent}  ", code)
+    return lines
 
 
 def cure(lead: str, words: str) -> list[str]:
