@@ -249,10 +249,11 @@ class Caller:
     def _forward_on_other_values(self, sample: FusedSample) -> None:
         """As a model runs its next layer, before it reads this one's output or what it saved."""
         floats = (name for name, dtype in self.interface.dtypes.items() if "float" in dtype)
-        lead = min(floats, key=lambda name: name in self.interface.overwritten)
+        lead = min(floats, key=lambda name: name in self.interface.overwritten, default=None)
         other = copy.copy(sample)
-        moved = np.roll(sample.tensors[lead], 7)  # Its own values keep to any range.
-        vars(other)["tensors"] = {**sample.tensors, lead: moved}
+        if lead is not None:  # Integers may have a structure, and so stay as they are.
+            moved = np.roll(sample.tensors[lead], 7)  # Its own values keep to any range.
+            vars(other)["tensors"] = {**sample.tensors, lead: moved}
         with self._placed(other, Observed()) as tensors, self.holding_state(tensors):
             self.track(tensors, sample.mode)
             self.invoke(tensors, sample)

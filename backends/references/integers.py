@@ -22,7 +22,7 @@ _TAKE_AN_INDEX = (
 )
 _TAKE_A_LIST = ("index", "_unsafe_index", "index_put", "_index_put_impl")
 _CUT_AN_AXIS = ("slice", "select", "split", "split_with_sizes", "unbind")
-_UNPACK = ("bitwise_and", "bitwise_right_shift", "__and_", "__rshift_")
+_ON_BITS = ("bitwise_", "__and", "__or", "__xor", "__rshift", "__lshift")  # how their names begin
 _LEAST_BYTES = 4  # Narrower integers are the codes of a quantised tensor.
 
 
@@ -136,7 +136,7 @@ def _indexed_lengths(step: Step, indices: set[Slot], tape: Tape) -> list[int]:
 
 def _is_packed(source: Slot, tape: Tape) -> bool:
     _, steps = _uses_of(source, tape)
-    return bool(steps) and all(step.name in _UNPACK for step in steps)
+    return bool(steps) and all(step.name.startswith(_ON_BITS) for step in steps)
 
 
 def _reach_of(source: Slot, tape: Tape) -> Iterator[int]:

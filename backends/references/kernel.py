@@ -16,14 +16,8 @@ import numpy as np
 from parity.backend import Absent, Array, Backend, Function, Launch, Script, name_of
 from parity.core.outcome import CRASHED, FAILED, LOST, Outcome
 from parity.errors import UsageError, require_known
-from parity.references.messages import (
-    CallKernel,
-    FusedSample,
-    Interface,
-    Returned,
-    decoded,
-    encoded,
-)
+from parity.references.encoding import decoded, encoded
+from parity.references.messages import CallKernel, FusedSample, Interface, Returned
 
 from ..host import TORCH, cpu_target, imported, is_set
 from ..python import interpreter

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.references.messages import IGNORED_NUMBER, IGNORED_UPSTREAM, Interface, Mistake
+from parity.references.messages import IGNORED_NUMBER, IGNORED_UPSTREAM, Interface
+from parity.references.mistake_messages import Mistake
 
 from .mistakes import TABLE
 from .sites import Change, Sites, with_argument

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from parity.backend import Array
-from parity.references import messages
+from parity.references import messages, mistake_messages
 from parity.references.messages import SIGMAS, WITH_NAN, FusedSample, Rejected, Traced
 
 from . import dependence
@@ -78,6 +78,12 @@ class Oracle:
         )
 
     @_answer.register
+    def _close(self, request: messages.Close) -> None:
+        self._recordings, self._latest_reruns, self._real_size = {}, None, None
+        for held in ("_example", "_tracer"):
+            vars(self).pop(held, None)
+
+    @_answer.register
     def _at_sizes(self, request: messages.AtSizes) -> Traced:
         return self._like_the_example(self._example.at(request.sizes))
 
@@ -118,27 +124,31 @@ class Oracle:
         return self._run(request.sample, partial(within_range, widest=widest))
 
     @_answer.register
-    def _list_mistakes(self, request: messages.ListMistakes) -> messages.PossibleMistakes:
+    def _list_mistakes(
+        self, request: mistake_messages.ListMistakes
+    ) -> mistake_messages.PossibleMistakes:
         sample = request.sample
         runs = self._mistaken_runs(sample, request.results)
         mistakes = runs.mistakes()
         if sample.moved in self._examples_params:
             mistakes.insert(0, ignored_number(sample.moved, self._examples_params[sample.moved]))
-        return messages.PossibleMistakes(mistakes, runs.cost)
+        return mistake_messages.PossibleMistakes(mistakes, runs.cost)
 
     @_answer.register
-    def _make_mistakes(self, request: messages.MakeMistakes) -> messages.Predictions:
+    def _make_mistakes(
+        self, request: mistake_messages.MakeMistakes
+    ) -> mistake_messages.Predictions:
         sample, names = request.sample, request.results
         runs = self._mistaken_runs(sample, names)
 
-        def predicted(mistake: messages.Mistake) -> dict[str, Array] | None:
+        def predicted(mistake: mistake_messages.Mistake) -> dict[str, Array] | None:
             if mistake.kind != messages.IGNORED_NUMBER:
                 results = runs.results_with(mistake)
             else:
                 results = self._with_the_examples(mistake.site, sample, names)
             return None if results is None else _at_its_size(sample, results)
 
-        return messages.Predictions(list(map(predicted, request.mistakes)), runs.cost)
+        return mistake_messages.Predictions(list(map(predicted, request.mistakes)), runs.cost)
 
     @_answer.register
     def _run_as_written(self, request: messages.RunAsWritten) -> messages.ResultValues:

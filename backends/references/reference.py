@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from parity.backend import Array, Backend, Launch, Provenance
-from parity.references.messages import decoded, encoded
+from parity.references.encoding import decoded, encoded
 
 from .. import host
 from ..python.file import KEEPS_CLASSES, loaded

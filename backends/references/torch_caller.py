@@ -69,7 +69,8 @@ class TorchCaller(Caller):
         self.prepare(sample)
         # Triton launches on the current device, and not on its tensors'.
         gpu = self.torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        with gpu, self.torch.set_grad_enabled(sample.mode in _GRAD_MODES):
+        autograd = sample.mode in _GRAD_MODES
+        with gpu, self.torch.inference_mode(False), self.torch.set_grad_enabled(autograd):
             return super().__call__(sample)
 
     @property
@@ -170,8 +171,10 @@ class TorchCaller(Caller):
         wanted, attributes = self.interface.state, list(state_of(self.module))
         if not wanted or not attributes:
             return {}
-        if set(attributes) >= set(wanted.values()):
-            return dict(wanted)
+        by_name = {name: attribute for name, attribute in wanted.items() if attribute in attributes}
+        lacks_only_buffers = by_name.keys() >= set(self.interface.parameters)
+        if by_name == wanted or (by_name and lacks_only_buffers and len(attributes) < len(wanted)):
+            return by_name
         if len(attributes) == len(wanted):
             return dict(zip(wanted, attributes))
         if is_a_closure or self.interface.is_a_closure:

@@ -300,8 +300,8 @@ def _interface_of(call: NamedCall, wants_gradients: bool | None) -> Interface:
     """What the example alone says of it. A module is trained only if some argument is."""
     tensors = call.tensors
     _require_graded_types(tensors)
-    if not any(tensor.is_floating_point() for tensor in tensors.values()):
-        raise UsageError("the example holds no tensor of floats")
+    if not tensors:
+        raise UsageError("the example holds no tensor")
     arguments = [name for name in tensors if name not in call.state]
     trained = [name for name in arguments if tensors[name].requires_grad]
     if wants_gradients and not trained:

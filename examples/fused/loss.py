@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-BLOCK, CAP = 256, 30
+BLOCK, CAP, IGNORED = 256, 30, -100
 
 
 def example(rows=8, classes=1024):
@@ -15,13 +15,18 @@ def plain(logits, target):
     return F.cross_entropy(CAP * torch.tanh(logits / CAP), target, reduction="none")
 
 
+def loss_of(capped, target):
+    chosen = capped.gather(1, target.clamp(min=0)[:, None])[:, 0]
+    return torch.where(target == IGNORED, 0, capped.logsumexp(1) - chosen)
+
+
 def fused(logits, target):
     """In blocks, whose padding is capped along with the logits."""
     blocks = F.pad(logits, (0, -logits.shape[1] % BLOCK), value=-torch.inf)
     capped = CAP * torch.tanh(blocks / CAP)
-    return capped.logsumexp(1) - capped.gather(1, target[:, None])[:, 0]
+    return loss_of(capped, target)
 
 
 def mended(logits, target):
     capped = F.pad(CAP * torch.tanh(logits / CAP), (0, -logits.shape[1] % BLOCK), value=-torch.inf)
-    return capped.logsumexp(1) - capped.gather(1, target[:, None])[:, 0]
+    return loss_of(capped, target)

@@ -16,15 +16,6 @@ NEGLIGIBLE = 2.0**-119
 """About 1e-36: what silu loses where its gate is flushed."""
 _NOTICEABLE = 1e-4
 
-MEANINGS = {
-    SERIOUS: "at an ordinary input the call fails, or a result is not finite, is out of range, or "
-    "is far beyond its tolerance and off by over 1e-4 of its size. A result below 1 counts as 1, "
-    "or as the largest of its row or fused tensor if that is less",
-    EDGE: "the same, but only at huge, infinite or NaN inputs",
-    MINOR: "the rest",
-}
-"""The legend of the impacts that fail. `Graded.impact` scales the errors among small results."""
-
 
 def is_ordinary(fmt: Format, values: ArrayLike) -> Mask:
     """Where values are of a size that models use. In a short range, as float16's, all are."""

@@ -11,7 +11,7 @@ from parity.core.format import Floats
 from .cells import format_of
 from .coverage import MOSTLY, mostly_excused
 from .expected import ByReference
-from .messages import Interface
+from .messages import FusedSample, Interface
 
 _ANOTHER_CASE = "another case's outputs"
 _MOST_DISPUTED = 0.1  # of the example's outputs. Torch's own operator may be off in a few.
@@ -44,8 +44,12 @@ class Blindness:
         if not self._passing.get(name):
             return
         stand_ins = dict(self._stand_ins(expected))
-        if (earlier := self._example[name].bound.truth).size == expected.bound.truth.size:
-            stand_ins[_ANOTHER_CASE] = earlier
+        example = self._example[name]
+        is_as_large = example.bound.truth.size == expected.bound.truth.size
+        if is_as_large and not _have_the_same_inputs(
+            example.sample, expected.sample, self._interface
+        ):
+            stand_ins[_ANOTHER_CASE] = example.bound.truth
             self._compared.add(name)
         self._passing[name] = [
             words
@@ -111,3 +115,12 @@ class Blindness:
             if "float" in dtype and array.shape == sample.outputs[expected.name]:
                 copy = expected.rule.out.round(format_of(dtype).unpack(array).ravel())
                 yield f"a copy of {name}", copy
+
+
+def _have_the_same_inputs(first: FusedSample, second: FusedSample, interface: Interface) -> bool:
+    """Only for integers alone, whose values may never vary. Floats that are all held still count as
+    another case, so that a kernel cannot pass on one call."""
+    return all(
+        "float" not in interface.dtypes[name] and np.array_equal(array, second.tensors[name])
+        for name, array in first.tensors.items()
+    )

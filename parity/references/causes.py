@@ -19,7 +19,8 @@ from parity.grading.screen import Screened
 
 from . import constants
 from .comparing import Compared, ResultKey
-from .messages import IGNORED_NUMBER, IGNORED_UPSTREAM, Mistake
+from .messages import IGNORED_NUMBER, IGNORED_UPSTREAM
+from .mistake_messages import Mistake
 from .reference import Reference
 from .remedies import Remedies
 from .trials import Trials

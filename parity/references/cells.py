@@ -39,9 +39,11 @@ def format_of(dtype: str) -> Format:
 
 
 def lead_of(interface: Interface) -> str:
-    """The first input of floats, unless that is only an `out=` buffer."""
-    floats = (name for name, dtype in interface.dtypes.items() if "float" in dtype)
-    return min(floats, key=lambda name: name in interface.overwritten)
+    """The first input of floats, or else of all. An `out=` buffer comes last."""
+    dtypes = interface.dtypes
+    return min(
+        dtypes, key=lambda name: (name in interface.overwritten, "float" not in dtypes[name])
+    )
 
 
 def cells_of(label: str, interface: Interface) -> list[FusedCell]:
@@ -49,7 +51,8 @@ def cells_of(label: str, interface: Interface) -> list[FusedCell]:
     for name, dtype in interface.results.items():
         results.setdefault((_direction_of(name, interface), format_of(dtype)), []).append(name)
     instance = _op(label, interface).instance()
-    fmt = FORMATS.get(interface.dtypes[lead_of(interface)], FLOAT32)
+    lead = interface.dtypes[lead_of(interface)]
+    fmt = FORMATS.get(lead, FLOAT32 if "float" in lead else INTEGER)
     return [
         FusedCell(instance, fmt, direction, "", None if out is fmt else out, results=tuple(names))
         for (direction, out), names in results.items()

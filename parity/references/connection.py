@@ -7,7 +7,8 @@ from typing import Any
 
 from parity.runners.runner import Runner
 
-from .messages import Open, decoded, encoded
+from .encoding import decoded, encoded
+from .messages import Open
 
 FIRST_CALL = 10
 """So many times the timeout may a call take that has to compile, or to be traced."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.core.format import Floats
 
-from .messages import Mistake
+from .mistake_messages import Mistake
 from .trials import Trials
 from .witness import Agreement, Witness
 

@@ -136,8 +136,8 @@ def _pattern(name: str, taken: Sequence[int], refused: Sequence[int]) -> str:
         refused = [length for length in refused if length % step == 0]
     if any(length < taken[0] for length in refused):
         rules.append(f"below {taken[0]:,}")
-    if any(length > taken[-1] for length in refused):
-        rules.append(f"above {taken[-1]:,}")
+    if longer := [length for length in refused if length > taken[-1]]:
+        rules.append(f"from {longer[0]:,} up")
     if others := [f"{n:,}" for n in refused if taken[0] < n < taken[-1]]:
         rules.append(f"such as {', '.join(others[:3])}")
     return f"{lengths} {', or '.join(rules)}"

@@ -206,8 +206,8 @@ class _ResultPlacement(Placement):
         """The first input if the result has its shape, and else each output's place in its row."""
         if self._is_like_the_lead:
             lead = lead_of(self._interface)
-            fmt = find_format(self._interface.dtypes[lead])
-            return fmt.unpack(self.sample.tensors[lead]).ravel()
+            dtype, array = self._interface.dtypes[lead], self.sample.tensors[lead].ravel()
+            return find_format(dtype).unpack(array) if "float" in dtype else array.astype(float)
         shape = self.sample.outputs[self._name]
         return self.flat({self._name: np.arange(shape[-1], dtype=float) if shape else 0.0})
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.backend import Array, Provenance
+from parity.core.format import FORMATS
 from parity.core.outcome import CRASHED, ERROR, FAILED, LOST, REFUSED, UNSUPPORTED, Outcome
 from parity.runners.execute import Ungraded
 from parity.runners.runner import Runner
@@ -181,6 +182,8 @@ class LiveKernel(FusedKernel):
             reason = f"wrong shape: it returned shape {array.shape} for {name} of shape {due_shape}"
         elif dtype != due_dtype and ("float" in dtype + due_dtype or "complex" in dtype):
             reason = f"wrong type: it returned {dtype} for {name}, where {due_dtype} is due"
+            if name in self.interface.returned and {dtype, due_dtype} <= FORMATS.keys():
+                reason += f"; to allow that, say --out-dtype {dtype}"
         if reason:
             raise Ungraded(Outcome({}, ERROR, reason, returned.outcome.provenance, FAILED))
         return (array if "float" in dtype else array.astype(np.int64)).reshape(due_shape)

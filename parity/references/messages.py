@@ -6,18 +6,15 @@ lacks its type.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
-from parity.backend import Array, Provenance
+from parity.backend import Array
 from parity.core.outcome import Outcome
 from parity.core.sample import Sample
-from parity.layout import Layout
 
-from .tiling import Repeat, Tiling
+from .tiling import Tiling
 
 MOST_VALUES = 1 << 22
 """In one tensor of a call that is traced whole. A larger example is graded on a few slices."""
@@ -144,6 +141,11 @@ class Open:
     """The range of each size or input that is held, or None if it stays as in the example."""
     dtype: str = ""
     """What the example's floats are cast to, if anything."""
+
+
+@dataclass(frozen=True)
+class Close:
+    """Lets go of the example, which may be large. There is no reply."""
 
 
 @dataclass(frozen=True)
@@ -275,73 +277,6 @@ class RunInRange:
 
 
 @dataclass(frozen=True)
-class Mistake:
-    """One way to get the reference wrong. The fields that are compared find it on any tape."""
-
-    kind: str
-    """Its row in the table of mistakes."""
-    site: str
-    """The step that it changes, in each turn of a loop; empty if it changes no single one."""
-    variant: str = ""
-    is_differentiated: bool = False
-    """Whether the gradients are those of the mistaken forward pass. If not, the backward pass stays
-    as it is, and reads what the forward pass saved."""
-    value: float | None = None
-    """What takes the place of `constant`."""
-    factor: float | None = None
-    """What multiplies `constant`, if no value takes its place."""
-
-    cause: str = field(default="", compare=False)
-    words: str = field(default="", compare=False)
-    """They follow "behaves like the reference". Mistakes with the same words mean the same."""
-    cure: str = field(default="", compare=False)
-    line: str = field(default="", compare=False)
-    """As in "line 12 of loss.py", if the step has one."""
-    source: str = field(default="", compare=False)
-    """The text of that line."""
-    is_backward: bool = field(default=False, compare=False)
-    is_hidden: bool = field(default=False, compare=False)
-    """Whether the step lies inside one of torch's operators, or in its backward pass."""
-    constant: float | None = field(default=None, compare=False)
-    """The step's number, if the mistake is another in its place, which has yet to be fitted."""
-    as_good_as: str = field(default="", compare=False)
-    """The type that a kernel with this mistake is as good as, if the mistake has one."""
-
-
-@dataclass(frozen=True)
-class ListMistakes:
-    """Finds the usual mistakes that could change some results. The reply is `PossibleMistakes`."""
-
-    sample: FusedSample
-    results: Sequence[str]
-
-
-@dataclass(frozen=True)
-class PossibleMistakes:
-    mistakes: Sequence[Mistake]
-    """In the order of their table."""
-    cost: int
-    """Of one run, in values."""
-
-
-@dataclass(frozen=True)
-class MakeMistakes:
-    """Runs a sample's tape with each of these mistakes in turn. The reply is `Predictions`."""
-
-    sample: FusedSample
-    results: Sequence[str]
-    mistakes: Sequence[Mistake]
-
-
-@dataclass(frozen=True)
-class Predictions:
-    results: Sequence[Mapping[str, Array] | None]
-    """For each mistake. None if the tape cannot be run with it."""
-    cost: int
-    """Of one run, in values."""
-
-
-@dataclass(frozen=True)
 class RunAsWritten:
     """Calls the reference itself. The reply is `ResultValues`."""
 
@@ -383,54 +318,3 @@ class Returned:
     origins: Mapping[str, Array] = field(default_factory=dict)
     """For a sample with a tiling, the results are as `Tiling.extremes` gives them, and these are
     their places."""
-
-
-_CLASSES = {
-    kind.__name__: kind
-    for kind in (*globals().values(), Layout, Outcome, Provenance, Repeat, Tiling)
-    if isinstance(kind, type) and is_dataclass(kind)
-}
-_FIELDS = {kind: [part.name for part in fields(kind)] for kind in _CLASSES.values()}
-_SCALARS = {str, int, float, bool, type(None)}
-
-
-def encoded(message: object) -> tuple[dict[str, Any], list[Array]]:
-    """A message as JSON can carry it, and the arrays that it refers to."""
-    arrays: list[Array] = []
-
-    def plain(value: Any) -> Any:
-        kind = type(value)
-        if kind in _SCALARS:
-            return value
-        if kind is np.ndarray:
-            arrays.append(value)
-            return ["array", len(arrays) - 1]
-        if kind is dict:
-            return ["dict", {key: plain(item) for key, item in value.items()}]
-        if kind in _FIELDS:
-            return [kind.__name__, [plain(getattr(value, name)) for name in _FIELDS[kind]]]
-        if isinstance(value, (tuple, list)):
-            return ["list" if kind is list else "tuple", list(map(plain, value))]
-        return value  # A subclass of a scalar, such as an enum's member, goes as that scalar.
-
-    return {"message": plain(message)}, arrays
-
-
-def decoded(header: Mapping[str, Any], arrays: Iterable[Array]) -> Any:
-    """The inverse of `encoded`."""
-    listed = list(arrays)
-
-    def rebuilt(value: Any) -> Any:
-        if not isinstance(value, list):
-            return value
-        kind, content = value
-        if kind == "array":
-            return listed[content]
-        if kind == "dict":
-            return {key: rebuilt(item) for key, item in content.items()}
-        items = list(map(rebuilt, content))
-        if kind in ("tuple", "list"):
-            return tuple(items) if kind == "tuple" else items
-        return _CLASSES[kind](*items)
-
-    return rebuilt(header["message"])

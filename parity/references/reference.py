@@ -12,7 +12,7 @@ from parity.errors import UsageError
 from parity.runners.execute import Ungraded
 from parity.runners.worker_runner import WorkerRunner
 
-from . import messages
+from . import messages, mistake_messages
 from .connection import FIRST_CALL, Connection
 from .messages import FusedSample, Interface, Opened, Rejected, Sizes, Spread, Traced, TrueValues
 from .values import ValueKind, kind_of
@@ -103,17 +103,24 @@ class Reference:
 
     def possible_mistakes(
         self, sample: FusedSample, results: Sequence[str]
-    ) -> messages.PossibleMistakes:
-        found: messages.PossibleMistakes = self._ask(messages.ListMistakes(sample, results), None)
+    ) -> mistake_messages.PossibleMistakes:
+        found: mistake_messages.PossibleMistakes = self._ask(
+            mistake_messages.ListMistakes(sample, results), None
+        )
         return found
 
     def with_mistakes(
-        self, sample: FusedSample, results: Sequence[str], mistakes: Sequence[messages.Mistake]
-    ) -> messages.Predictions:
+        self,
+        sample: FusedSample,
+        results: Sequence[str],
+        mistakes: Sequence[mistake_messages.Mistake],
+    ) -> mistake_messages.Predictions:
         """A plain number that is ignored takes a new trace, and so runs the user's code."""
         is_traced = any(mistake.kind == messages.IGNORED_NUMBER for mistake in mistakes)
-        request = messages.MakeMistakes(sample, results, mistakes)
-        predictions: messages.Predictions = self._ask(request, FIRST_CALL if is_traced else None)
+        request = mistake_messages.MakeMistakes(sample, results, mistakes)
+        predictions: mistake_messages.Predictions = self._ask(
+            request, FIRST_CALL if is_traced else None
+        )
         return predictions
 
     def returning(self, types: Sequence[str]) -> Reference:
@@ -128,6 +135,8 @@ class Reference:
 
     def close(self) -> None:
         """Ends its worker, until it is woken."""
+        if self._connection.opening is not None and not self.is_apart:
+            self._connection.ask(messages.Close(), None)
         self._connection.opening = None
         self.runner.close()
 

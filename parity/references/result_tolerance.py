@@ -134,6 +134,7 @@ class ResultTolerance(Tolerance):
         places = np.flatnonzero((truth != 0) & np.isfinite(got - truth) & ~open_places(self._bound))
         if places.size >= _FEWEST_CODES:
             upwards = (got[places] - truth[places]) / self.truth.ulp[places]
+            upwards = upwards.clip(-1, 1)  # A few gross errors are another fault, and no bias.
             away_from_zero = upwards * np.sign(truth[places])
             leanings = [(away_from_zero, _BIASES_IN_SIZE), (upwards, _BIASES_IN_VALUE)]
             if (packed := self._bound.packed) is not None:

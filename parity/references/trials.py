@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .messages import Mistake
+from .mistake_messages import Mistake
 from .reference import NotTaken, Reference
 from .remedies import Remedies
 from .witness import Agreement, Prediction, Witness

@@ -105,9 +105,9 @@ CHANGES = {
         # Offsets: where a variance cancels, where a GELU's forms differ most for their size, where
         # a tail cancels, and where exp underflows.
         HardValues("offset", "plus 100", lambda t: t.x + 100),
-        HardValues("near-tail", "less 4", lambda t: t.x - 4),
-        HardValues("tail", "less 20", lambda t: t.x - 20),
-        HardValues("negative-offset", "less 200", lambda t: t.x - 200),
+        HardValues("near-tail", "minus 4", lambda t: t.x - 4),
+        HardValues("tail", "minus 20", lambda t: t.x - 20),
+        HardValues("negative-offset", "minus 200", lambda t: t.x - 200),
         # Signs, equal values and outliers.
         HardValues("positive", "all positive", lambda t: np.abs(t.x)),
         HardValues("negative", "all negative", lambda t: -np.abs(t.x)),

@@ -168,3 +168,26 @@ def test_a_narrower_result_is_graded_only_if_its_type_is_allowed():
     assert check(torch.tanh, plain, (X.half(),), **QUICK).exit_status == 2
     assert check(torch.tanh, plain, (X.half(),), out_dtype="float16", **QUICK).passed
     assert not check(torch.sin, plain, (X.half(),), out_dtype="float16", **QUICK).passed
+
+
+def test_an_example_may_hold_only_integers():
+    def masked(codes):
+        return codes & 255
+
+    codes = (torch.arange(-500, 500, dtype=torch.int32),)
+    assert check(masked, masked, codes, quick=True).passed
+    assert check(lambda codes: codes.abs() & 255, masked, codes, quick=True).exit_status == 1
+
+
+def test_a_kernels_module_may_lack_a_buffer():
+    class Exported(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(8))
+
+        def forward(self, x):
+            return x * self.weight
+
+    counting = Exported()
+    counting.register_buffer("steps", torch.tensor(0))
+    assert check(Exported(), counting, **QUICK).passed

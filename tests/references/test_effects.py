@@ -281,7 +281,7 @@ def in_numpy(x, w): return np.abs(x) * w
 def test_a_reproducer_makes_the_same_call_and_fails_until_it_is_mended(cli, kernel_file, name):
     file = kernel_file(SOURCE)
     named = "--reference=k.py:plain", "--inputs=k.py:example", "--direction=forward", "--quick"
-    assert cli("check", f"k.py:{name}", *named, "--repro=r").status == 1
+    assert cli("check", f"k.py:{name}", *named, "--hold=sizes", "--repro=r").status == 1
     script = str(next(file.parent.glob("r/*-1.py")))
     with pytest.raises((SystemExit, AssertionError), match=r"^1$|altered"):
         runpy.run_path(script)

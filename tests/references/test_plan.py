@@ -188,7 +188,7 @@ def test_capped_padding_is_found_at_a_real_vocabulary(kernel_file, cli):
     [
         (lambda n: n % 16 == 0, "widths that are no multiple of 16"),
         (lambda n: n & (n - 1) == 0, "widths that are no power of two"),
-        (lambda n: n <= 64, "widths above 64"),
+        (lambda n: n <= 64, "widths from 65 up"),
         (lambda n: n == 32, "widths other than 32"),
     ],
 )

@@ -22,8 +22,9 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def outcomes(kernel, reference, *inputs, quick=True):
-    found = parity.check(kernel, reference=reference, inputs=inputs, conditions=False, quick=quick)
+def outcomes(kernel, reference, *inputs, quick=True, **options):
+    options |= {"conditions": False, "quick": quick}
+    found = parity.check(kernel, reference=reference, inputs=inputs, **options)
     return [found.outcome(result) for result in found.results]
 
 
@@ -77,8 +78,9 @@ def test_a_solve_may_invert_its_triangle_but_not_in_16_bits():
         return reference(a, torch.eye(len(a))).to(dtype).float() @ b
 
     inputs = normal(64, 64) / 4, normal(64, 16, seed=1)
-    assert outcomes(kernel, reference, *inputs) == ["passed"]
-    assert outcomes(partial(kernel, dtype=torch.float16), reference, *inputs) == ["failed"]
+    finite = partial(outcomes, assume="finite")  # A product spreads a NaN to earlier rows.
+    assert finite(kernel, reference, *inputs) == ["passed"]
+    assert finite(partial(kernel, dtype=torch.float16), reference, *inputs) == ["failed"]
 
 
 def test_an_item_has_the_noise_of_the_steps_that_made_it():
