@@ -11,16 +11,56 @@ from parity.errors import UsageError
 from parity.io.project import Project, find_project
 
 PROJECT = pytest.StashKey[Project | None]()
+_TOLERANCES = "--parity-tolerances"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("parity", "activation-parity, as set up in [tool.parity]")
+    group = parser.getgroup("parity", "activation-parity")
     for name, meaning in (
         ("backend", "run this backend in place of the table's (repeatable)"),
         ("require", "fail, and do not skip, if this backend is absent (repeatable)"),
     ):
         group.addoption(f"--parity-{name}", action="append", metavar="BACKEND", help=meaning)
     group.addoption("--parity-jobs", type=int, metavar="N", help="use N cores (default: all)")
+    group.addoption(
+        _TOLERANCES,
+        nargs="?",
+        const="",
+        metavar="=FILE",
+        help="show which comparisons would pass a wrong kernel; =FILE also writes JSON",
+    )
+    group.addoption(
+        "--parity-comparison",
+        action="append",
+        default=[],
+        metavar="MODULE:NAME",
+        help=f"with {_TOLERANCES}, also watch this helper (repeatable)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before a conftest.py imports a comparison
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> None:
+    """Starts to watch the comparisons, if that was asked for."""
+    options = early_config.known_args_namespace
+    if options.parity_tolerances is None:
+        if options.parity_comparison:
+            raise pytest.UsageError(f"--parity-comparison goes with {_TOLERANCES}")
+        return
+    from .tolerances.plugin import ToleranceAudit
+
+    # A word after the bare option is a test's path, which must never be taken for the JSON's.
+    args[:] = [f"{word}=" if word == _TOLERANCES else word for word in args]
+    again = parser.parse_known_args(args)
+    options.file_or_dir, file = again.file_or_dir, again.parity_tolerances
+    try:
+        audit = ToleranceAudit(again.parity_comparison, Path(file).absolute() if file else None)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    early_config.pluginmanager.register(audit)
+    audit.watcher.start()
+    early_config.add_cleanup(audit.watcher.stop)
 
 
 def pytest_configure(config: pytest.Config) -> None:
