@@ -11,7 +11,6 @@ import inspect
 import linecache
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from itertools import islice
 from types import CodeType
@@ -23,6 +22,8 @@ from .watching import Passed
 
 Key = int | str
 """An argument's position, or its keyword."""
+
+_signature = cache(inspect.signature)
 
 _EXPECTED = re.compile(
     r"ref(erence)?s?|expect(ed)?|desired|gold(en)?|truth|gt|want(ed)?|baseline|naive|eager|torch|hf"
@@ -69,6 +70,7 @@ def expected_side(passed: Passed, keys: tuple[Key, Key]) -> int | None:
     return None
 
 
+@cache
 def _sounds_expected(names: tuple[str, ...]) -> bool:
     words = (word for name in names for word in re.split(r"[_\d]+", name.lower()))
     return any(map(_EXPECTED.fullmatch, words))
@@ -78,19 +80,18 @@ def _sounds_expected(names: tuple[str, ...]) -> bool:
 def _written_names(code: CodeType, offset: int) -> dict[Key, tuple[str, ...]]:
     """The variables in each argument of the call at this offset of some bytecode."""
     position = next(islice(code.co_positions(), offset // 2, None))
-    for node in ast.walk(_syntax_of(code.co_filename)):
-        if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == position[1::2]:
-            written: dict[Key, ast.expr] = dict(enumerate(node.args))
-            written |= {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
-            return {key: _variables_in(value) for key, value in written.items()}
-    return {}
+    if (call := _calls_in(code.co_filename).get(position[1::2])) is None:
+        return {}
+    written: dict[Key, ast.expr] = dict(enumerate(call.args))
+    written |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+    return {key: _variables_in(value) for key, value in written.items()}
 
 
 @cache
-def _syntax_of(file: str) -> ast.Module:
-    with suppress(SyntaxError):
-        return ast.parse("".join(linecache.getlines(file)))
-    return ast.Module([], [])
+def _calls_in(file: str) -> dict[object, ast.Call]:
+    """By the line and the column at which each ends."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    return {(n.end_lineno, n.end_col_offset): n for n in nodes if isinstance(n, ast.Call)}
 
 
 def _variables_in(expression: ast.expr) -> tuple[str, ...]:
@@ -103,8 +104,7 @@ def _parameter_names(passed: Passed) -> dict[Key, tuple[str, ...]]:
     """A built-in comparison's say nothing, unless the test spells them out."""
     names: dict[Key, tuple[str, ...]] = {name: (name,) for name in passed.kwargs}
     if not passed.is_built_in:
-        parameters = inspect.signature(passed.function).parameters
-        names |= {at: (name,) for at, name in enumerate(parameters)}
+        names |= {at: (name,) for at, name in enumerate(_signature(passed.function).parameters)}
     return names
 
 

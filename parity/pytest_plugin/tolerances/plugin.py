@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -16,6 +17,11 @@ from parity.io import files
 
 from .sites import Audit, Line
 from .watching import Passed, Watcher
+
+if TYPE_CHECKING:
+    from .asking import Asking
+
+_relative = cache(os.path.relpath)
 
 _LIBRARIES = ("torch", "numpy", "scipy")
 """What these compare for their own ends, as `gradcheck` does, is no tolerance of the suite's."""
@@ -45,16 +51,21 @@ class ToleranceAudit:
         finally:
             self._item = None
 
+    @cached_property
+    def _asking(self) -> Asking:
+        from .asking import Asking  # Only by now has the suite imported numpy in its own way.
+
+        return Asking()
+
     def _on_pass(self, passed: Passed) -> None:
         caller = passed.caller.f_globals.get("__name__", "").split(".")
         if self._item is None or (caller[0] in _LIBRARIES and "testing" not in caller):
             return
-        from .asking import ask_again  # Only now has the suite imported numpy as it wants it.
-
         frame = _frame_of_the_test(passed.caller, self._item)
-        file = os.path.relpath(frame.f_code.co_filename, self._item.config.rootpath)
+        file = _relative(frame.f_code.co_filename, self._item.config.rootpath)
+        sites = self._audit.sites
         try:
-            ask_again(passed, lambda dtype: self._audit.sites[Line(file, frame.f_lineno, dtype)])
+            self._asking.ask_again(passed, lambda dtype: sites[Line(file, frame.f_lineno, dtype)])
         except Exception:
             self._audit.not_asked += 1
 
