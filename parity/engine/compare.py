@@ -137,7 +137,7 @@ def concluded(
 ) -> Comparison:
     """The comparison of two results, with the mismatches that are not tolerated, gravest first."""
     shown = [m for m in mismatches if not m.finding.is_tolerated(rule.contract.fail_on)]
-    shown.sort(key=lambda mismatch: mismatch.finding.urgency, reverse=True)
+    shown.sort(key=lambda mismatch: mismatch.finding.precedence, reverse=True)
     sides = results[0], results[1]
     return Comparison(sides, tuple(shown), disputes.both_off, disputes.gap.between(sides))
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from parity.core.impact import TOLERATED
 from parity.core.outcome import CRASHED, ERROR, UNSUPPORTED, Outcome
 from parity.core.results import Comparison, Finding, Ledger, Mismatch, Result, Scope
 from parity.core.results.findings import Shrunk
@@ -24,10 +25,11 @@ from parity.tasks.plan import Plan
 from parity.tasks.task import FusedTask
 
 from .compare import Disputes, concluded
+from .fused_leads import PlanLog
 from .fused_side import FusedSide
 from .judge import Judge
 from .scorecard import Scorecard
-from .shrinking import lead_of, with_shapes, with_trigger
+from .shrinking import with_shapes, with_trigger
 from .shrinking.both_nan import smallest_with_nan
 
 
@@ -59,6 +61,7 @@ class CellExamination:
             self._sides.append(
                 FusedSide(task, rule, self._names, kernel, comparing, remedies[index], scorecard)
             )
+        self._logs = [PlanLog() for _ in self._sides]
         self._disputes = Disputes(self._judge) if len(tasks) == 2 else None
 
     def add(self, called: Called, compared: Sequence[Sequence[Compared]]) -> None:
@@ -70,7 +73,8 @@ class CellExamination:
                 of_cell += side.note_call(called, answer)
             graded_by_side.append({result.key: result for result in of_cell})
         screened_by_side = []
-        for side, graded in zip(self._sides, graded_by_side, strict=True):
+        for side, log, graded in zip(self._sides, self._logs, graded_by_side, strict=True):
+            log.add(called, graded.values())
             screened_by_side.append(side.score(graded))
         for side, graded, screened in zip(
             self._sides, graded_by_side, screened_by_side, strict=True
@@ -91,23 +95,24 @@ class CellExamination:
             side.ungraded = next((failures[name] for name in self._names if name in failures), None)
 
     def results(self) -> list[Result]:
-        """Each kernel's result, with the trigger of its gravest finding."""
+        """Each kernel's result, with the trigger of the finding that leads."""
         results = []
-        for side in self._sides:
+        for side, log in zip(self._sides, self._logs, strict=True):
             result = self._result(side)
-            findings = self._with_trigger(side, result.findings)
+            findings = self._with_triggers(side, log, result.findings)
+            findings.sort(key=lambda finding: finding.precedence, reverse=True)
             results.append(replace(result, findings=tuple(findings)))
         return results
 
     def comparison(self) -> Comparison:
-        """Where the two kernels differ, with the trigger of each one's gravest mismatch."""
+        """Where the two kernels differ, with the trigger of each one's leading mismatch."""
         assert self._disputes is not None
         results = [self._result(side) for side in self._sides]
         mismatches: list[Mismatch] = []
         if all(result.graded for result in results):
-            for side in self._sides:
+            for side, log in zip(self._sides, self._logs, strict=True):
                 findings = [mismatch.finding for mismatch in side.mismatches]
-                pairs = zip(side.mismatches, self._with_trigger(side, findings), strict=True)
+                pairs = zip(side.mismatches, self._with_triggers(side, log, findings), strict=True)
                 mismatches += [replace(mismatch, finding=finding) for mismatch, finding in pairs]
         return concluded(self.rule, results, mismatches, self._disputes)
 
@@ -170,9 +175,9 @@ class CellExamination:
             ]
             side.mismatches += mismatches
             shown = [mismatch.finding for mismatch in mismatches]
-        lead = lead_of(self.rule, shown)
-        if lead and lead.scope in calls:
-            side.leads[lead.scope] = calls[lead.scope]
+        for lead in self._logs[index].leads(self.rule, shown):
+            if lead.scope in calls:
+                side.leads[lead.scope] = calls[lead.scope]
         return replace(batch, findings=tuple(findings))
 
     def _described(
@@ -191,21 +196,38 @@ class CellExamination:
             return replace(finding, smallest=shapes)
         return finding
 
-    def _with_trigger(self, side: FusedSide, findings: Sequence[Finding]) -> list[Finding]:
-        """The findings, with the smallest call that shows the gravest of them.
+    def _with_triggers(
+        self, side: FusedSide, log: PlanLog, findings: Sequence[Finding]
+    ) -> list[Finding]:
+        """The findings in their order, of which those that lead are marked and searched.
 
-        Only that one is searched, since each call of a search takes a trace.
+        The others are not searched, since each call of a search takes a trace.
         """
-        lead = lead_of(self.rule, findings)
-        if lead is None or lead.scope not in side.leads:
-            return list(findings)
+        leads = log.leads(self.rule, findings)
+        marked = [replace(f, leads=True) if any(f is x for x in leads) else f for f in findings]
+        for lead in leads:
+            if lead.scope in side.leads:
+                marked = self._with_trigger(side, log, marked, lead)
+        return marked
+
+    def _with_trigger(
+        self, side: FusedSide, log: PlanLog, findings: Sequence[Finding], lead: Finding
+    ) -> list[Finding]:
+        """The findings, in which `lead` has gained what a search tells of it."""
         held = side.leads[lead.scope]
         sample = held.expected.sample
         assert isinstance(sample, FusedSample)
+        is_alone = all(f.scope.case == sample.name or f.impact == TOLERATED for f in findings)
+        if sample.tiling and is_alone:
+            words = log.only_at(self._example.sizes)
+            findings = [replace(f, trigger=f.trigger or words) if f.leads else f for f in findings]
         fault = side.faults.get((sample.name, lead.scope.output))
         has_crashed = fault is not None and fault.ending == CRASHED
         neighbours = None if has_crashed else self._neighbours(side, sample)
-        return with_trigger(findings, lead, held, neighbours, is_quick=self._is_quick)
+        planned = log.observed(lead, findings, neighbours) if neighbours else []
+        return with_trigger(
+            findings, lead, held, neighbours, planned=planned, is_quick=self._is_quick
+        )
 
     def _neighbours(self, side: FusedSide, sample: FusedSample) -> FusedNeighbours | None:
         """The calls near `sample` for a search; None for a recording, and at the real size."""

@@ -141,6 +141,8 @@ class Finding:
     call: str = ""
     """That call and its result in words, if it was searched for."""
     shrunk: Shrunk | None = field(default=None, repr=False, compare=False)
+    leads: bool = field(default=False, compare=False)
+    """Whether it is on its cell's most ordinary input, and so is listed before graver ones."""
 
     @property
     def grade(self) -> str:
@@ -177,6 +179,11 @@ class Finding:
         is_rare = bool(self.when) or 0 < max(map(abs, self.region)) < _VANISHING
         is_grave_and_common = impact > IMPACTS.index(MINOR) and not is_rare
         return impact, self.grade == "wrong", is_grave_and_common, *size
+
+    @property
+    def precedence(self) -> tuple[float, ...]:
+        """A key for listing findings: those that lead, and then by urgency."""
+        return self.leads, *self.urgency
 
 
 @dataclass(frozen=True)

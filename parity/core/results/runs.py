@@ -126,8 +126,9 @@ class Results:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those `found`, and after them what a check tolerated."""
-        return [finding for _, finding in self._pairs]
+        """Those `found`, and after them what a check tolerated. Those that lead come first."""
+        findings = (finding for _, finding in self._pairs)
+        return sorted(findings, key=lambda finding: finding.precedence, reverse=True)
 
     @property
     def _pairs(self) -> list[tuple[Result, Finding]]:

@@ -1,7 +1,8 @@
 """For a failing tensor op: the smallest call that still fails, and what triggers it.
 
 `calls.py` makes the neighbours of a failing call, and `search.py` runs them within a budget.
-`shrinker.py` cuts the call down, and `triggers.py` looks for what a passing call lacks.
+`shrinker.py` cuts the call down, and `witness.py` makes ordinary what the fault does not need.
+The three files `*_triggers.py` guess the `clauses.py` of a trigger, which `triggers.py` checks.
 `patterns.py` needs no further call, and describes the errors of the one that was seen.
 """
 
@@ -18,7 +19,7 @@ from parity.core.condition import Condition
 from parity.core.outcome import CRASHED
 from parity.core.results import KNOWN, Finding
 from parity.core.rule import Rule
-from parity.grading.neighbours import Neighbours
+from parity.grading.neighbours import Neighbours, Observed
 from parity.grading.screen import Screened
 
 from ..side import Side
@@ -27,9 +28,11 @@ from .calls import CatalogueNeighbours
 from .search import MAX_CALLS, Search
 from .shrinker import plainest, smallest
 from .triggers import history, trigger
+from .witness import Witness
 
 _MAX_SEARCHES = 2  # So many findings of one cell are searched.
-_CALLS_WHEN_QUICK = 16  # A quick search has so many calls for each stage.
+_CALLS_WHEN_QUICK = 32  # A quick search has so many for each stage: enough to bisect two sizes.
+_RAN_OUT = "the search ran out of calls, so there may be more to it"
 
 
 def shrunk(
@@ -55,13 +58,15 @@ def shrunk(
 
 
 def lead_of(rule: Rule, findings: Sequence[Finding]) -> Finding | None:
-    """The gravest finding that a report shows, of those that need no layout or earlier call."""
+    """The gravest finding that may be searched."""
+    searched = (finding for finding in findings if may_be_searched(rule, finding))
+    return max(searched, key=lambda finding: finding.urgency, default=None)
 
-    def is_searched(finding: Finding) -> bool:
-        is_shown = finding.standing != KNOWN and not finding.is_tolerated(rule.contract.fail_on)
-        return is_shown and finding.trial is not None and finding.when in ("", "mode")
 
-    return max(filter(is_searched, findings), key=lambda finding: finding.urgency, default=None)
+def may_be_searched(rule: Rule, finding: Finding) -> bool:
+    """Whether a report shows the finding, and it needs no layout or earlier call."""
+    is_shown = finding.standing != KNOWN and not finding.is_tolerated(rule.contract.fail_on)
+    return is_shown and finding.trial is not None and finding.when in ("", "mode")
 
 
 @np.errstate(all="ignore")
@@ -71,18 +76,19 @@ def with_trigger(
     held: Screened,
     neighbours: Neighbours | None,
     *,
+    planned: Sequence[Observed] = (),
     is_quick: bool = False,
 ) -> list[Finding]:
     """The findings, in which `lead` and its like have gained a smallest call and a trigger.
 
     `held` has the outputs of lead's sample. Without `neighbours` the kernel cannot be run, and they
-    gain at most an explanation.
+    gain at most an explanation. `planned` are other calls, which the trigger must predict.
     """
     fields: dict[str, Any] = {"explanation": lead.explanation or patterns.of_errors(held, lead)}
     if neighbours is not None:
         search = Search(neighbours, lead, _CALLS_WHEN_QUICK if is_quick else MAX_CALLS)
         with suppress(ValueError, IndexError):  # Shapes that do not fit must not cost the verdict.
-            fields |= _searched(search)
+            fields |= _searched(search, planned)
     kind = lead.scope, lead.symptom
     return [replace(f, **fields) if (f.scope, f.symptom) == kind else f for f in findings]
 
@@ -99,12 +105,16 @@ def with_shapes(finding: Finding) -> Finding:
     return replace(finding, smallest=shapes, trigger=finding.condition if finding.when else "")
 
 
-def _searched(search: Search) -> dict[str, Any]:
+def _searched(search: Search, planned: Sequence[Observed]) -> dict[str, Any]:
     """Runs a search, and returns the fields that the finding gains from it."""
     if varies_between_calls := history(search):
         return {"trigger": varies_between_calls}
     if not search.afresh().fails(search.calls.first):
         return {}
     small, larger = smallest(search)
-    fields = {"trigger": trigger(search.afresh(), small, larger)}
-    return fields | search.described(plainest(search.afresh(), small))
+    witness = Witness.of(search.afresh(), small, larger)
+    plain = plainest(search.afresh(), witness.small)
+    words = trigger(witness, plain, planned)
+    if search.ran_out:
+        words = f"{words} ({_RAN_OUT})" if words else _RAN_OUT
+    return {"trigger": words} | search.described(plain)

@@ -26,4 +26,5 @@ def smallest_with_nan(neighbours: Neighbours) -> str:
     """The inputs of the smallest such call, in words. `neighbours.first` must be such a call."""
     search = _BothNan(neighbours, _MAX_CALLS)
     small, _ = smallest(search)
-    return in_words(plainest(search.afresh(), small))
+    plain = plainest(search.afresh(), small)
+    return in_words(plain, neighbours.numbers(plain))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,10 @@ from parity.grading.matching import accepted
 from parity.grading.neighbours import CallInputs, Neighbours
 from parity.grading.screen import Screened
 
-# Each stage of a search may make so many calls, or calls of so many values in all.
+# Each stage of a search may try so many new shapes, or calls of so many values in all.
 MAX_CALLS, _MAX_VALUES = 64, 1 << 21
+_MAX_VALUES_IN_ALL = 3 * _MAX_VALUES  # Large calls get no new budget for every stage.
+_CALLS_PER_SHAPE = 2  # A new shape, at which a kernel may compile, counts as so many other calls.
 _MAX_PRINTED = 12  # A tensor with more values is not written out.
 _CLEAR_OF_ZERO = 4  # A call passes only if some truth is more than so many allowances from 0.
 
@@ -31,15 +34,21 @@ class Budget:
         self.calls = calls
         self._min_cost = _MAX_VALUES // max_calls  # Even a small call counts as so many values.
         self._seen: dict[CallInputs, Screened | None] = {}
+        self._shapes = {tuple(calls.first.sizes.values())}
+        self._values_used = 0
+        self.ran_out = False
+        """Whether any stage was ended by its budget."""
         self.afresh()
 
     def afresh(self) -> Self:
         """Renews the budget, for the next stage."""
-        self._values_left = _MAX_VALUES
+        self._values_left = min(_MAX_VALUES, _MAX_VALUES_IN_ALL - self._values_used)
         return self
 
     @property
     def is_spent(self) -> bool:
+        """Whether a stage that wants another call must do without."""
+        self.ran_out |= self._values_left <= 0
         return self.calls.has_crashed or self._values_left <= 0
 
     def fails(self, inputs: CallInputs) -> bool:
@@ -55,8 +64,11 @@ class Budget:
     def _run(self, inputs: CallInputs) -> Screened | None:
         if self.is_spent:
             return None
-        sizes = (values.size for values in inputs.tensors.values())
-        self._values_left -= max(self._min_cost, *sizes)
+        shape = tuple(inputs.sizes.values())
+        min_cost = self._min_cost // _CALLS_PER_SHAPE if shape in self._shapes else self._min_cost
+        self._shapes.add(shape)
+        self._values_used += inputs.size
+        self._values_left -= max(min_cost, inputs.size)
         return self.calls.graded(inputs)
 
 
@@ -83,6 +95,19 @@ class Search(Budget):
         truth, allowance = screened.expected.truth.value, screened.expected.allowance[0]
         return bool((np.abs(truth) > _CLEAR_OF_ZERO * allowance).any())
 
+    def is_flawless(self, inputs: CallInputs) -> bool:
+        """Whether the call passes without even a tolerated fault."""
+        screened = self.graded(inputs)
+        return screened is not None and self.passes(inputs) and not screened.failures.places.size
+
+    def is_faulty(self, inputs: CallInputs) -> bool:
+        """Whether the call was made, and has a fault of any kind."""
+        return self.graded(inputs) is not None and not self.is_clean(inputs)
+
+    def failing(self) -> list[CallInputs]:
+        """The calls so far that fail."""
+        return list(filter(self.fails, self._seen))
+
     def described(self, inputs: CallInputs) -> dict[str, Any]:
         """The fields that give the finding this failing call as its smallest."""
         screened = self.graded(inputs)
@@ -92,7 +117,7 @@ class Search(Budget):
         place, point = int(failures.places[worst]), failures.point(worst)
         shrunk = Shrunk(Trial(expected.sample, place, place), point, accepted(expected, place))
         shapes = {name: array.shape for name, array in inputs.tensors.items()}
-        words = in_words(inputs)
+        words = in_words(inputs, self.calls.numbers(inputs))
         if self._finding.symptom != Symptom.CALL_FAILED.word:
             words += f" gives {_wrong_output(screened, place)}"
         return {"smallest": shapes, "call": words, "shrunk": shrunk}
@@ -107,22 +132,26 @@ class Search(Budget):
         finding, failures, faults = self._finding, screened.failures, self._faults(screened)
         part = screened.expected.sample.parts[finding.scope.output]
         in_output = (failures.places >= part.start) & (failures.places < part.stop)
-        symptoms = Symptom.forms(finding.symptom)
-        if finding.grade == Symptom.DIGITS_LOST.grade:
-            symptoms = [*symptoms, Symptom.FAR_OFF]
-        is_alike = in_output & np.isin(failures.graded.symptom, symptoms)
+        is_alike = in_output & np.isin(failures.graded.symptom, symptoms_like(finding))
         return np.extract(is_alike[faults], faults)
 
 
-def in_words(inputs: CallInputs) -> str:
-    """A call's tensors and parameters, as a report shows them."""
+def symptoms_like(finding: Finding) -> list[Symptom]:
+    """Those that count as the finding's own. A fault that loses digits may also be far off."""
+    symptoms = list(Symptom.forms(finding.symptom))
+    is_slight = finding.grade == Symptom.DIGITS_LOST.grade
+    return [*symptoms, Symptom.FAR_OFF] if is_slight else symptoms
+
+
+def in_words(inputs: CallInputs, numbers: Mapping[str, Any]) -> str:
+    """A call's tensors and plain numbers, as a report shows them."""
     tensors = [
         f"{name} of shape {list(values.shape)}"
         if values.size > _MAX_PRINTED
         else f"{name} = {_text(values)}"
         for name, values in inputs.tensors.items()
     ]
-    return ", ".join([*tensors, *(f"{name} = {value}" for name, value in inputs.params.items())])
+    return ", ".join([*tensors, *(f"{name} = {value}" for name, value in numbers.items())])
 
 
 def _wrong_output(screened: Screened, place: int) -> str:

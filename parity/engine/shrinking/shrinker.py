@@ -13,6 +13,7 @@ from parity.grading.neighbours import CallInputs
 from .search import Budget
 
 _MAX_VERY_SHORT = 3  # The lengths up to this are tried before any bisection.
+_PAST_A_BLOCK = (9, 65)
 _ROUGH_PARTS = 8  # A rough bisection stops within one of so many parts of the length.
 
 
@@ -46,7 +47,8 @@ def plainest(search: Budget, inputs: CallInputs) -> CallInputs:
 def _cut_along(search: Budget, inputs: CallInputs, size: str) -> CallInputs:
     """The shortest failing stretch of a call along one size, or the call itself.
 
-    The very short are tried first. Then each end is cut off by bisection: roughly, while calls are
+    The very short are tried first, and a few just past a block, since a bisection goes astray where
+    only some lengths fail. Then each end is cut off by bisection: roughly, while calls are
     long, and then exactly.
     """
     kept = np.arange(inputs.sizes[size])
@@ -56,6 +58,11 @@ def _cut_along(search: Budget, inputs: CallInputs, size: str) -> CallInputs:
             if search.fails(candidate):
                 return candidate
     best = inputs
+    for length, keeps_start in product(_PAST_A_BLOCK, (True, False)):
+        if 2 * length <= kept.size:
+            candidate = search.calls.taken(inputs, size, _end_of(kept, length, keeps_start))
+            if search.fails(candidate):
+                kept, best = _end_of(kept, length, keeps_start), candidate
     for is_rough, keeps_start in product((True, False), (True, False)):
         # The rough round leaves little to cut, so the exact one looks only at the last quarter.
         too_short, failing = 0 if is_rough else kept.size * 3 // 4, kept.size

@@ -1,25 +1,28 @@
-"""What separates the failing calls from passing ones: an earlier call, a size, or the values."""
+"""What separates the failing calls from passing ones: an earlier call, or a list of conditions.
+
+A trigger is a conjunction of clauses about sizes, values, integers and plain numbers. Each clause
+is guessed from a change that cures the fault. The whole is then held against all the calls that
+were made, the plan's and some fresh ones, in two ways: each failing call must meet it, and each
+call that meets it must fail. Its words claim only as much as held.
+"""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from parity.grading.neighbours import CallInputs
+from parity.grading.neighbours import CallInputs, Observed
 
+from .clauses import Clause, best_of
+from .discrete_triggers import DiscreteGuesses, of_numbers
 from .search import Search
-from .value_triggers import of_values
+from .size_triggers import SizeGuesses
+from .value_triggers import ValueGuesses
+from .witness import Witness, restoring
 
-_MAX_REASONS = 2  # A trigger names so many things about the values.
-_BLOCK = 8  # Blocks are taken to be multiples of this, and a shorter length says little.
-
-_LENGTHS = (1, 2, 3, 4, 6, 8, 17, 24, 32, 64, 96, 100, 256)
-"""The lengths that are tried to see a pattern."""
-_SHORTEST_LENGTHS = _LENGTHS[:3]  # A fault that needs the longest of them gets only these.
-_ANY_LENGTH = 64  # A fault at both 1 and this length is taken to be at every length.
-_MAX_LENGTHS_NAMED = 5
+_MAX_FRESH_SIZE = 1 << 18  # A fresh call is made at the shape of another that has no more values.
 
 
 def history(search: Search) -> str:
@@ -43,89 +46,118 @@ def _when_repeated(search: Search, inputs: CallInputs) -> str:
     return "the same call gives other outputs each time: look for a race, or memory that is kept"
 
 
-def trigger(search: Search, small: CallInputs, larger: CallInputs) -> str:
-    """The sizes and values that a call needs to fail, in words; empty if every one tried fails.
+def trigger(witness: Witness, smallest: CallInputs, planned: Sequence[Observed]) -> str:
+    """All that a call needs in order to fail, in words. Empty if nothing was found that holds.
 
-    `small` is the smallest failing call, and `larger` another that fails.
+    `smallest` is the call that will be shown, and `planned` are those of the plan.
     """
-    reasons = list(of_values(search, small, larger))[:_MAX_REASONS]
-    fails_on_any_values = search.fails(search.calls.ordinary(small))
-    of_size = _failing_lengths if fails_on_any_values else _least_length
-    clauses = [of_size(search, small, size) for size in search.calls.axes]
-    if reasons:
-        clauses.append(f"fails when {' and '.join(reasons)}")
-    return "; ".join(filter(None, clauses))
+    search, calls = witness.search, witness.search.calls
+    vouched = [smallest, *(seen.inputs for seen in planned if seen.is_example and seen.fails)]
+
+    def failing() -> list[CallInputs]:
+        return [*(seen.inputs for seen in planned if seen.fails), *search.failing()]
+
+    def chosen(families: Iterable[Iterator[Clause]]) -> list[Clause]:
+        """The best clause of each family. None may be at odds with the vouched calls."""
+        search.afresh()
+        fitting = ((c for c in family if _may_meet(c, vouched)) for family in families)
+        return list(filter(None, (best_of(family, failing) for family in fitting)))
+
+    of_sizes = [c for size in calls.axes for c in chosen(SizeGuesses(witness, size).families())]
+    search.afresh()
+    of_values, unexplained = list(of_numbers(witness)), []
+    # If the fault shows on ordinary values, the smallest call needs its own only by chance.
+    needs_values = not search.fails(calls.ordinary(calls.first))
+    for name in (*calls.varied, *calls.discrete):
+        guesses = DiscreteGuesses if name in calls.discrete else ValueGuesses
+        of_tensor = chosen(guesses(witness, name).families())
+        of_values += of_tensor
+        if needs_values and not of_tensor and _passes_with_ordinary(witness, name):
+            unexplained.append(name)
+
+    search.afresh()
+    guessed = [*of_sizes, *of_values]
+    passed = list(filter(search.is_flawless, _fresh_calls(witness, guessed, planned)))
+    # Hard values may hide a fault, so they only speak against a trigger that names such values.
+    names_values = any(not clause.is_weak for clause in of_values)
+    passed += [s.inputs for s in planned if not s.fails and (s.is_ordinary or names_values)]
+    passed = [inputs for inputs in passed if _is_no_shorter(inputs, witness.small)]
+
+    kept = [c for c in chosen(iter([clause]) for clause in guessed) if not c.misses(vouched)]
+    needed = [clause for clause in kept if not clause.misses(failing())]
+    if unexplained or any(_meets(kept, inputs) for inputs in passed):
+        return _only_when(needed, unexplained) or _of_the_smallest(kept)
+    if len(needed) == len(kept):
+        return _when(kept)
+    return f"{_when([replace(c, right_side='') for c in kept])}; {_others(kept, planned)}"
 
 
-def _least_length(search: Search, small: CallInputs, size: str) -> str:
-    """Says how long one size must be, for a fault that also needs its values."""
-    length = small.sizes[size]
-    if length - 1 <= _trivial_length(search, size):
+def _passes_with_ordinary(witness: Witness, name: str) -> bool:
+    """Whether ordinary values in one tensor cure either call, and do not just fail another way."""
+    if name not in witness.needed:
+        return False
+    restored = map(restoring(witness.search, name), (witness.small, witness.larger))
+    return any(map(witness.search.is_clean, restored))
+
+
+def _may_meet(clause: Clause, failing: Sequence[CallInputs]) -> bool:
+    return not clause.misses(failing) or clause.loosened(failing) is not None
+
+
+def _fresh_calls(
+    witness: Witness, clauses: Sequence[Clause], planned: Sequence[Observed]
+) -> Iterator[CallInputs]:
+    """The witness at the shapes of the first call and the example, and each clause's probes."""
+    models = [witness.search.calls.first, *(seen.inputs for seen in planned if seen.is_example)]
+    shapes = {tuple(m.sizes.values()): m.sizes for m in models if m.size <= _MAX_FRESH_SIZE}
+    grown = [witness.at(sizes) for sizes in shapes.values()]
+    yield from grown
+    base = next(filter(witness.search.fails, grown), witness.larger)
+    yield from (probe(base) for clause in clauses for probe in clause.probes)
+
+
+def _meets(clauses: Sequence[Clause], inputs: CallInputs) -> bool:
+    return all(clause.holds(inputs) for clause in clauses)
+
+
+def _is_no_shorter(inputs: CallInputs, small: CallInputs) -> bool:
+    """Whether no size is below the smallest failing call's, where a pass is no surprise."""
+    return all(inputs.sizes[size] >= length for size, length in small.sizes.items())
+
+
+def _when(clauses: Sequence[Clause], verb: str = "fails") -> str:
+    """The words for calls that fail if they meet all these clauses."""
+    right_sides = [clause.right_side for clause in clauses if clause.right_side]
+    said = [clause for clause in clauses if not clause.right_side] or clauses
+    starts = " and ".join(clause.words for clause in said if clause.is_a_start)
+    others = _listed([clause.words for clause in said if not clause.is_a_start])
+    conditions = ", ".join(filter(None, (starts, others and f"when {others}")))
+    return "; ".join([*right_sides, f"{verb} {conditions}"]) if conditions else ""
+
+
+def _listed(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])}, and {words[-1]}" if len(words) > 2 else " and ".join(words)
+
+
+def _of_the_smallest(clauses: Sequence[Clause]) -> str:
+    """The words for clauses that cure the smallest call, but predict neither side."""
+    strong = [replace(clause, right_side="") for clause in clauses if not clause.is_weak]
+    words = _when(strong, "fails only")
+    return words and f"no rule fits every call, but one like the smallest {words}"
+
+
+def _only_when(clauses: Sequence[Clause], unexplained: Sequence[str]) -> str:
+    """The words for clauses that every failing call meets, and some passing ones too."""
+    clauses = [clause for clause in clauses if not clause.is_vague]
+    if not clauses:
         return ""
-    places = np.arange(length)
-    one_shorter = [search.calls.taken(small, size, picks) for picks in (places[1:], places[:-1])]
-    if (length == 2 or length % _BLOCK == 1) and all(map(search.passes, one_shorter)):
-        return _right_up_to(size, length - 1)
-    half = search.calls.taken(small, size, places[: length // 2])
-    if length > _BLOCK and search.passes(half):
-        return f"it needs about {_named(size, length)}"
-    return ""
+    rest = f"for some values of {' and '.join(unexplained)}" if unexplained else "not always then"
+    return f"{_when(clauses, 'fails only')}, and {rest}"
 
 
-def _trivial_length(search: Search, size: str) -> int:
-    """The length up to which a pass proves little: a softmax of a row of one place is always 1."""
-    return 1 if size == list(search.calls.axes)[-1] else 0
-
-
-def _failing_lengths(search: Search, small: CallInputs, size: str) -> str:
-    """Says at which lengths of one size ordinary values fail."""
-    calls, least = search.calls, small.sizes[size]
-
-    def of_length(length: int) -> CallInputs:
-        return calls.ordinary(calls.taken(small, size, np.arange(length) % least))
-
-    if least == 1 and search.fails(of_length(_ANY_LENGTH)):
-        return ""
-    lengths = {least, *(_LENGTHS if least < _LENGTHS[-1] else _SHORTEST_LENGTHS)}
-    if least > 4:  # It may be one past a block, so whole blocks are tried too.
-        lengths |= {blocks * (least - 1) for blocks in (1, 2, 3)}
-    tried = {length: of_length(length) for length in sorted(lengths)}
-    bad = [length for length, inputs in tried.items() if search.fails(inputs)]
-    good = [length for length, inputs in tried.items() if search.passes(inputs)]
-    if not (good and bad) or good[-1] <= _trivial_length(search, size):
-        return ""
-    return _pattern(size, good, bad)
-
-
-def _pattern(size: str, good: list[int], bad: list[int]) -> str:
-    """The simplest rule that tells the passing lengths from the failing ones. Both are sorted."""
-    if good[-1] < bad[0]:
-        return _right_up_to(size, good[-1])
-    if bad[-1] < good[0]:
-        return f"fails up to {_named(size, bad[-1])}, and is right from {good[0]:,} on"
-    start = f"fails at {_named(size, bad[0])}"
-    noun = size if size in ("width", "length") else "size"
-    if all(map(_is_power_of_two, good)) and not any(map(_is_power_of_two, bad)):
-        return f"{start}, and at every {noun} tried but a power of two"
-    later_good = [length for length in good if length > bad[0]]
-    if len(later_good) > 1:
-        block = math.gcd(*later_good)
-        if all(length % block for length in bad):
-            return f"{start}, and at every larger {noun} tried but a multiple of {block:,}"
-    if bad[0] > max(_BLOCK, good[0]):
-        return _right_up_to(size, max(length for length in good if length < bad[0]))
-    return f"{start}, and is right at {', '.join(map(str, good[-_MAX_LENGTHS_NAMED:]))}"
-
-
-def _is_power_of_two(length: int) -> bool:
-    return length & (length - 1) == 0
-
-
-def _right_up_to(size: str, length: int) -> str:
-    if length == 1:
-        return "right for one row" if size == "rows" else f"right at {_named(size, 1)}"
-    return f"right up to {_named(size, length)}"
-
-
-def _named(size: str, length: int) -> str:
-    return f"width {length:,}" if size == "width" else f"{size} = {length:,}"
+def _others(clauses: Sequence[Clause], planned: Sequence[Observed]) -> str:
+    """Words for the failing calls that do not meet the clauses."""
+    for seen in sorted(planned, key=lambda seen: not seen.is_ordinary):
+        if seen.fails and any(clause.misses([seen.inputs]) for clause in clauses):
+            return f"it also fails in the case '{seen.about}'"
+    return "some other calls fail too"
