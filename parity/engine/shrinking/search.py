@@ -104,6 +104,13 @@ class Search(Budget):
         """Whether the call was made, and has a fault of any kind."""
         return self.graded(inputs) is not None and not self.is_clean(inputs)
 
+    def is_passed_by_chance(self, part: CallInputs, whole: CallInputs) -> bool:
+        """Whether a part of a failing call may just lack the one output that lost digits."""
+        of_part, of_whole = self.graded(part), self.graded(whole)
+        if of_part is None or of_whole is None or self._finding.grade != Symptom.DIGITS_LOST.grade:
+            return False
+        return self._alike(of_whole).size == 1 and of_part.got.size < of_whole.got.size
+
     def failing(self) -> list[CallInputs]:
         """The calls so far that fail."""
         return list(filter(self.fails, self._seen))

@@ -51,11 +51,16 @@ class SizeGuesses:
             yield replace(self._from(least), right_side=right_side, is_weak=least == 2)
         elif least > _BLOCK:
             half = search.calls.taken(small, self._size, places[: least // 2])
-            if search.passes(half) and not self._fails_when_short():
+            is_by_chance = search.is_passed_by_chance(half, small)
+            if search.passes(half) and not is_by_chance and not self._fails_when_short():
                 yield replace(self._from(least), loosened=self._from_the_shortest)
-        elif not self._witness.needed and self._passes_at(least - 1):
-            if not self._fails_when_short():
-                yield replace(self._from(least), is_weak=True)
+        elif self._is_right_when_shorter():
+            yield replace(self._from(least), is_weak=True)
+
+    def _is_right_when_shorter(self) -> bool:
+        """Whether a short length is needed on ordinary values. Others may just need the room."""
+        is_ordinary = not self._witness.needed
+        return is_ordinary and self._passes_at(self._least - 1) and not self._fails_when_short()
 
     def _fails_when_short(self) -> bool:
         """Whether the first call still fails at a short length, with its other sizes as they were.
@@ -82,7 +87,7 @@ class SizeGuesses:
         while passing % 2 == 0 and passing > self._least and self._passes_at(passing // 2):
             passing //= 2
         a_block_later = passing + self._least
-        if passing == self._least + 1:  # The lengths that fail may be the multiples of the least.
+        if passing == self._least + 1 > _BLOCK:  # The least may be the block that fails.
             a_block_later = 2 * self._least
         for length in (a_block_later, 2 * passing + 1, 3 * passing, 4 * passing):
             self._passes_at(length)
