@@ -103,14 +103,25 @@ class SizeGuesses:
             words, fresh = f"{self._noun} is a multiple of {block:,}", (5 * block, 5 * block + 1)
             yield self._clause(words, lambda length: length % block == 0, fresh)
         if bad[-1] < good[0] and not is_periodic:
-            yield replace(self._up_to(bad[-1], good[0]), is_weak=True)
+            when_short = self._up_to(bad[-1], good[0])
+            for probe in when_short.probes:  # If one fails, the next guess gets its turn.
+                self._search.fails(probe(self._search.calls.first))
+            yield replace(when_short, is_weak=True)
         # Some ragged lengths may just happen to be right.
         if passing % _BLOCK == 0 and self._good >= {3 * passing, 4 * passing}:
             yield replace(self._off_a_block(passing), is_weak=True)
 
     def _off_a_block(self, block: int) -> Clause:
         words = f"{self._noun} is " + ("odd" if block == 2 else f"no multiple of {block:,}")
-        return self._clause(words, lambda length: length % block != 0, (2 * block, 2 * block - 1))
+        fresh = (block, 2 * block, 2 * block - 1)
+
+        def loosened(failing: Sequence[CallInputs]) -> Clause | None:
+            """Half a block may have passed only because the other sizes were short."""
+            wider = self._off_a_block(2 * block)
+            return None if wider.misses(failing) else wider
+
+        clause = self._clause(words, lambda length: length % block != 0, fresh)
+        return replace(clause, loosened=loosened)
 
     def _whole_blocks(self) -> list[int]:
         """The lengths above the least that are the likeliest to pass."""
@@ -135,7 +146,8 @@ class SizeGuesses:
 
     def _below(self, edge: int) -> Clause:
         words = f"{self._noun} is 1" if edge == 2 else f"{self._noun} is below {edge:,}"
-        return self._clause(words, lambda length: length < edge, (edge + 1,))
+        fresh = (edge + 1, 2 * edge - 1, 3 * edge - 1)  # The fault may return in a later block.
+        return self._clause(words, lambda length: length < edge, fresh)
 
     def _passes_at(self, length: int) -> bool:
         """Tries a length, and notes whether it is good or bad. It may be neither."""
