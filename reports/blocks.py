@@ -105,7 +105,7 @@ class Block:
         return lines
 
     def _chosen(self, max_rows: int) -> list[Row]:
-        """The rows to show, in their order: always the first, and that with the largest error.
+        """The rows to show, in their order: always the first, the leads, and the largest error.
 
         The worst of each kind is taken next, so that many of one kind cannot crowd out another.
         """
@@ -118,7 +118,8 @@ class Block:
         indices = range(len(self.rows))
         largest = max(indices, key=lambda index: self.rows[index].finding.worst.absolute)
         by_priority = list(dict.fromkeys([0, largest, *first_of_kind.values(), *indices]))
-        kept = {0, largest, *by_priority[:max_rows]}
+        leads = (index for index in indices if self.rows[index].finding.leads)
+        kept = {0, largest, *leads, *by_priority[:max_rows]}
         return [self.rows[index] for index in sorted(kept)]
 
     def _table(self, rows: Sequence[Row]) -> list[str]:

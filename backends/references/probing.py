@@ -10,14 +10,14 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
 from typing import TypeVar
 
 from parity.references.messages import MOST_VALUES
 
 from .example import ExampleSource, NamedCall
-from .failures import Rejection
+from .failures import Rejection, users_code
 from .resizing import Length, Resizer
 from .tracer import TracedCall
 
@@ -120,10 +120,8 @@ class Prober:
         if (values := self.resizer.largest_at(lengths)) > most_values:
             raise Rejection(f"an argument would have {values:,} values", values / most_values)
         bounds = self._safe_bounds(lengths) if bounds is None else bounds
-        try:
-            return self.source.with_state(self.resizer.at(lengths, bounds))
-        except Exception as error:
-            raise Rejection(f"the example cannot be made at these sizes: {error}") from error
+        resized = partial(self.resizer.at, lengths, bounds)
+        return users_code("the example", lambda: self.source.with_state(resized()))
 
     def changed(self, group: Group) -> tuple[Fraction, TracedCall] | None:
         """A factor by which these lengths may change together, and the trace there."""

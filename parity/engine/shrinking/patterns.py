@@ -47,7 +47,8 @@ def _factor(got: Floats, truth: Floats, room: Floats) -> str:
     if not (is_scaled and (np.ptp(truth, 1) > np.abs(truth).max(1) * _MIN_SPREAD).any()):
         return ""
     if np.ptp(factor) <= np.abs(factor - 1).min() * _SAME_FACTOR:
-        return f"the rows that fail are {factor[0, 0]:.6g} times the truth"
+        digits = 6 if abs(factor[0, 0] - 1) > 1e-4 else 9  # Fewer would print a plain 1.
+        return f"the rows that fail are {factor[0, 0]:.{digits}g} times the truth"
     if (factor < 1).all():
         return "each row is too small by one factor"
     if (factor > 1).all():
