@@ -106,8 +106,7 @@ class _Pair:
         misses_the_limit = least_caught > limit and self._passes(1 + limit)
         passes_zeros, passes_negated = self._passes(0), self._passes(-1)
         is_weak = misses_the_limit or passes_zeros or passes_negated
-        counts = map(int, (is_weak, passes_zeros, passes_negated))
-        site.add(Site(1, *counts, catches=least_caught, error=error))
+        site.add(Site(1, int(is_weak), int(passes_zeros), int(passes_negated), least_caught, error))
 
     def _least_caught_from(self, start: float) -> float:
         """The least of ERRORS that fails, from `start` on. A site keeps only the largest such."""
