@@ -209,6 +209,8 @@ class Allowance:
             apart = np.abs(in_range[name].ravel() - truth)
             overflows = np.isfinite(truth) & ~np.isfinite(apart)
             overflows &= ~self._without_a_truth.get(name, np.False_)
+            if overflows.any():  # What is infinite beside those may have overflowed float64 too.
+                overflows |= np.isinf(truth)
             is_open = overflows | (~np.isfinite(written) & (written != rounded))
             self._flushed[name] = _FLUSHES * np.where(np.isfinite(apart), apart, 0)
             lost = bound.lost + self._flushed[name]

@@ -93,3 +93,15 @@ def test_an_error_of_the_replay_is_no_excuse(kernel, monkeypatch):
 
     monkeypatch.setattr(Program, "_in_float64", mistaken)
     assert check(kernel, torch.tanh).exit_status == 2
+
+
+def test_an_overflow_of_the_truth_itself_is_not_graded():
+    def growth(x):
+        return x.exp().cumprod(-1)
+
+    def with_nan_for_an_overflow(x):
+        y = x.cumsum(-1).exp()
+        return y.masked_fill(y.isinf(), torch.nan)
+
+    found = check(with_nan_for_an_overflow, growth, hold="sizes", quick=True)
+    assert not [finding for finding in found.findings if finding.worst.truth == "inf"]
