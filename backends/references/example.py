@@ -37,6 +37,8 @@ class NamedCall:
     keywords: Tree = field(default_factory=dict)
     constructor: Tree = None
     """If the reference is a class, the arguments that it is made with."""
+    is_of_a_task: bool = False
+    """Whether the reference's file is in KernelBench's form."""
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     plain: dict[str, Any] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
@@ -116,7 +118,7 @@ class ExampleSource:
     def named(self, values: Any, made_with: Any) -> NamedCall:
         """The call with these arguments, and those of a constructor. It has no state yet."""
         positional, keywords = self._split(values)
-        call = NamedCall()
+        call = NamedCall(is_of_a_task=self.task is not None)
         call.arguments = _added(call, positional, positional_names(self._reference))
         keywords = {**keywords, **self._keywords}
         call.keywords = {name: call.add(name, value) for name, value in keywords.items()}

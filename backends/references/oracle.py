@@ -17,6 +17,7 @@ from parity.references import messages, mistake_messages
 from parity.references.messages import SIGMAS, WITH_NAN, FusedSample, Rejected, Traced
 
 from . import dependence
+from .arrays import as_arrays, inputs_of, tensor_of
 from .example import ExampleSource, NamedCall, positional_names
 from .failures import Rejection, users_code
 from .limits import within_range
@@ -25,7 +26,7 @@ from .noise import Reruns
 from .opening import SizedExample
 from .rounding import float_type
 from .ties import chosen_by_order
-from .tracer import TracedCall, Tracer, as_arrays, inputs_of, tensor_of
+from .tracer import TracedCall, Tracer
 from .truth import Execute, exactly
 
 _MOST_RECORDINGS = 48  # A plan has fewer shapes, so each is traced once.

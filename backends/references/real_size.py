@@ -18,11 +18,12 @@ from parity.backend import Array
 from parity.references.messages import MOST_VALUES, FusedSample, Interface
 from parity.references.tiling import Repeat, Tiling
 
+from .arrays import layouts_of
 from .example import NamedCall
 from .failures import Rejection
 from .probing import Group, Prober
 from .resizing import Length, laid_out_like, picked
-from .tracer import TracedCall, layouts_of
+from .tracer import TracedCall
 
 # Three slices are copied to these many: unequally often, and then equally.
 _SLICES, _UNEQUALLY, _EQUALLY = 3, 17, 15

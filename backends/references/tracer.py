@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from parity.backend import Array
 from parity.core.dtypes import find_format
 from parity.errors import UsageError
-from parity.layout import Layout
 from parity.references.messages import FreeIntegers, FusedSample, Interface, Sizes
 
+from .arrays import as_arrays, inputs_of, layouts_of, tensor_of
 from .autocast import as_if_with_a_gpu
 from .closures import state_of
 from .dataflow import Dataflow
@@ -32,7 +32,7 @@ from .softmax import add_usual_backward_passes, softmaxes
 from .ties import Ranked, ranked
 from .torch_caller import TorchCaller
 from .trace import MOST_COST, Tape, TooCostly
-from .truth import Program, exactly, widened
+from .truth import Program, exactly
 
 T = TypeVar("T")
 
@@ -56,36 +56,6 @@ class TracedCall:
     """See `integers.reaches`."""
     windows: Sequence[Sequence[int]]
     """The extent of each convolution's filter."""
-
-
-def tensor_of(array: Array, dtype: str, layout: Layout | None) -> Tensor:
-    """A copy of an array of bits."""
-    bits = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
-    dense = bits.view(getattr(torch, dtype))
-    if layout is None:
-        return dense
-    return torch.empty_strided(layout.shape, layout.strides, dtype=dense.dtype).copy_(dense)
-
-
-def inputs_of(interface: Interface, sample: FusedSample) -> dict[str, Tensor]:
-    """As a program takes them."""
-    return {
-        name: widened(tensor_of(sample.tensors[name], dtype, sample.layouts.get(name)))
-        for name, dtype in interface.dtypes.items()
-    }
-
-
-def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-    return {name: widened(y.detach()).double().resolve_neg().numpy() for name, y in tensors.items()}
-
-
-def layouts_of(call: NamedCall) -> dict[str, Layout]:
-    """The strides of each tensor that is not dense, but for a broadcast, which holds few values."""
-    return {
-        name: Layout(tuple(tensor.shape), tensor.stride())
-        for name, tensor in call.tensors.items()
-        if not tensor.is_contiguous() and 0 not in tensor.stride()
-    }
 
 
 class _ReferenceCaller(TorchCaller):
@@ -114,7 +84,7 @@ class Tracer:
     ) -> None:
         is_a_closure = not isinstance(reference, (type, torch.nn.Module))
         self._inputs = replace(_interface_of(example, wants_gradients), is_a_closure=is_a_closure)
-        if example.constructor and self._inputs.device == "cpu" and torch.cuda.is_available():
+        if example.is_of_a_task and self._inputs.device == "cpu" and torch.cuda.is_available():
             self._inputs = replace(self._inputs, device="cuda")  # KernelBench moves its inputs.
         self._is_training = wants_gradients is not False and bool(self._inputs.requires_grad)
         self._caller = _ReferenceCaller(reference, self._inputs, returned_types)
