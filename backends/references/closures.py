@@ -1,4 +1,4 @@
-"""Finds the weights of a function: those of the modules and parameters that it closes over.
+"""Finds what a function closes over: the modules and parameters that are its weights, and sizes.
 
 A test often has `lambda x: norm(x)` where it could have `norm`. The names that the function's code
 reads are followed, so a module counts whether it is a global, a local of the test or an attribute
@@ -37,6 +37,12 @@ def module_of(function: Any) -> Any:
         is_another = getattr(holder, name, value) is not value
         setattr(holder, f"{name}_{len(state_of(holder))}" if is_another else name, value)
     return holder
+
+
+def integers_read_by(function: Any) -> dict[str, int]:
+    """The integers that a function or a module's `forward` reads, and that are no arguments."""
+    read = _closed_over(getattr(function, "forward", function), (int,), set())
+    return {name: value for name, value in read if type(value) is int}
 
 
 def _closed_over(

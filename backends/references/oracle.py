@@ -18,6 +18,7 @@ from parity.references.messages import SIGMAS, WITH_NAN, FusedSample, Rejected, 
 
 from . import dependence
 from .arrays import as_arrays, inputs_of, tensor_of
+from .closures import integers_read_by
 from .example import ExampleSource, NamedCall, positional_names
 from .failures import Rejection, users_code
 from .limits import within_range
@@ -76,6 +77,7 @@ class Oracle:
             example.sizes,
             example.ranges,
             example.size_names,
+            integers_read_by(self._reference) if source.task is None else {},
         )
 
     @_answer.register

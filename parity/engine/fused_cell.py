@@ -31,6 +31,7 @@ from .judge import Judge
 from .scorecard import Scorecard
 from .shrinking import with_shapes, with_trigger
 from .shrinking.both_nan import smallest_with_nan
+from .shrinking.closed_over import cure_for_a_closure
 
 
 class CellExamination:
@@ -224,6 +225,9 @@ class CellExamination:
         fault = side.faults.get((sample.name, lead.scope.output))
         has_crashed = fault is not None and fault.ending == CRASHED
         neighbours = None if has_crashed else self._neighbours(side, sample)
+        integers = self._example.reference.opened.closed_over
+        if neighbours and (cure := cure_for_a_closure(lead, neighbours, integers)):
+            findings = [replace(f, cure=f.cure or cure) if f.leads else f for f in findings]
         planned = log.observed(lead, findings, neighbours) if neighbours else []
         return with_trigger(
             findings, lead, held, neighbours, planned=planned, is_quick=self._is_quick

@@ -183,6 +183,8 @@ class Opened:
     ranges: Mapping[str, tuple[int, int]]
     size_names: Sequence[str]
     """Those that are held too."""
+    closed_over: Mapping[str, int]
+    """The integers that the reference reads from outside. One may stand for a size."""
 
 
 @dataclass(frozen=True)

@@ -169,3 +169,39 @@ def test_a_kernelbench_file_is_its_own_example(tmp_path, padding, status):
 def test_lengths_stay_if_one_is_the_other_shifted():
     example = (torch.randn(7, 16), torch.randint(16, (6, 1)))
     assert list(example_of(lambda z, ids: z[:-1].gather(1, ids), example).sizes) == ["width"]
+
+
+def lead_of(kernel, reference, **options):
+    found = check(kernel, reference, (torch.randn(4, 64),), quick=True, **options)
+    return next((finding for finding in found.findings if finding.leads), None)
+
+
+def scaled_by_its_width(x):
+    return x / x.shape[-1] ** 0.5
+
+
+def test_a_length_that_is_written_into_the_kernel_is_the_trigger():
+    lead = lead_of(lambda x: x / 8, scaled_by_its_width)
+    assert lead.trigger == "fails when the width is not 64"
+    assert "--hold" not in lead.cure
+
+
+def test_a_size_that_the_reference_closes_over_is_named():
+    head_dim = 64
+
+    def reference(x):
+        return x / head_dim**0.5
+
+    cure = lead_of(scaled_by_its_width, reference).cure
+    assert "head_dim = 64" in cure
+    assert "--hold width" in cure
+    assert lead_of(scaled_by_its_width, reference, hold="width") is None
+
+
+def test_an_integer_that_only_equals_a_size_is_not_blamed_for_a_ragged_fault():
+    most = 64
+
+    def reference(x):
+        return layer_norm(x).clamp(max=most)
+
+    assert "--hold" not in lead_of(counting_its_padding, reference).cure

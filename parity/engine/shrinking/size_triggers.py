@@ -102,6 +102,8 @@ class SizeGuesses:
         elif is_periodic and (block := math.gcd(*bad)) > 1 and all(n % block for n in good):
             words, fresh = f"{self._noun} is a multiple of {block:,}", (5 * block, 5 * block + 1)
             yield self._clause(words, lambda length: length % block == 0, fresh)
+        elif good == [passing] and bad[-1] > passing:
+            yield self._other_than(passing)
         if bad[-1] < good[0] and not is_periodic:
             when_short = self._up_to(bad[-1], good[0])
             for probe in when_short.probes:  # If one fails, the next guess gets its turn.
@@ -122,6 +124,11 @@ class SizeGuesses:
 
         clause = self._clause(words, lambda length: length % block != 0, fresh)
         return replace(clause, loosened=loosened)
+
+    def _other_than(self, only: int) -> Clause:
+        """The clause for a length that is written into the code."""
+        words, fresh = f"{self._noun} is not {only:,}", (only - 1, only, 2 * only)
+        return self._clause(words, lambda length: length != only, fresh)
 
     def _whole_blocks(self) -> list[int]:
         """The lengths above the least that are the likeliest to pass."""
