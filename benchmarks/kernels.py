@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from parity.backend import Call
-from parity.runners.execute import keep_heap
+from parity.runners.heap import keep_heap
 from parity.runners.stream import CALL_LENGTH
 
 

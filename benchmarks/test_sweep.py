@@ -19,7 +19,7 @@ from parity.core.cell import Cell
 from parity.core.contract import Contract
 from parity.core.format import FLOAT32
 from parity.core.rule import Rule
-from parity.runners.execute import keep_heap
+from parity.runners.heap import keep_heap
 from parity.runners.stream import CALL_LENGTH, CHUNK
 from parity.sweeps import fast, spans
 

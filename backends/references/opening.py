@@ -34,7 +34,9 @@ class _Limits:
 _OF_A_PLANNED_CALL = _Limits()
 _OF_A_PROBE = _Limits(made=1 << 25)  # There may be dozens, and this takes a fifth of a second.
 # Inputs are held a few times over in float64, and results about twenty times while they are graded.
-_AT_THE_REAL_SIZE = _Limits(1 << 27, 1 << 25, 2 * MOST_COST)
+# A tape of 2^30 takes about 4 GB, and holds two groups of four attention heads on 2,048 tokens.
+_AT_THE_REAL_SIZE = _Limits(1 << 27, 1 << 25, 1 << 30)
+_MOST_CUTS = 4  # Each may take some seconds, and a refusal must be quick.
 
 
 class SizedExample:
@@ -124,22 +126,39 @@ class SizedExample:
         raise UsageError(_no_smaller_call(why))
 
     def _real_size(self, call: NamedCall) -> TracedCall:
-        trace = partial(self._traced, sizes=self.sizes, name=REAL_SIZE, limits=_AT_THE_REAL_SIZE)
         try:
-            traced = RealSize(self._prober(call), self.tracer.truth).traced(trace)
+            traced = self._on_a_few_slices(call)
         except Rejection as rejection:
-            raise UsageError(self._what_would_fit(rejection)) from None
+            words = "the example cannot be graded at its real size, even on a few slices"
+            advice = self._what_would_fit(rejection.excess)
+            raise UsageError(f"{words}: {rejection}{advice}") from None
         about = "the example at its real size"
         return replace(traced, sample=replace(traced.sample, about=about))
 
-    def _what_would_fit(self, rejection: Rejection) -> str:
-        words = f"the example cannot be graded at its real size, even on a few slices: {rejection}"
-        if not rejection.excess:
-            return words
+    def _on_a_few_slices(self, call: NamedCall) -> TracedCall:
+        trace = partial(self._traced, sizes=self.sizes, name=REAL_SIZE, limits=_AT_THE_REAL_SIZE)
+        return RealSize(self._prober(call), self.tracer.truth).traced(trace)
+
+    def _what_would_fit(self, excess: float) -> str:
+        """A sentence with ranges under which the example was traced. Empty if none was found.
+
+        The longest sizes are cut by the `excess` over the limit, and then the next longest.
+        """
         sizes = dict(self.sizes)
-        longest = [name for name, length in sizes.items() if length == max(sizes.values())]
-        shorter = 2 ** math.floor(math.log2(max(sizes[longest[0]] / rejection.excess, 1)))
-        return f"{words}. Try {' '.join(f'--hold {name}=1:{shorter}' for name in longest)}"
+        if not excess or not sizes:
+            return ""
+        for _ in range(_MOST_CUTS):
+            longest = max(sizes.values())
+            shorter = 2 ** math.floor(math.log2(max(longest / excess, 1)))
+            sizes = {name: shorter if n == longest else n for name, n in sizes.items()}
+            try:
+                self._on_a_few_slices(self._call_at(sizes, most_values=math.inf))
+            except Rejection as rejection:
+                excess = rejection.excess or 2  # The reference may take the next length.
+                continue
+            holds = (f"--hold {name}=1:{n}" for name, n in sizes.items() if n != self.sizes[name])
+            return f". It would fit with {' '.join(holds)}"
+        return ""
 
 
 def _no_smaller_call(why: str) -> str:

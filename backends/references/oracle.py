@@ -15,6 +15,7 @@ from torch import Tensor
 from parity.backend import Array
 from parity.references import messages, mistake_messages
 from parity.references.messages import SIGMAS, WITH_NAN, FusedSample, Rejected, Traced
+from parity.runners.heap import trim_heap
 
 from . import dependence
 from .arrays import as_arrays, inputs_of, tensor_of
@@ -103,6 +104,8 @@ class Oracle:
             return self._truth_beside_nan(recording, sample)
         inputs = self._inputs(sample)
         results, met = self._tracer.guarded(sample, lambda: recording.program.truth(inputs))
+        if sample.tiling:  # The kernel is about to need the memory.
+            trim_heap()
         return messages.TrueValues(
             _at_its_size(sample, results), met.masked, met.multiplies_infinity, met.saturates
         )

@@ -140,9 +140,12 @@ class RealSize:
 
     def _repetitions(self) -> Iterator[_Repetition]:
         """No two share a length. Sizes may repeat only together, as grouped heads do."""
-        groups, used = self._prober.groups(apart=True), set[Length]()
-        pairs = [a | b for a, b in combinations(groups, 2) if self._prober.are_multiples(a, b)]
-        for group in (*groups, *pairs):
+        prober, used = self._prober, set[Length]()
+        candidates: list[Group] = []
+        for groups in (prober.groups(apart=True), prober.groups(apart=False)):
+            candidates += groups
+            candidates += [a | b for a, b in combinations(groups, 2) if prober.are_multiples(a, b)]
+        for group in dict.fromkeys(candidates):
             if used.isdisjoint(group) and (repetition := self._repetition(group)):
                 used |= group
                 yield repetition
@@ -301,10 +304,11 @@ def _merged(repetitions: Sequence[_Repetition]) -> list[_Repetition]:
     """Joins the sizes that the same tensors have, as a batch and its heads."""
     merged: list[_Repetition] = []
     for later in repetitions:
-        if not merged or not merged[-1].can_share_with(later):
+        earlier = next((each for each in merged if each.can_share_with(later)), None)
+        if earlier is None:
             merged.append(later)
             continue
-        earlier = merged.pop()
+        merged.remove(earlier)
         axes = {name: earlier.axes[name] + axes for name, axes in later.axes.items()}
         groups, lengths = earlier.groups + later.groups, earlier.lengths + later.lengths
         merged.append(replace(later, groups=groups, lengths=lengths, axes=axes))

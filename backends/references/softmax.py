@@ -15,7 +15,7 @@ ways:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -109,7 +109,7 @@ def add_usual_backward_passes(tape: Tape, flow: Dataflow, all_softmaxes: list[So
         if softmax.shift is not None:
             for maximum, *_ in flow.paths_to(softmax.shift, _is_a_maximum, is_copy):
                 if (tensor := tape.tensors[maximum.made[0]]).grad_fn is not None:
-                    _hook(tensor, tape.held)
+                    tape.hook(tensor, tape.held)
 
     by_exp = {softmax.exp: softmax for softmax in all_softmaxes}
     for product in filter(_is_a_matmul, tape.steps):
@@ -158,9 +158,9 @@ def _hook_attention(tape: Tape, flow: Dataflow, softmax: Softmax, product: Step,
 
     rows = _shifts_at(by_rows(origins.view(shares.shape))[..., :1], softmax, flow)
     if rows is not None and stored.itemsize == 2 and products_of_scores([softmax], flow):
-        _hook(output, with_other_shares)
-    _hook(output, d_outputs.append)
-    _hook(scores, with_error)
+        tape.hook(output, with_other_shares)
+    tape.hook(output, d_outputs.append)
+    tape.hook(scores, with_error)
 
 
 def _shifts_at(places: Tensor, softmax: Softmax, flow: Dataflow) -> Tensor | None:
@@ -172,10 +172,6 @@ def _shifts_at(places: Tensor, softmax: Softmax, flow: Dataflow) -> Tensor | Non
     if shift.ndim > scores.ndim or any(length not in (1, whole) for length, whole in lengths):
         return None
     return torch.arange(shift.numel()).view(shift.shape).expand(scores.shape).take(places)
-
-
-def _hook(tensor: Tensor, on_gradient: Callable[[Tensor], Tensor | None]) -> None:
-    tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 
 
 def _ending_in(exp: Step, flow: Dataflow) -> Softmax:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 from parity.errors import UsageError
 
@@ -125,6 +126,7 @@ class Tape(TorchDispatchMode):
         self._left_torch: set[int] = set()
         self._before_relu: dict[object, Tensor] = {}
         self._twins = Twins(self._record)
+        self._hooks: list[RemovableHandle] = []
         self.lines = ForwardLines()
         self._outermost: Any = None  # the operator whose steps are being recorded
         self.has_items = False
@@ -170,6 +172,17 @@ class Tape(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         with _Watch(self), self:
             yield
+
+    def hook(self, tensor: Tensor, on_gradient: Callable[[Tensor], Tensor | None]) -> None:
+        """Lets a function see or replace the tensor's gradient, until the tape is closed."""
+        self._hooks.append(tensor.register_hook(on_gradient))  # type: ignore[no-untyped-call]
+
+    def close(self) -> None:
+        """Frees the tensors. Python's collector cannot see a cycle through autograd's hooks."""
+        for hook in self._hooks:
+            hook.remove()
+        self.tensors.clear()
+        del self._twins  # It refers back to this tape.
 
     def held(self, tensor: Tensor) -> Tensor:
         """A copy that the reruns do not disturb."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -107,7 +107,8 @@ class Tracer:
     def record(self, sample: FusedSample, most_made: int = MOST_COST) -> TracedCall:
         """Raises Rejection if the reference does not take the sample, or makes too much of it."""
         try:
-            return self.guarded(sample, lambda: self._record(sample, most_made))
+            with closing(Tape(is_on_cuda=self._is_on_cuda, most_made=most_made)) as tape:
+                return self.guarded(sample, lambda: self._record(sample, tape))
         except TooCostly as error:
             raise Rejection(str(error), error.excess * _BEYOND_THE_LIMIT) from None
 
@@ -125,8 +126,7 @@ class Tracer:
             users_code("the reference", lambda: self._run_untraced(sample))
             raise UsageError(f"the reference cannot be replayed: {described(error)}") from error
 
-    def _record(self, sample: FusedSample, most_made: int) -> TracedCall:
-        tape = Tape(is_on_cuda=self._is_on_cuda, most_made=most_made)
+    def _record(self, sample: FusedSample, tape: Tape) -> TracedCall:
         with self._running(sample, self._caller) as (tensors, tracked):
             for name in self._inputs.dtypes:
                 tape.add_input(name, tensors[name])

@@ -22,7 +22,7 @@ from parity.references.recorded import RecordedKernel
 from parity.references.reference import NotTaken
 from parity.references.remedies import Remedies
 from parity.references.sizes import Shapes
-from parity.runners.execute import keep_heap
+from parity.runners.heap import keep_heap
 from parity.tasks.plan import Plan
 from parity.tasks.task import FusedTask
 

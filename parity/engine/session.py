@@ -14,7 +14,8 @@ from parity.core.outcome import Outcome
 from parity.core.sample import Sample
 from parity.errors import UsageError
 from parity.layout import VECTOR
-from parity.runners.execute import Work, keep_heap
+from parity.runners.execute import Work
+from parity.runners.heap import keep_heap
 from parity.runners.runner import Runner
 from parity.tasks.plan import Plan
 from parity.tasks.samples import golden_samples

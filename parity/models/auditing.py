@@ -15,7 +15,7 @@ from parity.backend import Array
 from parity.core.results import CellKey, Effect, Result, Use
 from parity.engine.session import Session
 from parity.io.progress import Progress
-from parity.runners.execute import trim_heap
+from parity.runners.heap import trim_heap
 from parity.runners.models import as_array
 from parity.tasks.plan import Plan
 from parity.tasks.spec import read_spec

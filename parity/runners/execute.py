@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,10 +27,6 @@ TOO_SLOW = "it is interpreted, which is too slow for that length"
 
 _MAX_INTERPRETED = 1 << 15  # outputs. Triton's interpreter takes milliseconds for each short row.
 _MAX_KEPT = 8  # A model goes back and forth between its activations, so a few kernels are kept.
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_MAX_HEAP_ALLOCATION = 32 << 20  # bytes; the most that glibc accepts
-_MAX_FREE_HEAP = 256 << 20  # bytes of freed memory that the process holds on to
 
 
 class Ungraded(Exception):
@@ -151,19 +146,3 @@ def keep_recent(cache: dict[str, Any], key: str, value: Any) -> None:
     cache[key] = value
     if len(cache) > _MAX_KEPT:
         del cache[next(iter(cache))]
-
-
-def trim_heap() -> None:
-    """Returns freed pages. A model's batches otherwise leave ever more holes in glibc's heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def keep_heap() -> None:
-    """Keeps glibc from returning each large temporary array's pages, only to fault them in again.
-
-    The faults would cost more than most kernels.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _MAX_HEAP_ALLOCATION)
-        mallopt(_M_TRIM_THRESHOLD, _MAX_FREE_HEAP)

@@ -14,7 +14,8 @@ from parity.core.outcome import Outcome
 from parity.errors import UsageError
 
 from . import stream, wire
-from .execute import Work, execute, keep_heap, keep_recent, repeat
+from .execute import Work, execute, keep_recent, repeat
+from .heap import keep_heap
 from .kernel_call import LoadedKernel, failure
 from .loaded import loaded_files
 from .models import Models

@@ -149,6 +149,7 @@ def test_a_kernel_for_just_the_real_width_gets_its_hard_values_there():
     assert {"tiny", "zero-rows"} & {case for case, _ in failing(kernel, direction="forward")}
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_with_a_size_that_would():
     def example(length=1 << 16):
         return torch.randn(length, 8)
@@ -156,8 +157,22 @@ def test_what_cannot_fit_is_refused_with_a_size_that_would():
     def causal(x):
         return (x @ x.T).tril() @ x
 
-    with pytest.raises(parity.UsageError, match=r"--hold length=1:\d+"):
+    with pytest.raises(parity.UsageError, match=r"--hold length=1:\d+") as refusal:
         check(causal, causal, example)
+    hold = str(refusal.value).split()[-1]
+    assert check(causal, causal, example, hold=hold, quick=True).passed
+
+
+@pytest.mark.slow
+def test_a_batch_and_its_groups_of_heads_share_their_slices():
+    def grouped(q, k, v):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        return (q @ k.mT).tril() @ v
+
+    inputs = [torch.randn(6, heads, 256, 128, requires_grad=True) for heads in (32, 8, 8)]
+    plan = Plan([grouped], None, reference=grouped, inputs=inputs)
+    repeats = plan.fused_tasks[0].example.real_size.tiling.repeats
+    assert (0, 1) in [repeat.axes.get("k") for repeat in repeats]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What the tape follows beyond plain operators, and how it refuses the rest."""
 
+import gc
 import math
 from functools import partial
 
@@ -208,3 +209,18 @@ def test_what_is_refused_is_named_with_its_line(reference):
     line = reference.__code__.co_firstlineno + 1
     with pytest.raises(parity.UsageError, match=f"at test_tape.py line {line}: return"):
         outcomes(reference, reference, normal(4, 4).requires_grad_())
+
+
+def test_no_tape_outlives_its_check():
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    def tapes():
+        return sum(type(each) is Tape for each in gc.get_objects())
+
+    gc.collect()
+    before = tapes()
+    inputs = [normal(4, 16, seed=seed).requires_grad_() for seed in range(3)]
+    outcomes(attention, attention, *inputs, hold="sizes")
+    gc.collect()
+    assert tapes() == before
