@@ -84,7 +84,13 @@ def of(results: Results) -> list[Fault]:
         if not any(group is other for other in groups_of_op):
             groups_of_op.append(group)
     faults = [Fault(tuple(sorted(group, key=_gravity, reverse=True))) for group in groups]
-    return sorted(faults, key=lambda fault: fault.finding.urgency, reverse=True)
+    return sorted(faults, key=_place_in_a_list, reverse=True)
+
+
+def _place_in_a_list(fault: Fault) -> tuple[float, ...]:
+    """Of equal impacts, a finding that leads comes first, since it has the trigger."""
+    impact, *rest = fault.finding.urgency
+    return impact, fault.finding.leads, *rest
 
 
 def _op(result: Result) -> str:
@@ -102,12 +108,12 @@ def _gravity(member: Member) -> tuple[float, ...]:
     """A key for choosing which member to show.
 
     It is the urgency without the error's size, so that the plainest cell wins a tie; but an
-    infinite error still counts.
+    infinite error still counts, and so does a finding that leads.
     """
     finding = member.finding
     impact, is_wrong, is_grave_and_common, *_size = finding.urgency
     is_infinite = finding.impact in (EDGE, SERIOUS) and math.isinf(finding.worst.absolute)
-    return impact, is_wrong, is_grave_and_common, is_infinite
+    return impact, finding.leads, is_wrong, is_grave_and_common, is_infinite
 
 
 def _group_to_join(

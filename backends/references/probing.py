@@ -14,8 +14,12 @@ from functools import cached_property, partial
 from itertools import combinations
 from typing import TypeVar
 
+import torch
+
 from parity.references.messages import MOST_VALUES
 
+from .arrays import inputs_of
+from .dependence import following
 from .example import ExampleSource, NamedCall
 from .failures import Rejection, users_code
 from .resizing import Length, Resizer
@@ -150,11 +154,45 @@ class Prober:
         """
         groups: list[Group] = []
         for equal in self.equal_lengths:
-            if not apart and self.changed(equal):
+            if padded := [group for group in self._padded_multiples if equal <= group]:
+                groups += [group for group in padded if group not in groups]
+            elif not apart and self.changed(equal):
                 groups.append(equal)
             elif not any(equal <= group for group in groups):
                 groups += self._parts(equal) or self._joined(equal)
         return groups
+
+    @cached_property
+    def _padded_multiples(self) -> list[Group]:
+        """The lengths that belong together, though the reference would take one of them alone.
+
+        A row's scales may be padded to whole tiles. More of them are then taken, or a shorter row,
+        but the scales beyond the row are never read.
+        """
+        joined = []
+        for short in self.equal_lengths:
+            others = (group for group in self.equal_lengths if group != short)
+            multiples = [long for long in others if self.unit_of(long) % self.unit_of(short) == 0]
+            is_padded = bool(multiples) and self._is_left_unread(short, by=short, factor=2)
+            for long in multiples:
+                may_be_unread = is_padded or self._is_left_unread(short, by=long, factor=1 / 2)
+                if may_be_unread and self._is_read_in_step(short, long):
+                    joined.append(short | long)
+        return joined
+
+    def _is_left_unread(self, group: Group, by: Group, factor: float) -> bool:
+        """Whether the reference takes the lengths `by` at this factor, and then reads only half of
+        `group`. That says nothing if an index has gained another range."""
+        change = self.changed(by)
+        if change is None or change[0] != factor or change[1].reaches != self.base[1].reaches:
+            return False
+        return not _reads_to_the_end(change[1], group)
+
+    def _is_read_in_step(self, short: Group, long: Group) -> bool:
+        """Whether all of `short` is read at the base, and when both change together."""
+        if (change := self.changed(short | long)) is None:
+            return False
+        return _reads_to_the_end(self.base[1], short) and _reads_to_the_end(change[1], short)
 
     def _parts(self, equal: Group) -> list[Group]:
         """The smallest parts of some equal lengths that may change on their own."""
@@ -199,6 +237,22 @@ class Prober:
             for name, tensor in self.resizer.call.passed.items()
             if not tensor.is_floating_point() and tensor.itemsize >= 4 and tensor.numel()
         }
+
+
+def _reads_to_the_end(traced: TracedCall, axes: Group) -> bool:
+    """Whether some result depends on the second half of one of these axes."""
+    inputs = inputs_of(traced.interface, traced.sample)
+    for name, axis in sorted(axes):
+        if name not in inputs:  # It is a plain integer.
+            continue
+        places = torch.zeros_like(inputs[name], dtype=torch.bool)
+        places.chunk(2, axis)[1].fill_(True)
+        try:
+            if any(map(torch.any, following(traced.program, inputs, {name: places}).values())):
+                return True
+        except (RuntimeError, IndexError):  # The probes led it astray, so it reads them.
+            return True
+    return False
 
 
 def _shapes(traced: TracedCall) -> list[tuple[int, ...]]:

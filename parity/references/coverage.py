@@ -93,7 +93,10 @@ class CallCoverage:
     def untried(self) -> list[str]:
         """Each reason that the kernel gave, with the cases that it gave it for."""
         by_words = by_reason((outcome, sample.name) for outcome, sample in self._refusals)
-        return [f"on {_some(names)}: {reason}" for reason, names in by_words.items()]
+        return [
+            f"on {_some(list(dict.fromkeys(names)))}: {reason}"
+            for reason, names in by_words.items()
+        ]
 
     def uncovered(self) -> list[str]:
         """What it refuses, in a few words each."""
@@ -122,8 +125,8 @@ def mostly_excused(name: str) -> str:
 
 def _pattern(name: str, taken: Sequence[int], refused: Sequence[int]) -> str:
     """The plainest rule that accounts for every length that was tried."""
-    plural = f"{name}s" if name.islower() and len(name) > 2 and name[-1] != "s" else ""
-    lengths = plural or f"values of {name}"
+    is_a_noun = name.islower() and len(name) > 2 and name[-1].isalpha() and name[-1] != "s"
+    lengths = f"{name}s" if is_a_noun else f"values of {name}"
     if len(taken) == 1:
         return f"{lengths} other than {taken[0]:,}"
     rules, step = [], math.gcd(*taken)

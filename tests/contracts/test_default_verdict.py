@@ -48,7 +48,7 @@ def test_what_is_tolerated_is_told_in_a_line_and_the_old_gate_fails_it(cli, need
     words = "check", "torch", "-asilu", "--direction=forward", "--no-conditions"
     run = cli(*words)
     assert (run.status, "cure" in run.out) == (0, False)
-    assert "1 tolerated finding, at worst -0 for -2.6" in run.out
+    assert "1 tolerated finding, at worst -0 in place of -2.6" in run.out
     assert cli(*words, "--fail-on=imprecise").status == 1
     assert cli(*words, "--max-ulp=4").status == 1
 

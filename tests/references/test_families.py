@@ -33,7 +33,7 @@ SOFTMAXES = {
 @pytest.mark.parametrize(("heads", "length"), [(1, 48), (2048, 2), (64, 1)])
 def test_flash_attention_passes_however_its_softmax_is_spelled(spelling, heads, length, request):
     def plain(q, k, v):
-        s = q.float() @ k.float().mT / 4
+        s = q.float() @ k.float().mT / q.shape[-1] ** 0.5
         s = s.masked_fill(torch.ones_like(s, dtype=bool).triu(1), -torch.inf)
         return SOFTMAXES[spelling](s, (s - s.amax(-1, True)).exp(), v.float()).to(q.dtype)
 
@@ -53,7 +53,7 @@ def test_heads_that_share_their_keys_may_each_round_their_gradient():
         return x.repeat_interleave(2, 0)
 
     def plain(q, k, v):
-        scores = q.float() / 4 @ shared(k.float()).mT
+        scores = q.float() / q.shape[-1] ** 0.5 @ shared(k.float()).mT
         scores = scores.masked_fill(torch.ones_like(scores, dtype=bool).triu(1), -torch.inf)
         return (scores.softmax(-1) @ shared(v.float())).to(q.dtype)
 

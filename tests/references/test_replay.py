@@ -44,9 +44,11 @@ def as_a_reference(info, sample):
 
 def replayed(reference, tensors):
     """The example as it was traced, with its truth. None if the reference is refused."""
-    oracle = Oracle(reference, tensors)
+    oracle = Oracle(reference, tensors, {})
     try:
-        opened = oracle.answer(messages.Open(wants_gradients=None))
+        opened = oracle.answer(
+            messages.Open(wants_gradients=None, holds={messages.ALL_SIZES: None})
+        )
     except UsageError:
         return None
     if isinstance(opened, messages.Rejected):

@@ -1,5 +1,7 @@
 """Plain tensors and KernelBench's files get their sizes varied."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -205,3 +207,16 @@ def test_an_integer_that_only_equals_a_size_is_not_blamed_for_a_ragged_fault():
         return layer_norm(x).clamp(max=most)
 
     assert "--hold" not in lead_of(counting_its_padding, reference).cure
+
+
+@pytest.mark.parametrize("blocks", [2, 4])
+def test_scales_follow_the_width_though_padding_would_take_others(blocks):
+    def dequantised(x, scales):
+        padded = F.pad(scales, (0, -scales.shape[1] % 4))
+        assert padded.shape[1] == 4 * math.ceil(x.shape[1] / 128)
+        return x * padded.repeat_interleave(32, 1)[:, : x.shape[1]]
+
+    example = example_of(dequantised, (torch.randn(16, 32 * blocks), torch.rand(16, blocks)))
+    assert list(example.sizes) == ["rows", "width"]
+    assert shapes_at(example, width=96) == [(16, 96), (16, 3)]
+    assert shapes_at(example, width=48) is None

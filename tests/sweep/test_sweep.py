@@ -243,8 +243,11 @@ def test_a_sweep_has_a_page_and_a_table_and_its_json_renders_again(cli, tmp_path
 
 @pytest.mark.slow
 def test_what_a_sweep_saved_survives_a_save_on_the_golden_inputs(tmp_path):
+    later_faults = []
+
     def kernel(x):  # a run of bins of which the golden inputs see only the witness
         hit = (x.view(np.uint32) % 65536 == 12345) & (x > 1) & (x < 3)
+        hit |= np.isin(x.view(np.uint32), later_faults)
         return np.where(hit, x + 1, relu(x))
 
     path, forward = tmp_path / "known.txt", {"direction": "forward"}
@@ -255,8 +258,8 @@ def test_what_a_sweep_saved_survives_a_save_on_the_golden_inputs(tmp_path):
     assert path.read_text() == saved.replace(" conditions=off", "")
     assert parity.sweep(kernel, "relu", baseline=path, strict=True, **swept)
 
-    worse = planted(kernel, 0x40600001, 0)
-    results = parity.sweep(worse, "relu", baseline=path, **swept)
+    later_faults.append(0x40600001)
+    results = parity.sweep(kernel, "relu", baseline=path, **swept)
     assert [(f.standing, f.count) for f in results.findings if results.fails(f)] == [("NEW", 1)]
 
     def kernel(x):

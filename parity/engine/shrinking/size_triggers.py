@@ -93,6 +93,7 @@ class SizeGuesses:
             self._passes_at(length)
         good = sorted(length for length in self._good if length >= self._least - 1)
         bad, block = sorted(self._bad), math.gcd(*good)
+        given = self._search.calls.example_sizes.get(self._size, 0)
         is_periodic = a_block_later not in self._good
         if is_periodic and block > 1 and all(length % block for length in bad):
             yield self._off_a_block(block)
@@ -102,8 +103,8 @@ class SizeGuesses:
         elif is_periodic and (block := math.gcd(*bad)) > 1 and all(n % block for n in good):
             words, fresh = f"{self._noun} is a multiple of {block:,}", (5 * block, 5 * block + 1)
             yield self._clause(words, lambda length: length % block == 0, fresh)
-        elif good == [passing] and bad[-1] > passing:
-            yield self._other_than(passing)
+        elif given in good and given / 2 <= good[0] and good[-1] < 2 * given <= bad[-1]:
+            yield self._other_than(given, is_exact=len(good) == 1)
         if bad[-1] < good[0] and not is_periodic:
             when_short = self._up_to(bad[-1], good[0])
             for probe in when_short.probes:  # If one fails, the next guess gets its turn.
@@ -125,10 +126,19 @@ class SizeGuesses:
         clause = self._clause(words, lambda length: length % block != 0, fresh)
         return replace(clause, loosened=loosened)
 
-    def _other_than(self, only: int) -> Clause:
-        """The clause for a length that is written into the code."""
-        words, fresh = f"{self._noun} is not {only:,}", (only - 1, only, 2 * only)
-        return self._clause(words, lambda length: length != only, fresh)
+    def _other_than(self, given: int, *, is_exact: bool) -> Clause:
+        """The clause for a length that is written into the code. A scale that is made of it is
+        hardly wrong at the lengths close by."""
+        if is_exact:
+            words, fresh = f"{self._noun} is not {given:,}", (given - 1, given, 2 * given)
+            return self._clause(words, lambda length: length != given, fresh)
+
+        def is_far(length: int) -> bool | None:
+            if length == given:
+                return False
+            return None if given / 2 <= length < 2 * given else True
+
+        return self._clause(f"{self._noun} is far from {given:,}", is_far, (given, 3 * given))
 
     def _whole_blocks(self) -> list[int]:
         """The lengths above the least that are the likeliest to pass."""
@@ -166,7 +176,9 @@ class SizeGuesses:
                 self._bad.add(length)
         return length in self._good
 
-    def _clause(self, words: str, test: Callable[[int], bool], fresh: Sequence[int] = ()) -> Clause:
+    def _clause(
+        self, words: str, test: Callable[[int], bool | None], fresh: Sequence[int] = ()
+    ) -> Clause:
         probes: list[Change] = [partial(self._resized, length) for length in fresh]
         return Clause(words, lambda inputs: test(inputs.sizes[self._size]), probes)
 
