@@ -152,15 +152,29 @@ class Prober:
         Equal lengths stay together if they can, unless they are to be told `apart`. Those that it
         does not take alone are joined with their multiples and divisors.
         """
+        free = {equal: self._free_among(equal, apart=apart) for equal in self.equal_lengths}
+        bound = {equal: equal.difference(*parts) for equal, parts in free.items()}
         groups: list[Group] = []
-        for equal in self.equal_lengths:
+        for equal, rest in bound.items():
             if padded := [group for group in self._padded_multiples if equal <= group]:
                 groups += [group for group in padded if group not in groups]
-            elif not apart and self.changed(equal):
-                groups.append(equal)
-            elif not any(equal <= group for group in groups):
-                groups += self._parts(equal) or self._joined(equal)
+                continue
+            if rest and not any(rest <= group for group in groups):
+                partners = [*filter(None, bound.values()), *(free if rest == equal else ())]
+                groups += self._joined(rest, list(dict.fromkeys(partners)))
+            groups += free[equal]
         return groups
+
+    def _free_among(self, equal: Group, *, apart: bool) -> list[Group]:
+        """Those of some equal lengths that may change without any other length.
+
+        If one is equal only by chance, as 16 heads are to a width of 16, the rest stay together.
+        """
+        if not apart and self.changed(equal):
+            return [equal]
+        parts = self._parts(equal)
+        together = frozenset[Length]().union(*parts)
+        return [together] if not apart and parts and self.changed(together) else parts
 
     @cached_property
     def _padded_multiples(self) -> list[Group]:
@@ -206,8 +220,9 @@ class Prober:
             parts.append(frozenset(left))
         return parts
 
-    def _joined(self, equal: Group) -> list[Group]:
-        related = [group for group in self.equal_lengths if self.are_multiples(equal, group)]
+    def _joined(self, equal: Group, partners: Iterable[Group]) -> list[Group]:
+        """These lengths with one or two multiples or divisors, if they may then change."""
+        related = [group for group in partners if self.are_multiples(equal, group)]
         for count in (1, 2):
             for others in combinations(related, count):
                 if self.changed(joined := equal.union(*others)):

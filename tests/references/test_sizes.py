@@ -220,3 +220,12 @@ def test_scales_follow_the_width_though_padding_would_take_others(blocks):
     assert list(example.sizes) == ["rows", "width"]
     assert shapes_at(example, width=96) == [(16, 96), (16, 3)]
     assert shapes_at(example, width=48) is None
+
+
+def test_equal_lengths_stay_equal_beside_one_that_is_equal_by_chance():
+    def attention(q, k, v):
+        return (q @ k.repeat_interleave(2, 0).mT).softmax(-1) @ v.repeat_interleave(2, 0)
+
+    example = example_of(attention, [torch.randn(heads, 8, 16) for heads in (16, 8, 8)])
+    assert shapes_at(example, width=5) == [(16, 8, 5), (8, 8, 5), (8, 8, 5)]
+    assert shapes_at(example, q_dim0=6) == [(6, 8, 16), (3, 8, 16), (3, 8, 16)]
