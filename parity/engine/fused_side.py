@@ -122,7 +122,7 @@ class FusedSide:
             if result.is_echo:
                 continue
             cleared = result.cleared
-            if cleared is None or (result.is_thorough and result.got.size and cleared.is_measured):
+            if cleared is None or result.shows_its_margin:
                 screened[key] = result.screened()
                 self.scorecard.add(screened[key])
                 excused = screened[key].count_of(Note.BEYOND_THE_REFERENCE)

@@ -41,7 +41,7 @@ class Compared:
     is_echo: bool = False
     """An earlier call of the same sample gave the same bits."""
     is_thorough: bool = False
-    """It has its whole allowance, so the share of it that was used means something."""
+    """It has its whole allowance."""
     symptom: Symptom = Symptom.NONE
     """Of a call that is at fault as a whole."""
 
@@ -50,6 +50,17 @@ class Compared:
         """The same for two kernels' results of one call."""
         sample = self.expected.sample
         return sample.name, self.expected.name, sample.when if sample.when == "input" else ""
+
+    @property
+    def shows_its_margin(self) -> bool:
+        """Whether the share of its allowance that it used says how close it came to failing.
+
+        Where hard values leave places open it does not, since any error would pass there.
+        """
+        if self.cleared is None or not self.cleared.is_measured or not self.got.size:
+            return False
+        has_open_places = bool(self.expected.sample.change) and self.expected.is_open.any()
+        return self.is_thorough and not has_open_places
 
     def screened(self) -> Screened:
         return Screened(self.expected, self.got, self.symptom)

@@ -105,3 +105,19 @@ def test_an_overflow_of_the_truth_itself_is_not_graded():
 
     found = check(with_nan_for_an_overflow, growth, hold="sizes", quick=True)
     assert not [finding for finding in found.findings if finding.worst.truth == "inf"]
+
+
+@pytest.mark.slow
+def test_outputs_that_could_not_fail_use_none_of_the_tolerance():
+    def plain(q, k, v):
+        return ((q.float() @ k.float().mT).softmax(-1) @ v.float()).to(q.dtype)
+
+    def kernel(q, k, v):
+        wide = (x.float()[None] for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(*wide, scale=1)[0].to(q.dtype)
+
+    drawn = torch.randn(3, 2, 64, 32, generator=torch.Generator().manual_seed(0))
+    inputs = [x.bfloat16().requires_grad_() for x in drawn]
+    _, gradient = check(kernel, plain, inputs, hold="sizes").results
+    assert gradient.excused
+    assert gradient.used < 0.9
