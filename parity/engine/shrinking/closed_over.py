@@ -8,6 +8,7 @@ happens to fill, and a kernel that ignores it would pass.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -39,4 +40,6 @@ def _is_right_only_at(search: Search, size: str, length: int) -> bool:
         places = np.arange(length) % calls.first.sizes[size]
         return calls.ordinary(calls.taken(calls.first, size, places))
 
-    return size in calls.axes and search.passes(at(length)) and search.fails(at(2 * length))
+    with suppress(ValueError, IndexError):  # Shapes that do not fit must not cost the verdict.
+        return size in calls.axes and search.passes(at(length)) and search.fails(at(2 * length))
+    return False
