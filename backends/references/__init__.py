@@ -2,8 +2,8 @@
 
     example     the user's call, as named tensors and plain values; `trees` is its form, `closures`
                 finds its weights, and `task_file` reads one of KernelBench's
-    opening     its sizes. For plain tensors `sizes` finds them, by `probing` and `resizing`; and
-                `real_size` finds the few slices whose copies make a large one
+    opening     its sizes. For plain tensors `sizes` finds them, by `probing`, `resizing` and
+                `broadcasts`; and `real_size` finds the few slices whose copies make a large one
     caller      calls a kernel or a reference, and watches all that the call does;
                 `torch_caller` and `jax_caller` do so in their frameworks
     trace       the reference -> a tape of torch's operators. `decompositions`, `bags` and `scaled`

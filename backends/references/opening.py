@@ -87,7 +87,10 @@ class SizedExample:
     def at(self, sizes: Sizes, name: str = "sized") -> TracedCall:
         if any(n != messages.within(n, self.ranges.get(size)) for size, n in sizes.items()):
             raise Rejection("a size is outside its range")
-        return self._traced(self._call_at(sizes), sizes, name)
+        traced = self._traced(self._call_at(sizes), sizes, name)
+        if self._inferred:
+            self._inferred.require_no_new_broadcast(traced)
+        return traced
 
     def _call_at(self, sizes: Sizes, most_values: float = MOST_VALUES) -> NamedCall:
         if self._inferred:

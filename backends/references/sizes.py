@@ -17,10 +17,12 @@ import torch
 
 from parity.references.messages import MOST_VALUES, Sizes
 
+from .broadcasts import Broadcasts
 from .example import ExampleSource, NamedCall, unique_name
 from .failures import Rejection
 from .probing import Group, Prober
 from .resizing import Length, axes_of, integers_of
+from .tracer import TracedCall
 
 _WIDEST_WINDOW = 7  # A convolution's filter is hardly ever wider.
 
@@ -44,6 +46,7 @@ class InferredSizes:
         self._prober, self._sizes = prober, dict[str, _Size]()
         self._taken_at_two: dict[str, bool] = {}
         self._indices = prober.base[1].free_integers
+        self._broadcasts = Broadcasts.of(prober.base[1].program)
         call = prober.resizer.call
         self.names_of_held: list[str] = []
         for group in prober.groups(apart=False):
@@ -78,6 +81,11 @@ class InferredSizes:
         bounds = {index: self._bound_of(index, sizes) for index in indices}
         whole = {key: int(value) for key, value in lengths.items()}
         return self._prober.call_at(whole, bounds, most_values)
+
+    def require_no_new_broadcast(self, traced: TracedCall) -> None:
+        """Raises Rejection if the reference took a call's sizes only by accident."""
+        if Broadcasts.of(traced.program).stretches_more_than(self._broadcasts):
+            raise Rejection("these sizes would only be taken as a broadcast")
 
     def _takes_two(self, name: str) -> bool:
         """Whether the reference takes this size at 2, with the others at the base."""

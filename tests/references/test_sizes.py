@@ -229,3 +229,16 @@ def test_equal_lengths_stay_equal_beside_one_that_is_equal_by_chance():
     example = example_of(attention, [torch.randn(heads, 8, 16) for heads in (16, 8, 8)])
     assert shapes_at(example, width=5) == [(16, 8, 5), (8, 8, 5), (8, 8, 5)]
     assert shapes_at(example, q_dim0=6) == [(6, 8, 16), (3, 8, 16), (3, 8, 16)]
+
+
+def test_a_width_that_only_a_broadcast_lets_through_is_not_tried():
+    def gated(x):
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def by_halves(x):
+        half = x.shape[-1] // 2
+        return F.silu(x[:, :half]) * x[:, half:]
+
+    assert check(by_halves, gated, (torch.randn(8, 64),), quick=True).passed
+    assert shapes_at(example_of(gated, (torch.randn(8, 64),)), width=2) == [(8, 2)]
