@@ -16,8 +16,9 @@ def plain(logits, target):
 
 
 def loss_of(capped, target):
-    chosen = capped.gather(1, target.clamp(min=0)[:, None])[:, 0]
-    return torch.where(target == IGNORED, 0, capped.logsumexp(1) - chosen)
+    wide = capped.float()
+    chosen = wide.gather(1, target.clamp(min=0)[:, None])[:, 0]
+    return torch.where(target == IGNORED, 0, wide.logsumexp(1) - chosen).to(capped.dtype)
 
 
 def fused(logits, target):
