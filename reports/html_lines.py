@@ -16,7 +16,7 @@ _LONGEST_DETAIL = 3 * text.LONGEST_TEXT  # A smallest call spells out several te
 
 
 @dataclass(frozen=True)
-class Line:
+class PageLine:
     """An item of a list, as the template shows it."""
 
     tag: str
@@ -42,14 +42,14 @@ class Lines:
         self._comparisons = {comparison.cell: comparison for comparison in results.comparisons}
         self._added = {(c.backend, c.cell) for c in results.changes if c.kind == "ADDED"}
 
-    def of(self, item: lists.Item) -> Line:
+    def of(self, item: lists.Item) -> PageLine:
         result = self._by_cell.get((item.backend, item.cell)) if item.cell else None
         if result is None:
-            return Line(item.tag, item.subject, item.text)
-        line = Line(item.tag, _subject(result), item.text, _link(result, None))
+            return PageLine(item.tag, item.subject, item.text)
+        line = PageLine(item.tag, _subject(result), item.text, _link(result, None))
         return self._with_finding(line, result, item.finding) if item.finding else line
 
-    def _with_finding(self, line: Line, result: Result, finding: Finding) -> Line:
+    def _with_finding(self, line: PageLine, result: Result, finding: Finding) -> PageLine:
         comparison = self._comparisons.get(result.cell)
         sentences = [line.text]
         if comparison:

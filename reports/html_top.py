@@ -13,7 +13,7 @@ from parity.core.results import NEW, Finding, Result, Results
 from . import digest, lists, text
 from .facts import Facts
 from .html_cells import gravest_impact
-from .html_lines import Line, Lines, address
+from .html_lines import Lines, PageLine, address
 
 _MOST_ITEMS = 25  # in each list
 _MOST_BACKENDS_IN_THE_STORY = 4
@@ -22,7 +22,7 @@ _MOST_BACKENDS_IN_THE_STORY = 4
 @dataclass(frozen=True)
 class Listing:
     title: str
-    lines: list[Line]
+    lines: list[PageLine]
     left_out: int
 
 
@@ -60,7 +60,7 @@ class Top:
     """What changed since the earlier run."""
     worst: str
     """The backend with the gravest faults."""
-    first: Line | None
+    first: PageLine | None
     """What to look at first."""
     backends: list[BackendSummary]
     listings: list[Listing]

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _MAKE_A_TENSOR = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 
 
-class Item(Tensor):
+class TracedFloat(Tensor):
     """A float64 of no dimensions that stands for a Python float. Like one, it never changes."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -29,14 +29,14 @@ class Item(Tensor):
         return "<traced>"
 
 
-def item_of(tensor: Tensor) -> Item:
-    return tensor.detach().reshape(()).to(torch.float64, copy=True).as_subclass(Item)
+def item_of(tensor: Tensor) -> TracedFloat:
+    return tensor.detach().reshape(()).to(torch.float64, copy=True).as_subclass(TracedFloat)
 
 
 def call_with_items(function: Any, args: Any, kwargs: Any) -> Any:
     """Calls one of torch's functions, and gives the types that Python's floats would."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    others = [tensor for tensor in tensors if not isinstance(tensor, Item)]
+    others = [tensor for tensor in tensors if not isinstance(tensor, TracedFloat)]
     if len(others) == len(tensors):
         return function(*args, **kwargs)
     if function in _MAKE_A_TENSOR and args:
@@ -47,13 +47,13 @@ def call_with_items(function: Any, args: Any, kwargs: Any) -> Any:
     if not others:
         result = function(*args, **kwargs)
         is_a_float = isinstance(result, Tensor) and result.is_floating_point() and not result.ndim
-        return result.as_subclass(Item) if is_a_float else result
+        return result.as_subclass(TracedFloat) if is_a_float else result
 
     # A tensor of floats with dimensions sets the result's type. Beside any other, an item would.
     floats = [tensor for tensor in others if tensor.is_floating_point()]
     if not any(tensor.ndim for tensor in floats):
         dtype = floats[0].dtype if floats else torch.get_default_dtype()
-        args, kwargs = tree_map_only(Item, lambda item: item.to(dtype), (args, kwargs))
+        args, kwargs = tree_map_only(TracedFloat, lambda item: item.to(dtype), (args, kwargs))
     return function(*args, **kwargs)
 
 

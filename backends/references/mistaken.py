@@ -18,16 +18,16 @@ import torch
 from torch import Tensor
 
 from parity.references.messages import IGNORED_NUMBER, IGNORED_UPSTREAM, Interface
-from parity.references.mistake_messages import Mistake
+from parity.references.mistake_messages import TapeMistake
 
 from .mistakes import TABLE
-from .sites import Change, Sites, with_argument
+from .sites import Sites, StepChange, with_argument
 from .truth import Execute, Instruction, Program, Values, exactly
 
 _COST_OF_A_STEP = 4000  # Python takes about as long over a step as torch does over so many values.
 _DOES_NOT_FIT = (RuntimeError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 """What a mistake raises on a form of an operator that it does not fit. The verdict must stand."""
-_WITHOUT_UPSTREAM = Mistake(
+_WITHOUT_UPSTREAM = TapeMistake(
     IGNORED_UPSTREAM,
     "",
     cause="term_dropped",
@@ -36,10 +36,10 @@ _WITHOUT_UPSTREAM = Mistake(
 )
 
 
-def ignored_number(name: str, value: object) -> Mistake:
+def ignored_number(name: str, value: object) -> TapeMistake:
     """That a kernel has the example's value of a plain number built in."""
     words = f"with {name} = {value!r}, as in the example, whatever {name} it is given"
-    return Mistake(IGNORED_NUMBER, name, cause="constant", words=words, cure=f"pass {name} on")
+    return TapeMistake(IGNORED_NUMBER, name, cause="constant", words=words, cure=f"pass {name} on")
 
 
 class MistakenRuns:
@@ -61,7 +61,7 @@ class MistakenRuns:
         self.cost = values + _COST_OF_A_STEP * len(self._sites.instructions)
         """Of one run, in values."""
 
-    def mistakes(self) -> list[Mistake]:
+    def mistakes(self) -> list[TapeMistake]:
         """Those that could change the results, in the order of the table."""
         found = [_WITHOUT_UPSTREAM] if self._are_gradients else []
         for kind, row in TABLE.items():
@@ -71,7 +71,7 @@ class MistakenRuns:
                 found += (replace(mistake, is_differentiated=True) for mistake in forward)
         return found
 
-    def results_with(self, mistake: Mistake) -> dict[str, Tensor] | None:
+    def results_with(self, mistake: TapeMistake) -> dict[str, Tensor] | None:
         """None if torch cannot run the mistake, as when it leaves an index out of range."""
         try:
             if mistake == _WITHOUT_UPSTREAM:
@@ -107,7 +107,7 @@ class MistakenRuns:
         return dict(zip(self._results, gradients, strict=True))
 
 
-def _changes(kind: str, site: str, sites: Sites) -> Iterator[tuple[Instruction | None, Change]]:
+def _changes(kind: str, site: str, sites: Sites) -> Iterator[tuple[Instruction | None, StepChange]]:
     """A row's changes at one site, each with the instruction that it is found in."""
     row = TABLE[kind]
     if row.throughout:
@@ -118,27 +118,29 @@ def _changes(kind: str, site: str, sites: Sites) -> Iterator[tuple[Instruction |
                 yield from ((instruction, change) for change in row.in_a_step(sites, instruction))
 
 
-def _listed(kind: str, sites: Sites) -> list[Mistake]:
+def _listed(kind: str, sites: Sites) -> list[TapeMistake]:
     """A row's mistakes, each once though a loop may repeat its step."""
-    row, listed = TABLE[kind], dict[tuple[str, str], Mistake]()
+    row, listed = TABLE[kind], dict[tuple[str, str], TapeMistake]()
     for site in [""] if row.throughout else sites.by_name:
         for instruction, change in _changes(kind, site, sites):
             variant = change.variant or change.words
             if change.is_telling and (site, variant) not in listed:
-                mistake = Mistake(kind, site, variant, cause=row.cause, cure=row.cure)
+                mistake = TapeMistake(kind, site, variant, cause=row.cause, cure=row.cure)
                 mistake = replace(mistake, words=change.words, as_good_as=row.as_good_as)
                 listed[site, variant] = _placed(mistake, instruction or _only_step(change), change)
     return list(listed.values())
 
 
-def _only_step(change: Change) -> Instruction | None:
+def _only_step(change: StepChange) -> Instruction | None:
     """The first of the instructions that it changes, if they all come of one line."""
     lines = {i.step.call.line for i in change.steps if i.step.call}
     numbers = {line and (line.file, line.number) for line in lines}
     return next(iter(change.steps)) if len(numbers) == 1 else None
 
 
-def _placed(mistake: Mistake, instruction: Instruction | None, change: Change) -> Mistake:
+def _placed(
+    mistake: TapeMistake, instruction: Instruction | None, change: StepChange
+) -> TapeMistake:
     """The mistake with what is known of the step that it is made in."""
     if instruction is None:
         return mistake
@@ -153,7 +155,7 @@ def _placed(mistake: Mistake, instruction: Instruction | None, change: Change) -
     return mistake
 
 
-def _executing(mistake: Mistake, sites: Sites) -> Execute:
+def _executing(mistake: TapeMistake, sites: Sites) -> Execute:
     """Executes the instructions that the mistake changes its way, and the others exactly."""
     changed: dict[Instruction, Execute] = {}
 

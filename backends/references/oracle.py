@@ -147,7 +147,7 @@ class Oracle:
         sample, names = request.sample, request.results
         runs = self._mistaken_runs(sample, names)
 
-        def predicted(mistake: mistake_messages.Mistake) -> dict[str, Array] | None:
+        def predicted(mistake: mistake_messages.TapeMistake) -> dict[str, Array] | None:
             if mistake.kind != messages.IGNORED_NUMBER:
                 results = runs.results_with(mistake)
             else:

@@ -23,7 +23,7 @@ from .truth import Execute, Instruction, Program, Values, exactly
 
 
 @dataclass(frozen=True)
-class Change:
+class StepChange:
     """What one mistake does to a program."""
 
     words: str

@@ -23,7 +23,7 @@ from . import costs, operators, outs
 from .bits import storage_of
 from .decompositions import ldexp, ways_to_decompose
 from .failures import is_out_of_memory
-from .items import Item, call_with_items, item_of
+from .items import TracedFloat, call_with_items, item_of
 from .lines import ForwardLines, TorchCall, users_line
 from .on_the_cpu import OnTheCpu
 from .operators import Kind
@@ -145,7 +145,7 @@ class Tape(TorchDispatchMode):
 
     def slot_of(self, tensor: Tensor) -> Slot:
         """Of a result."""
-        if isinstance(tensor, Item):
+        if isinstance(tensor, TracedFloat):
             raise UsageError("the reference returns a float from .item(): return its tensor")
         return self._slot_of(tensor)
 

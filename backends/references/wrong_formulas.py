@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sites import Change, Sites, computing, is_number, passing_on, with_argument, with_result
+from .sites import Sites, StepChange, computing, is_number, passing_on, with_argument, with_result
 from .trace import Slot
 from .truth import Instruction
 
@@ -41,13 +41,13 @@ _WITH_CONSTANTS = (*_BINARY, "rsub", "clamp", "clamp_min", "clamp_max", "masked_
 _FINITE_MASKS = (-1e4, -5e4, -1e9)  # BERT's, one that float16 holds, and Tensor2Tensor's.
 
 
-def other_gelus(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_gelus(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """Any erf, tanh or sigmoid is taken for a GELU's, so that one written by hand is found too."""
     name = instruction.step.name
     if name in _FORM_BY_STEP and not instruction.step.is_backward:
         for form, gate in _GATES.items():
             if form != _FORM_BY_STEP[name]:
-                yield Change(
+                yield StepChange(
                     f"with {form}", {instruction: computing(partial(_as_gate, name, gate))}
                 )
 
@@ -64,25 +64,27 @@ def _as_gate(name: str, gate: Callable[[Tensor], Tensor], argument: Tensor) -> T
     return 2 * gate(x) - 1
 
 
-def other_bases(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_bases(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     name = instruction.step.name
     if other := _LOOKALIKES.get(name):
-        yield Change(f"with {other} for {name}", {instruction: computing(getattr(torch, other))})
+        yield StepChange(
+            f"with {other} for {name}", {instruction: computing(getattr(torch, other))}
+        )
 
 
-def eps_outside_the_root(sites: Sites, root: Instruction) -> Iterator[Change]:
+def eps_outside_the_root(sites: Sites, root: Instruction) -> Iterator[StepChange]:
     power = _power_of(root)
     addition = sites.maker_of(root.args[0]) if power in (0.5, -0.5) else None
     if addition and (eps := _number_added(addition)) is not None:
         moved = computing(lambda x, *_: (x.sqrt() + eps) ** (2 * power))
-        yield Change("with eps outside the root", {addition: passing_on(0), root: moved})
+        yield StepChange("with eps outside the root", {addition: passing_on(0), root: moved})
 
 
-def eps_inside_the_root(sites: Sites, addition: Instruction) -> Iterator[Change]:
+def eps_inside_the_root(sites: Sites, addition: Instruction) -> Iterator[StepChange]:
     eps = _number_added(addition)
     if eps is not None and (root := sites.maker_of(addition.args[0])) and _power_of(root) == 0.5:
         moved = with_argument(0, lambda x: x + eps)
-        yield Change("with eps inside the root", {addition: passing_on(0), root: moved})
+        yield StepChange("with eps inside the root", {addition: passing_on(0), root: moved})
 
 
 def _power_of(instruction: Instruction) -> Any:
@@ -97,12 +99,12 @@ def _number_added(instruction: Instruction) -> Any:
     return instruction.args[1] if is_so else None
 
 
-def other_variances(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_variances(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     if _averages_squares(sites, instruction):
         yield from _other_divisors(sites, instruction, "a variance")
 
 
-def other_means(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_means(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     if not _averages_squares(sites, instruction):
         yield from _other_divisors(sites, instruction, "a mean")
 
@@ -122,7 +124,7 @@ def _sum_divided(sites: Sites, division: Instruction) -> Instruction | None:
     return total if total and total.step.name == "sum" else None
 
 
-def _other_divisors(sites: Sites, instruction: Instruction, what: str) -> Iterator[Change]:
+def _other_divisors(sites: Sites, instruction: Instruction, what: str) -> Iterator[StepChange]:
     divisors: dict[str, Callable[[int], int]] = {
         "n - 1 for n": lambda n: n - 1,
         "n for n - 1": lambda n: n + 1,
@@ -135,7 +137,7 @@ def _other_divisors(sites: Sites, instruction: Instruction, what: str) -> Iterat
             execute = with_argument(1, divisor)
         else:
             return
-        yield Change(f"with {words} as the divisor of {what}", {instruction: execute})
+        yield StepChange(f"with {words} as the divisor of {what}", {instruction: execute})
 
 
 def _mean_over(mean: Instruction, divisor: Callable[[int], int], *args: Any) -> Tensor:
@@ -144,20 +146,20 @@ def _mean_over(mean: Instruction, divisor: Callable[[int], int], *args: Any) -> 
     return result * count / divisor(count)
 
 
-def steps_left_out(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def steps_left_out(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     name, args = instruction.step.name, instruction.args
     if not instruction.dtype.is_floating_point:
         return
     if name in _UNARY:
-        yield Change(f"without {_UNARY[name]}", {instruction: passing_on(0)})
+        yield StepChange(f"without {_UNARY[name]}", {instruction: passing_on(0)})
     elif name == "where":
         for kept in (1, 2):
-            yield Change("without a mask", {instruction: passing_on(kept)}, str(kept))
+            yield StepChange("without a mask", {instruction: passing_on(kept)}, str(kept))
     elif name in _BINARY:
         for kept in (0, 1) if name in ("add", "mul") else (0,):
             if type(args[kept]) is Slot:
                 words = f"without {_BINARY[name]}{_operand_words(sites, name, args[1 - kept])}"
-                yield Change(words, {instruction: passing_on(kept)}, str(kept))
+                yield StepChange(words, {instruction: passing_on(kept)}, str(kept))
 
 
 def _operand_words(sites: Sites, name: str, operand: Any) -> str:
@@ -168,29 +170,29 @@ def _operand_words(sites: Sites, name: str, operand: Any) -> str:
     return f" by {words}" if name in ("mul", "div") else f" of {words}"
 
 
-def other_signs(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_signs(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     name = instruction.step.name
     if name in ("add", "sub") and instruction.dtype.is_floating_point:
         words = "with the other sign in a sum"
-        yield Change(words, {instruction: with_argument(1, lambda y: -y)}, "second")
+        yield StepChange(words, {instruction: with_argument(1, lambda y: -y)}, "second")
         if name == "add":
-            yield Change(words, {instruction: with_argument(0, lambda x: -x)}, "first")
+            yield StepChange(words, {instruction: with_argument(0, lambda x: -x)}, "first")
         else:
-            yield Change(words, {instruction: with_result(torch.neg)}, "both")
+            yield StepChange(words, {instruction: with_result(torch.neg)}, "both")
 
 
-def finite_masks(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def finite_masks(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """No value can be fitted, since the outputs follow it only where the mask leaks in part."""
     for at, argument in enumerate(instruction.args):
         if type(argument) is float and argument == -math.inf:
             for fill in _FINITE_MASKS:
                 execute = with_argument(at, partial(max, fill))
-                yield Change("with a finite mask for -inf", {instruction: execute}, str(fill))
+                yield StepChange("with a finite mask for -inf", {instruction: execute}, str(fill))
 
 
-def other_constants(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_constants(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """The side that grades fits their values, and fills in their words."""
     if instruction.step.name in _WITH_CONSTANTS and instruction.dtype.is_floating_point:
         for at, argument in enumerate(instruction.args):
             if is_number(argument) and argument:
-                yield Change("", {}, str(at), constant_at=at)
+                yield StepChange("", {}, str(at), constant_at=at)

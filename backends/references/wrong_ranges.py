@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import operators
-from .sites import Change, Sites, computing, with_argument
+from .sites import Sites, StepChange, computing, with_argument
 from .truth import Instruction, Values
 
 _OTHER_STRICTNESS = {"gt": "ge", "ge": "gt", "lt": "le", "le": "lt"}
@@ -23,21 +23,23 @@ Kept = Callable[[int], int]
 """How many of so many terms a reduction takes."""
 
 
-def off_by_one(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def off_by_one(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """A triangle or a comparison of integers moves either way. One of floats changes at ties."""
     name, words = instruction.step.name, "with a mask that is off by one"
     if name in ("tril", "triu"):
         for shift in (-1, 1):
             execute = computing(partial(_shifted_triangle, getattr(torch, name), shift))
-            yield Change(words, {instruction: execute}, str(shift))
+            yield StepChange(words, {instruction: execute}, str(shift))
     elif name in _OTHER_STRICTNESS:
         if any(sites.program.dtypes[slot].is_floating_point for slot in instruction.step.reads):
             execute = computing(getattr(torch, _OTHER_STRICTNESS[name]))
-            yield Change("with a comparison that takes a tie the other way", {instruction: execute})
+            yield StepChange(
+                "with a comparison that takes a tie the other way", {instruction: execute}
+            )
             return
         for shift in (-1, 1):
             execute = with_argument(0, partial(operator.add, shift))
-            yield Change(words, {instruction: execute}, str(shift))
+            yield StepChange(words, {instruction: execute}, str(shift))
 
 
 def _shifted_triangle(
@@ -46,7 +48,7 @@ def _shifted_triangle(
     return triangle(x, diagonal + shift)
 
 
-def dropped_tails(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def dropped_tails(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """Which block it is goes unsaid, since several may drop the same terms in every call."""
     name = instruction.step.name
     if name not in ("sum", "mean", "amax", *_MATMULS) or not instruction.dtype.is_floating_point:
@@ -59,7 +61,7 @@ def dropped_tails(sites: Sites, instruction: Instruction) -> Iterator[Change]:
     count = math.prod(_terms_shape(instruction, sites.program.shapes[instruction.args[0]]))
     for variant, kept in tails.items():
         steps = {instruction: partial(_without_its_tail, kept)}
-        yield Change(words, steps, variant, is_telling=0 < kept(count) < count)
+        yield StepChange(words, steps, variant, is_telling=0 < kept(count) < count)
 
 
 def _in_whole_blocks(block: int, count: int) -> int:

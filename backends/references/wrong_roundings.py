@@ -12,7 +12,7 @@ from torch import Tensor
 from . import operators
 from .operators import Kind
 from .rounding import in_tf32, spacing
-from .sites import Change, Sites, computing, with_result
+from .sites import Sites, StepChange, computing, with_result
 from .trace import Slot
 from .truth import Instruction, Values
 
@@ -40,16 +40,16 @@ def _towards_zero(dtype: torch.dtype, x: Tensor) -> Tensor:
     return (x / unit).trunc() * unit
 
 
-def products_in_tf32(sites: Sites) -> Iterator[Change]:
+def products_in_tf32(sites: Sites) -> Iterator[StepChange]:
     for truncates in (True, False):
         if steps := _with_rounded_operands(sites, partial(in_tf32, truncates=truncates)):
-            yield Change("with its products in TF32", steps, str(truncates))
+            yield StepChange("with its products in TF32", steps, str(truncates))
 
 
-def narrow_products(sites: Sites) -> Iterator[Change]:
+def narrow_products(sites: Sites) -> Iterator[StepChange]:
     for name, dtype in _NARROW_TYPES.items():
         if steps := _with_rounded_operands(sites, partial(_nearest, dtype)):
-            yield Change(f"with the operands of its products in {name}", steps)
+            yield StepChange(f"with the operands of its products in {name}", steps)
 
 
 def _with_rounded_operands(sites: Sites, rounding: Rounding) -> dict[Instruction, Any]:
@@ -64,7 +64,7 @@ def _with_rounded_operands(sites: Sites, rounding: Rounding) -> dict[Instruction
     return {i: execute for i in sites.instructions if i.kind is Kind.PRODUCT}
 
 
-def narrow_inputs(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def narrow_inputs(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """An input that is rounded as it is loaded, and so for every step. The first has the line."""
     for slot in dict.fromkeys(instruction.step.reads):
         name = sites.input_name(slot)
@@ -73,7 +73,7 @@ def narrow_inputs(sites: Sites, instruction: Instruction) -> Iterator[Change]:
         for type_name, dtype in _NARROW_TYPES.items():
             if sites.program.dtypes[sites.program.inputs[name]] != dtype:
                 steps = dict.fromkeys(readers, partial(_reading_rounded, sites, name, dtype))
-                yield Change(f"with {name} rounded to {type_name}", steps)
+                yield StepChange(f"with {name} rounded to {type_name}", steps)
 
 
 def _reading_rounded(
@@ -86,15 +86,15 @@ def _reading_rounded(
     return instruction.apply(*instruction.arguments(read))
 
 
-def narrow_steps(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def narrow_steps(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     if _rounds(instruction) and not sites.input_name(instruction.step.made[0]):
         for name, dtype in _NARROW_TYPES.items():
             if instruction.dtype != dtype:
                 execute = with_result(partial(_nearest, dtype))
-                yield Change(f"with a step in {name}", {instruction: execute})
+                yield StepChange(f"with a step in {name}", {instruction: execute})
 
 
-def narrow_accumulators(sites: Sites, product: Instruction) -> Iterator[Change]:
+def narrow_accumulators(sites: Sites, product: Instruction) -> Iterator[StepChange]:
     if product.step.name not in ("mm", "bmm") or not product.dtype.is_floating_point:
         return
     terms = sites.program.shapes[product.args[0]][-1]
@@ -102,7 +102,7 @@ def narrow_accumulators(sites: Sites, product: Instruction) -> Iterator[Change]:
         for block in _BLOCKS_OF_A_MATMUL:
             steps = {product: computing(partial(_accumulated, dtype, block))}
             words = f"with a matmul that accumulates in {name}"
-            yield Change(words, steps, f"{name} {block}", is_telling=terms > block)
+            yield StepChange(words, steps, f"{name} {block}", is_telling=terms > block)
 
 
 def _accumulated(dtype: torch.dtype, block: int, left: Tensor, right: Tensor) -> Tensor:
@@ -112,18 +112,18 @@ def _accumulated(dtype: torch.dtype, block: int, left: Tensor, right: Tensor) ->
     return total
 
 
-def truncating_casts(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def truncating_casts(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     """To a 16-bit type: in a cast, or in the step whose own rounding is a result's."""
     is_stored = instruction.step.name in operators.CASTS or instruction.is_last
     if is_stored and _rounds(instruction) and instruction.dtype in _NARROW_TYPES.values():
         execute = with_result(partial(_towards_zero, instruction.dtype))
-        yield Change("with a cast that truncates", {instruction: execute})
+        yield StepChange("with a cast that truncates", {instruction: execute})
 
 
-def other_rounds(sites: Sites, instruction: Instruction) -> Iterator[Change]:
+def other_rounds(sites: Sites, instruction: Instruction) -> Iterator[StepChange]:
     if instruction.step.name == "round" and not instruction.kwargs:
         for words, rounding in _OTHER_ROUNDS.items():
-            yield Change(words, {instruction: computing(rounding)})
+            yield StepChange(words, {instruction: computing(rounding)})
 
 
 def _rounds(instruction: Instruction) -> bool:

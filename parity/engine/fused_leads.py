@@ -14,7 +14,7 @@ from parity.core.grades import Symptom
 from parity.core.impact import TOLERATED
 from parity.core.results import Finding
 from parity.core.rule import Rule
-from parity.grading.neighbours import Observed
+from parity.grading.neighbours import ObservedCall
 from parity.references.calling import Called
 from parity.references.comparing import Compared
 from parity.references.messages import FusedSample, Sizes
@@ -88,13 +88,13 @@ class PlanLog:
 
     def observed(
         self, lead: Finding, findings: Sequence[Finding], neighbours: FusedNeighbours
-    ) -> list[Observed]:
+    ) -> list[ObservedCall]:
         """The calls in which the lead's result passed, or failed as it does."""
         output, words = lead.scope.output, {symptom.word for symptom in symptoms_like(lead)}
         alike = (f for f in findings if f.symptom in words and f.scope.output == output)
         failed = {f.scope.case for f in alike if f.when == lead.when and f.impact != TOLERATED}
         return [
-            Observed(
+            ObservedCall(
                 neighbours.inputs_of(sample),
                 fails=name in failed,
                 about=sample.about,

@@ -39,7 +39,7 @@ class CallInputs:
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedCall:
     """A call of the plan that passed, or that failed as the searched finding does."""
 
     inputs: CallInputs

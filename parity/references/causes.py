@@ -20,11 +20,11 @@ from parity.grading.screen import Screened
 from . import constants
 from .comparing import Compared, ResultKey
 from .messages import IGNORED_NUMBER, IGNORED_UPSTREAM
-from .mistake_messages import Mistake
+from .mistake_messages import TapeMistake
 from .reference import Reference
 from .remedies import Remedies
 from .trials import Trials
-from .witness import Agreement, Observed, Witness
+from .witness import Agreement, CauseWitness, WitnessedResult
 
 _BUDGET = 1 << 29
 """In values, for the searches of one cell. It is about a second's work."""
@@ -42,8 +42,8 @@ _MOST_PLACES = 2  # A cause that could lie at more lines leads to none of them.
 class _Suspect:
     """A mistake that gave the outputs of one call, and how it fared on the panel."""
 
-    mistake: Mistake
-    agreements: dict[Witness, Agreement] = field(default_factory=dict)
+    mistake: TapeMistake
+    agreements: dict[CauseWitness, Agreement] = field(default_factory=dict)
     score: tuple[int, ...] = ()
     """Of two suspects, that with the greater explains the kernel better."""
     is_conditional: bool = False
@@ -55,8 +55,8 @@ class FusedCauses:
 
     def __init__(self, reference: Reference, remedies: Remedies) -> None:
         self._trials, self._remedies = Trials(reference, remedies), remedies
-        self._failing: list[Witness] = []
-        self._passing: list[Witness] = []
+        self._failing: list[CauseWitness] = []
+        self._passing: list[CauseWitness] = []
         self._confirmed: list[_Suspect] = []
         """The best first."""
         self._has_searched = False
@@ -69,12 +69,12 @@ class FusedCauses:
             self._failing, self._has_searched = [], False
             for suspect in self._confirmed:
                 suspect.agreements.clear()
-        calls: dict[str, dict[str, Observed]] = {}
+        calls: dict[str, dict[str, WitnessedResult]] = {}
         for key, result in graded.items():
             if not result.symptom and not result.is_echo:
                 case, name, _ = key
-                calls.setdefault(case, {})[name] = Observed(result, screened.get(key))
-        for witness in map(Witness, calls.values()):
+                calls.setdefault(case, {})[name] = WitnessedResult(result, screened.get(key))
+        for witness in map(CauseWitness, calls.values()):
             if witness.scopes:
                 self._failing.append(witness)
             elif len(self._passing) < _PASSING_IN_A_PANEL and witness.size <= _SMALL:
@@ -96,7 +96,7 @@ class FusedCauses:
                 best.append(suspect)
         return _cause(best) if best else None
 
-    def _accounts_for(self, suspect: _Suspect, witness: Witness, scope: Scope) -> bool:
+    def _accounts_for(self, suspect: _Suspect, witness: CauseWitness, scope: Scope) -> bool:
         """Whether it gives a finding's call. The best are tried on it even beyond the budget."""
         is_the_best = suspect.score == self._confirmed[0].score
         if is_the_best and self._remedies.is_accepted_as(suspect.mistake.as_good_as, scope):
@@ -120,11 +120,11 @@ class FusedCauses:
             self._confirmed = self._confirmed_among(suspects, panel)
             unexplained = [w for w in panel[1:] if not w.sample.tiling and self._is_unexplained(w)]
 
-    def _is_unexplained(self, witness: Witness) -> bool:
+    def _is_unexplained(self, witness: CauseWitness) -> bool:
         agreements = (s.agreements.get(witness) for s in self._confirmed)
         return all(agreement is Agreement.NONE for agreement in agreements)
 
-    def _agreeing_with(self, witness: Witness) -> list[Mistake]:
+    def _agreeing_with(self, witness: CauseWitness) -> list[TapeMistake]:
         """The mistakes that give one call's outputs, of as many as the budget allows."""
         trials = self._trials
         possible, cost = trials.possible(witness)
@@ -133,7 +133,7 @@ class FusedCauses:
         tried = [mistake for mistake in possible if mistake.constant is None][:affordable]
         agreements = zip(tried, trials.agreements(witness, tried), strict=True)
         agreeing = [mistake for mistake, agreement in agreements if agreement is not Agreement.NONE]
-        refitted: list[Mistake] = []
+        refitted: list[TapeMistake] = []
         for mistake in (mistake for mistake in possible if mistake.constant is not None):
             if trials.spent > limit:  # A constant that was not fitted might have been a rival.
                 refitted = []
@@ -144,11 +144,11 @@ class FusedCauses:
         return agreeing + (refitted if len(refitted) <= _MOST_SUSPECTS else [])
 
     def _confirmed_among(
-        self, suspects: Sequence[_Suspect], panel: Sequence[Witness]
+        self, suspects: Sequence[_Suspect], panel: Sequence[CauseWitness]
     ) -> list[_Suspect]:
         """Tries the suspects on the panel, as far as the budget goes; the best come first."""
-        failing: list[Witness] = []
-        passing: list[Witness] = []
+        failing: list[CauseWitness] = []
+        passing: list[CauseWitness] = []
         for witness in panel:
             if len(failing) < 2 or self._trials.spent < _BUDGET:
                 self._try(suspects, witness)
@@ -166,19 +166,19 @@ class FusedCauses:
             suspect.is_conditional = refuted > 0 and not suspect.mistake.as_good_as
         return _best_of_each(confirmed)
 
-    def _try(self, suspects: Sequence[_Suspect], witness: Witness) -> None:
+    def _try(self, suspects: Sequence[_Suspect], witness: CauseWitness) -> None:
         untried = [suspect for suspect in suspects if witness not in suspect.agreements]
         agreements = self._trials.agreements(witness, [suspect.mistake for suspect in untried])
         for suspect, agreement in zip(untried, agreements, strict=True):
             suspect.agreements[witness] = agreement
 
 
-def _fitness_to_search(witness: Witness) -> tuple[int, bool, int]:
+def _fitness_to_search(witness: CauseWitness) -> tuple[int, bool, int]:
     """Least for a small call of ordinary values that has many failing outputs."""
     return -min(witness.evidence, _AMPLE_EVIDENCE), bool(witness.sample.change), witness.size
 
 
-def _panel_of(failing: Sequence[Witness]) -> list[Witness]:
+def _panel_of(failing: Sequence[CauseWitness]) -> list[CauseWitness]:
     """Small calls from all over the plan, so that they differ in their shapes and values."""
     small = [witness for witness in failing if witness.size <= _SMALL]
     if len(small) < 2:
@@ -187,7 +187,7 @@ def _panel_of(failing: Sequence[Witness]) -> list[Witness]:
     return [small[place] for place in np.unique(places)]
 
 
-def _is_confirmed(suspect: _Suspect, panel: Sequence[Witness]) -> bool:
+def _is_confirmed(suspect: _Suspect, panel: Sequence[CauseWitness]) -> bool:
     """Whether it gives half of the failing calls, and another than the one that it was found on.
 
     A fitted constant could give a single call by chance, so that needs two even if only one fails.
@@ -198,7 +198,7 @@ def _is_confirmed(suspect: _Suspect, panel: Sequence[Witness]) -> bool:
     return has_evidence and len(agreeing) >= max(fewest, len(panel) / 2)
 
 
-def _rank_among_equals(mistake: Mistake) -> int:
+def _rank_among_equals(mistake: TapeMistake) -> int:
     """Of mistakes that give the same outputs in every call, the lowest says it most plainly.
 
     What is ignored may also be a step that is left out, and TF32 has float16's bits. A

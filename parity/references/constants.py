@@ -9,9 +9,9 @@ import numpy as np
 
 from parity.core.format import Floats
 
-from .mistake_messages import Mistake
+from .mistake_messages import TapeMistake
 from .trials import Trials
-from .witness import Agreement, Witness
+from .witness import Agreement, CauseWitness
 
 _MOST_STEPS, _MOST_DIGITS = 10, 6
 _NUDGE = 1 + 2**-6  # Small enough for a slope, and far above float64's noise.
@@ -24,7 +24,7 @@ _SHRINK = 16  # A step past zero divides by this instead, since an eps stays pos
 _NOISE = 1e-9  # A slope of this share of the errors is float64's rounding.
 
 
-def fitted(trials: Trials, witness: Witness, mistake: Mistake) -> list[Mistake]:
+def fitted(trials: Trials, witness: CauseWitness, mistake: TapeMistake) -> list[TapeMistake]:
     """The mistake with the value that gives a call's outputs, if any does.
 
     It comes as a value and as a factor, since the constant may follow a size or a plain number.
@@ -48,7 +48,7 @@ def fitted(trials: Trials, witness: Witness, mistake: Mistake) -> list[Mistake]:
     return [*_agreeing(trials, witness, values), *_agreeing(trials, witness, factors)]
 
 
-def _best_value(trials: Trials, witness: Witness, mistake: Mistake) -> float | None:
+def _best_value(trials: Trials, witness: CauseWitness, mistake: TapeMistake) -> float | None:
     def shifts_at(value: float) -> Floats:
         (prediction,) = trials.predictions(witness, [replace(mistake, value=value)])
         if prediction is None or not witness.has_the_shapes_of(prediction):
@@ -81,7 +81,7 @@ def _best_value(trials: Trials, witness: Witness, mistake: Mistake) -> float | N
     return value
 
 
-def _only_scales(witness: Witness, shifts: Floats) -> bool:
+def _only_scales(witness: CauseWitness, shifts: Floats) -> bool:
     """Whether a nudge that gave these shifts multiplied all the outputs by one factor."""
     doubled = witness.shifts({name: 2 * result.truth for name, result in witness.results.items()})
     factor = shifts @ doubled / (doubled @ doubled)
@@ -93,6 +93,8 @@ def _shortened(value: float) -> list[float]:
     return list(dict.fromkeys(float(f"{value:.{n + 1}g}") for n in range(_MOST_DIGITS)))
 
 
-def _agreeing(trials: Trials, witness: Witness, mistakes: list[Mistake]) -> list[Mistake]:
+def _agreeing(
+    trials: Trials, witness: CauseWitness, mistakes: list[TapeMistake]
+) -> list[TapeMistake]:
     agreements = zip(mistakes, trials.agreements(witness, mistakes), strict=True)
     return [mistake for mistake, agreement in agreements if agreement is Agreement.WHOLE]

@@ -11,7 +11,7 @@ from .messages import FusedSample
 
 
 @dataclass(frozen=True)
-class Mistake:
+class TapeMistake:
     """One way to get the reference wrong. The fields that are compared find it on any tape."""
 
     kind: str
@@ -54,7 +54,7 @@ class ListMistakes:
 
 @dataclass(frozen=True)
 class PossibleMistakes:
-    mistakes: Sequence[Mistake]
+    mistakes: Sequence[TapeMistake]
     """In the order of their table."""
     cost: int
     """Of one run, in values."""
@@ -66,7 +66,7 @@ class MakeMistakes:
 
     sample: FusedSample
     results: Sequence[str]
-    mistakes: Sequence[Mistake]
+    mistakes: Sequence[TapeMistake]
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Reference:
         self,
         sample: FusedSample,
         results: Sequence[str],
-        mistakes: Sequence[mistake_messages.Mistake],
+        mistakes: Sequence[mistake_messages.TapeMistake],
     ) -> mistake_messages.Predictions:
         """A plain number that is ignored takes a new trace, and so runs the user's code."""
         is_traced = any(mistake.kind == messages.IGNORED_NUMBER for mistake in mistakes)

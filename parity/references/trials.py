@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .mistake_messages import Mistake
+from .mistake_messages import TapeMistake
 from .reference import NotTaken, Reference
 from .remedies import Remedies
-from .witness import Agreement, Prediction, Witness
+from .witness import Agreement, CauseWitness, Prediction
 
 _MOST_VALUES_AT_ONCE = 1 << 20  # in the predictions of one reply
 _COST_OF_AN_OUTPUT = 10  # It is sent, rounded and compared.
@@ -21,7 +21,7 @@ class Trials:
         self._reference, self._remedies = reference, remedies
         self.spent = 0
 
-    def possible(self, witness: Witness) -> tuple[Sequence[Mistake], int]:
+    def possible(self, witness: CauseWitness) -> tuple[Sequence[TapeMistake], int]:
         """The mistakes that could be made on a call, and what trying one costs."""
         try:
             found = self._reference.possible_mistakes(witness.sample, list(witness.results))
@@ -30,7 +30,7 @@ class Trials:
         return found.mistakes, found.cost + _cost_of_comparing(witness)
 
     def predictions(
-        self, witness: Witness, mistakes: Sequence[Mistake]
+        self, witness: CauseWitness, mistakes: Sequence[TapeMistake]
     ) -> Iterator[Prediction | None]:
         at_once = max(_MOST_VALUES_AT_ONCE // max(witness.size, 1), 1)
         for start in range(0, len(mistakes), at_once):
@@ -43,7 +43,7 @@ class Trials:
             self.spent += len(batch) * (reply.cost + _cost_of_comparing(witness))
             yield from reply.results
 
-    def agreements(self, witness: Witness, mistakes: Sequence[Mistake]) -> list[Agreement]:
+    def agreements(self, witness: CauseWitness, mistakes: Sequence[TapeMistake]) -> list[Agreement]:
         """A mistake agrees in part only if the kernel is as good as that mistake would make it."""
         agreements = []
         for mistake, prediction in zip(mistakes, self.predictions(witness, mistakes), strict=True):
@@ -53,9 +53,9 @@ class Trials:
             agreements.append(agreement)
         return agreements
 
-    def _is_as_good_as(self, mistake: Mistake, witness: Witness) -> bool:
+    def _is_as_good_as(self, mistake: TapeMistake, witness: CauseWitness) -> bool:
         return all(self._remedies.is_accepted_as(mistake.as_good_as, s) for s in witness.scopes)
 
 
-def _cost_of_comparing(witness: Witness) -> int:
+def _cost_of_comparing(witness: CauseWitness) -> int:
     return _COST_OF_AN_OUTPUT * sum(result.truth.size for result in witness.results.values())

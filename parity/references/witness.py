@@ -45,7 +45,7 @@ class Agreement(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Observed:
+class WitnessedResult:
     """One result of a call. `screened` is None if it passed at once."""
 
     compared: Compared
@@ -107,10 +107,10 @@ class Observed:
 
 
 @dataclass(frozen=True, eq=False)
-class Witness:
+class CauseWitness:
     """The results of one call that belong to one cell, by name."""
 
-    results: Mapping[str, Observed]
+    results: Mapping[str, WitnessedResult]
 
     @property
     def sample(self) -> FusedSample:

@@ -19,7 +19,7 @@ from parity.core.condition import Condition
 from parity.core.outcome import CRASHED
 from parity.core.results import KNOWN, Finding
 from parity.core.rule import Rule
-from parity.grading.neighbours import Neighbours, Observed
+from parity.grading.neighbours import Neighbours, ObservedCall
 from parity.grading.screen import Screened
 
 from ..side import Side
@@ -28,7 +28,7 @@ from .calls import CatalogueNeighbours
 from .search import MAX_CALLS, Search
 from .shrinker import plainest, smallest
 from .triggers import history, trigger
-from .witness import Witness
+from .witness import TriggerWitness
 
 _MAX_SEARCHES = 2  # So many findings of one cell are searched.
 _CALLS_WHEN_QUICK = 32  # A quick search has so many for each stage: enough to bisect two sizes.
@@ -76,7 +76,7 @@ def with_trigger(
     held: Screened,
     neighbours: Neighbours | None,
     *,
-    planned: Sequence[Observed] = (),
+    planned: Sequence[ObservedCall] = (),
     is_quick: bool = False,
 ) -> list[Finding]:
     """The findings, in which `lead` and its like have gained a smallest call and a trigger.
@@ -105,14 +105,14 @@ def with_shapes(finding: Finding) -> Finding:
     return replace(finding, smallest=shapes, trigger=finding.condition if finding.when else "")
 
 
-def _searched(search: Search, planned: Sequence[Observed]) -> dict[str, Any]:
+def _searched(search: Search, planned: Sequence[ObservedCall]) -> dict[str, Any]:
     """Runs a search, and returns the fields that the finding gains from it."""
     if varies_between_calls := history(search):
         return {"trigger": varies_between_calls}
     if not search.afresh().fails(search.calls.first):
         return {}
     small, larger = smallest(search)
-    witness = Witness.of(search.afresh(), small, larger)
+    witness = TriggerWitness.of(search.afresh(), small, larger)
     plain = plainest(search.afresh(), witness.small)
     words = trigger(witness, plain, planned)
     if search.ran_out:

@@ -13,7 +13,7 @@ from parity.core.format import Floats
 from parity.grading.neighbours import CallInputs
 
 from .clauses import Change, Clause
-from .witness import Witness, changing, restoring
+from .witness import TriggerWitness, changing, restoring
 
 _LEAST_EDGE = 8  # Integers up to this are too few to tell a fault of large ones from any other.
 _FAR = 4099  # The plan adds as much to integers that are numbers.
@@ -23,7 +23,7 @@ _MAX_SHARE_OF_A_TERM = 0.5  # A number that makes more of the result is no term,
 Test = Callable[[Floats], object]
 
 
-def of_numbers(witness: Witness) -> Iterator[Clause]:
+def of_numbers(witness: TriggerWitness) -> Iterator[Clause]:
     """The plain numbers that must differ from their defaults, or else from zero."""
     calls, moved = witness.search.calls, witness.small.params
 
@@ -54,7 +54,7 @@ def of_numbers(witness: Witness) -> Iterator[Clause]:
         yield Clause(", ".join(words), is_moved, [cure])
 
 
-def _of_a_term(witness: Witness, name: str) -> Iterator[Clause]:
+def _of_a_term(witness: TriggerWitness, name: str) -> Iterator[Clause]:
     """A number such as an eps or a decay, without which the result is much the same, and right."""
 
     def without(inputs: CallInputs) -> CallInputs:
@@ -76,7 +76,7 @@ def _of_a_term(witness: Witness, name: str) -> Iterator[Clause]:
 class DiscreteGuesses:
     """Tries the guesses about the tensor `name`, which holds integers or a mask."""
 
-    def __init__(self, witness: Witness, name: str) -> None:
+    def __init__(self, witness: TriggerWitness, name: str) -> None:
         self._witness, self._search, self._name = witness, witness.search, name
         self._calls, self._x = witness.search.calls, witness.small.tensors[name]
         first = self._calls.first

@@ -16,7 +16,7 @@ import numpy as np
 from parity.grading.neighbours import CallInputs
 
 from .clauses import Change, Clause
-from .witness import Witness
+from .witness import TriggerWitness
 
 _BLOCK = 8  # Blocks are taken to be multiples of this, and a shorter length says little.
 _WHOLE_BLOCKS = 64  # This length is a multiple of most blocks, and is cheap at any size.
@@ -26,7 +26,7 @@ _LONGEST_TRIED = 1 << 13  # The example's length is tried up to this.
 class SizeGuesses:
     """Finds the clauses about one size, with the witness's values and its other sizes."""
 
-    def __init__(self, witness: Witness, size: str) -> None:
+    def __init__(self, witness: TriggerWitness, size: str) -> None:
         self._witness, self._search, self._size = witness, witness.search, size
         self._least = witness.small.sizes[size]
         self._noun = "the width" if size == "width" else size

@@ -13,14 +13,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from parity.grading.neighbours import CallInputs, Observed
+from parity.grading.neighbours import CallInputs, ObservedCall
 
 from .clauses import Clause, best_of
 from .discrete_triggers import DiscreteGuesses, of_numbers
 from .search import Search
 from .size_triggers import SizeGuesses
 from .value_triggers import ValueGuesses
-from .witness import Witness, restoring
+from .witness import TriggerWitness, restoring
 
 _MAX_FRESH_SIZE = 1 << 18  # A fresh call is made at the shape of another that has no more values.
 
@@ -46,7 +46,7 @@ def _when_repeated(search: Search, inputs: CallInputs) -> str:
     return "the same call gives other outputs each time: look for a race, or memory that is kept"
 
 
-def trigger(witness: Witness, smallest: CallInputs, planned: Sequence[Observed]) -> str:
+def trigger(witness: TriggerWitness, smallest: CallInputs, planned: Sequence[ObservedCall]) -> str:
     """All that a call needs in order to fail, in words. Empty if nothing was found that holds.
 
     `smallest` is the call that will be shown, and `planned` are those of the plan.
@@ -92,7 +92,7 @@ def trigger(witness: Witness, smallest: CallInputs, planned: Sequence[Observed])
     return f"{_when([replace(c, right_side='') for c in kept])}; {_others(kept, planned)}"
 
 
-def _passes_with_ordinary(witness: Witness, name: str) -> bool:
+def _passes_with_ordinary(witness: TriggerWitness, name: str) -> bool:
     """Whether ordinary values in one tensor cure either call, and do not just fail another way."""
     if name not in witness.needed:
         return False
@@ -105,7 +105,7 @@ def _may_meet(clause: Clause, failing: Sequence[CallInputs]) -> bool:
 
 
 def _fresh_calls(
-    witness: Witness, clauses: Sequence[Clause], planned: Sequence[Observed]
+    witness: TriggerWitness, clauses: Sequence[Clause], planned: Sequence[ObservedCall]
 ) -> Iterator[CallInputs]:
     """The witness at the shapes of the first call and the example, and each clause's probes."""
     models = [witness.search.calls.first, *(seen.inputs for seen in planned if seen.is_example)]
@@ -155,7 +155,7 @@ def _only_when(clauses: Sequence[Clause], unexplained: Sequence[str]) -> str:
     return f"{_when(clauses, 'fails only')}, and {rest}"
 
 
-def _others(clauses: Sequence[Clause], planned: Sequence[Observed]) -> str:
+def _others(clauses: Sequence[Clause], planned: Sequence[ObservedCall]) -> str:
     """Words for the failing calls that do not meet the clauses."""
     for seen in sorted(planned, key=lambda seen: not seen.is_ordinary):
         if seen.fails and any(clause.misses([seen.inputs]) for clause in clauses):

@@ -16,7 +16,7 @@ from parity.core.format import Floats, Mask
 from parity.grading.neighbours import CallInputs
 
 from .clauses import Change, Clause, Threshold, about
-from .witness import Witness, changing
+from .witness import TriggerWitness, changing
 
 _MIN_BISECTIONS = 5  # An edge gets so many, and more if it may lie in many binades.
 _MAX_BISECTED_SIZE = 1 << 12  # An edge is sought in the larger call, unless its tensor has more.
@@ -33,7 +33,7 @@ Guesses = dict[str, Callable[[Floats], Floats]]
 class ValueGuesses:
     """Tries the guesses about the tensor `name`."""
 
-    def __init__(self, witness: Witness, name: str) -> None:
+    def __init__(self, witness: TriggerWitness, name: str) -> None:
         self._witness, self._search, self._name = witness, witness.search, name
         calls, small, larger = witness.search.calls, witness.small, witness.larger
         self._x, lead = small.tensors[name], small.tensors[calls.varied[0]]

@@ -15,7 +15,7 @@ from .search import Search
 
 
 @dataclass(frozen=True)
-class Witness:
+class TriggerWitness:
     """The smallest failing call and a larger one, with ordinary values wherever those fail too."""
 
     search: Search
@@ -25,7 +25,7 @@ class Witness:
     """The tensors that could not be given ordinary values."""
 
     @classmethod
-    def of(cls, search: Search, small: CallInputs, larger: CallInputs) -> Witness:
+    def of(cls, search: Search, small: CallInputs, larger: CallInputs) -> TriggerWitness:
         """Makes ordinary all the inputs at once, or else as many as it can, the last first."""
         calls = search.calls
         names = [*calls.varied, *calls.discrete]

@@ -29,7 +29,7 @@ import pytest
 
 from . import arrays, operands
 from .operands import Key
-from .sites import ERRORS, Site
+from .sites import ERRORS, CallSite
 from .watching import Passed, says_no
 
 _WEAK_FROM = 0.1  # No sound kernel of 16 bits or more is off by a tenth throughout.
@@ -56,7 +56,7 @@ class Asking:
         self._answers: dict[object, _ByFactor] = defaultdict(lambda: _ByFactor(_Answers))
         """For each comparison with its tolerances."""
 
-    def ask_again(self, passed: Passed, site_of: Callable[[str], Site]) -> None:
+    def ask_again(self, passed: Passed, site_of: Callable[[str], CallSite]) -> None:
         """Enters each pair of floats that was compared in the site for its dtype."""
         if (keys := operands.keys_of_sides(passed)) is None:
             raise ValueError("its two sides were not found")
@@ -92,7 +92,7 @@ class _Pair:
         self._size = max(self._measures.largest[side] for side in self._expected)
         self._answers = answers if self._measures.are_finite else _ByFactor(_Answers)
 
-    def enter_in(self, site: Site, dtype: str) -> None:
+    def enter_in(self, site: CallSite, dtype: str) -> None:
         """Adds this comparison to the site, unless its values are rightly zero."""
         measures = self._measures
         if any(measures.norms[side] == 0 for side in self._expected):
@@ -106,7 +106,9 @@ class _Pair:
         misses_the_limit = least_caught > limit and self._passes(1 + limit)
         passes_zeros, passes_negated = self._passes(0), self._passes(-1)
         is_weak = misses_the_limit or passes_zeros or passes_negated
-        site.add(Site(1, int(is_weak), int(passes_zeros), int(passes_negated), least_caught, error))
+        site.add(
+            CallSite(1, int(is_weak), int(passes_zeros), int(passes_negated), least_caught, error)
+        )
 
     def _least_caught_from(self, start: float) -> float:
         """The least of ERRORS that fails, from `start` on. A site keeps only the largest such."""

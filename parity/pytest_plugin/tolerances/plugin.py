@@ -15,7 +15,7 @@ import pytest
 from parity.errors import UsageError
 from parity.io import files
 
-from .sites import Audit, Line
+from .sites import SiteKey, SuiteAudit
 from .watching import Passed, Watcher
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class ToleranceAudit:
                 raise UsageError(f"write {name!r} as MODULE:NAME, such as tests.utils:assert_close")
         if path:
             files.require_writable(path)
-        self._path, self._audit, self.watcher = path, Audit(), Watcher(helpers, self._on_pass)
+        self._path, self._audit, self.watcher = path, SuiteAudit(), Watcher(helpers, self._on_pass)
         self._item: pytest.Item | None = None
         self._found_by_workers: set[str] = set()
         self._helpers = helpers
@@ -65,7 +65,9 @@ class ToleranceAudit:
         file = _relative(frame.f_code.co_filename, self._item.config.rootpath)
         sites = self._audit.sites
         try:
-            self._asking.ask_again(passed, lambda dtype: sites[Line(file, frame.f_lineno, dtype)])
+            self._asking.ask_again(
+                passed, lambda dtype: sites[SiteKey(file, frame.f_lineno, dtype)]
+            )
         except Exception:
             self._audit.not_asked += 1
 

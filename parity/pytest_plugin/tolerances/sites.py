@@ -14,7 +14,7 @@ ERRORS = (*(float(f"{digit}e{power}") for power in range(-7, 2) for digit in (1,
 _REPLACEMENT = "parity.assert_accurate(kernel, reference=reference, inputs=(x, ...))"
 
 
-class Line(NamedTuple):
+class SiteKey(NamedTuple):
     """A line of a test, and one dtype that is compared there."""
 
     file: str
@@ -23,8 +23,8 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Site:
-    """The comparisons of one Line. The first four fields count them."""
+class CallSite:
+    """The comparisons of one SiteKey. The first four fields count them."""
 
     calls: int = 0
     weak: int = 0
@@ -35,7 +35,7 @@ class Site:
     error: float = 0.0
     """The largest that the kernel really had."""
 
-    def add(self, other: Site) -> None:
+    def add(self, other: CallSite) -> None:
         self.calls += other.calls
         self.weak += other.weak
         self.zeros_pass += other.zeros_pass
@@ -44,10 +44,10 @@ class Site:
 
 
 @dataclass
-class Audit:
+class SuiteAudit:
     """Of a whole run."""
 
-    sites: defaultdict[Line, Site] = field(default_factory=lambda: defaultdict(Site))
+    sites: defaultdict[SiteKey, CallSite] = field(default_factory=lambda: defaultdict(CallSite))
     not_asked: int = 0
     """The comparisons that could not be asked again."""
 
@@ -61,12 +61,12 @@ class Audit:
     def add_json(self, other: dict[str, Any]) -> None:
         self.not_asked += other["not_asked"]
         for entry in map(dict, other["sites"]):
-            line = Line(*map(entry.pop, Line._fields))
+            line = SiteKey(*map(entry.pop, SiteKey._fields))
             entry["catches"] = entry["catches"] or math.inf
-            self.sites[line].add(Site(**entry))
+            self.sites[line].add(CallSite(**entry))
 
     def summary(self) -> list[str]:
-        total = Site()
+        total = CallSite()
         for site in self.sites.values():
             total.add(site)
         lines = [f"{total.weak:,} of {total.calls:,} comparisons of floats are weak."]
@@ -91,8 +91,8 @@ class Audit:
             f"    {_REPLACEMENT}",
         ]
 
-    def _worst_first(self) -> list[tuple[Line, Site]]:
-        def badness(item: tuple[Line, Site]) -> tuple[float, ...]:
+    def _worst_first(self) -> list[tuple[SiteKey, CallSite]]:
+        def badness(item: tuple[SiteKey, CallSite]) -> tuple[float, ...]:
             _, site = item
             return -site.zeros_pass / site.calls, -site.catches, -site.weak
 
@@ -100,7 +100,7 @@ class Audit:
         return sorted(asked, key=badness)
 
 
-def _row(line: Line, site: Site) -> list[str]:
+def _row(line: SiteKey, site: CallSite) -> list[str]:
     counts = {"zeros": site.zeros_pass, "the opposite sign": site.opposite_sign_passes}
     passing = [
         words if count == site.weak else f"{words} ({count})"
